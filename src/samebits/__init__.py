@@ -1,0 +1,29 @@
+"""Llama-family inference in which a request gets the same bits alone or in any batch.
+
+The names in `__all__` are public and stay working. Everything else is internal.
+"""
+
+from samebits.errors import (
+    CapacityError,
+    CheckpointError,
+    GenerationError,
+    InvalidRequestError,
+    SamebitsError,
+)
+from samebits.llm import LLM
+from samebits.outputs import CompletionOutput, Delta, Logprob, RequestOutput
+from samebits.params import SamplingParams
+
+__all__ = [
+    "LLM",
+    "CapacityError",
+    "CheckpointError",
+    "CompletionOutput",
+    "Delta",
+    "GenerationError",
+    "InvalidRequestError",
+    "Logprob",
+    "RequestOutput",
+    "SamebitsError",
+    "SamplingParams",
+]

@@ -1,0 +1,226 @@
+"""What a model may ask of a device.
+
+The rule for every operation: the sequence of roundings behind one output value depends only on
+that value's own inputs, never on the other rows, their number, or how the work is split.
+
+A back end may queue operations and run them later, in order. Only `sample`, `to_host` and
+`synchronize` promise to wait.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeAlias
+
+from samebits.arrays import FloatArray, IntArray, StoredArray
+
+BLOCK_SIZE = 32
+"""Tokens in one block of a key-value cache. Slot s is place s % BLOCK_SIZE of block s // it."""
+
+# Each back end has its own classes for these, and nothing above it looks inside them.
+Tensor: TypeAlias = Any
+"""Activations, [rows, width]."""
+Indices: TypeAlias = Any
+"""A list of integers on the device."""
+Matrix: TypeAlias = Any
+"""A weight, [outputs, inputs], with its bias."""
+Cache: TypeAlias = Any
+"""One layer's keys and values, in blocks."""
+AttentionPlan: TypeAlias = Any
+"""A `Visibility`, prepared once for all the layers that share it."""
+
+Activation = Literal["gelu", "gelu_tanh"]
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """Which keys each query attends to: a range of positions in its own sequence, never empty.
+
+    Causal, chunked, windowed, cross and vision attention differ only in these ranges.
+    """
+
+    query_starts: IntArray  # [sequences + 1]; sequence i owns the rows from [i] up to [i + 1]
+    block_tables: IntArray  # [sequences, blocks]; position p lies in block [i, p // BLOCK_SIZE]
+    first_keys: IntArray  # [rows]
+    end_keys: IntArray  # [rows], exclusive
+
+
+@dataclass(frozen=True)
+class Penalties:
+    """A seen token's logit is divided by `repetition` (multiplied, if negative). Then, if its
+    count is above 0, it loses `presence + frequency * count`."""
+
+    token_ids: IntArray  # distinct: each token of the prompt and the output
+    counts: IntArray  # how often each was generated
+    repetition: float
+    presence: float
+    frequency: float
+
+
+@dataclass(slots=True)
+class Draw:
+    """How to pick a token from one row of logits. The fields apply from top to bottom."""
+
+    row: int
+    given: int | None = None  # score this token, and skip everything but `num_top`
+    bias: tuple[IntArray, FloatArray] | None = None  # distinct token ids, and what each gains
+    penalties: Penalties | None = None
+    banned: Sequence[int] = ()
+    allowed: IntArray | None = None  # int32 words; bit t % 32 of word t // 32 allows token t
+    temperature: float = 0.0  # 0 takes the largest logit
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0  # keep the fewest likeliest tokens, one at least, that reach this mass
+    min_p: float = 0.0
+    uniform: float = 0.0  # in [0, 1): where to cut the kept mass, laid out by ascending token id
+    num_top: int = 0  # how many of the model's likeliest tokens to report
+
+
+@dataclass(slots=True)
+class Pick:
+    """The outcome of a `Draw`. Log-probabilities and ranks come from the unedited logits.
+
+    Wherever values tie, the lower token id comes first.
+    """
+
+    token: int  # or one of the two failures below
+    logprob: float
+    rank: int
+    top: list[tuple[int, float]]  # (token, log-probability), likeliest first
+
+
+NON_FINITE = -1
+"""`Pick.token` when the row holds a NaN or an infinity."""
+NOTHING_ALLOWED = -2
+"""`Pick.token` when the masks leave no token."""
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """Defaults for the engine's speed settings that suit a device."""
+
+    sequences: int
+    batched_tokens: int
+    spare_rows: int  # a step with up to this many rows costs little more than a step with one
+
+
+class Backend(Protocol):
+    """`depth`, from 0 to 1, says how far through the model a weight or cache is used, so that a
+    back end with several devices can place it. Activations follow on their own."""
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """The back end's share of the fingerprint."""
+
+    @property
+    def capacity(self) -> Capacity: ...
+
+    def free_memory(self) -> int:
+        """Bytes left for weights and caches."""
+
+    def cache_bytes(self, kv_heads: int, head_dim: int) -> int:
+        """Bytes that one token takes in one layer's cache."""
+
+    def synchronize(self) -> None: ...
+
+    def close(self) -> None:
+        """Stop any threads. May be called from another thread, to cut a step short."""
+
+    # Weights and data
+
+    def load_matrix(
+        self,
+        parts: Sequence[StoredArray],
+        bias: FloatArray | None = None,
+        *,
+        gated: bool = False,
+        depth: float = 0.0,
+    ) -> Matrix:
+        """Stack `parts`, each [outputs, inputs] with any strides, into one weight.
+
+        A gated matrix has two equal parts, gate and up, and yields `silu(gate) * up`.
+        """
+
+    def tensor(self, values: FloatArray, depth: float = 0.0) -> Tensor:
+        """Copy a 2-D array to the device, in float32."""
+
+    def indices(self, values: IntArray) -> Indices: ...
+
+    def to_host(self, x: Tensor) -> FloatArray: ...
+
+    # Moving values, with no arithmetic
+
+    def embed(self, table: Matrix, rows: Indices) -> Tensor: ...
+
+    def zeros(self, rows: int, width: int) -> Tensor: ...
+
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        """A view."""
+
+    def join_columns(self, parts: Sequence[Tensor]) -> Tensor: ...
+
+    def take_rows(self, x: Tensor, rows: Indices) -> Tensor: ...
+
+    def put_rows(self, x: Tensor, rows: Indices, values: Tensor) -> Tensor:
+        """`x` with distinct `rows` replaced. It may be changed in place; use the result."""
+
+    # Arithmetic
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        *,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+        scale: float = 1.0,
+    ) -> Tensor:
+        """`residual + scale * activation(x @ matrix.T + bias)`."""
+
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        """`x + scale * y`, for equal shapes."""
+
+    def scale_rows(self, x: Tensor, factors: Tensor) -> Tensor:
+        """`x * factors`, where `factors` is [rows, 1]."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """`weight` is [1, span]. Each run of `span` columns, a row or a head, is its own norm."""
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
+
+    def rope(self, x: Tensor, rotation: Tensor) -> Tensor:
+        """In each head, turn channel i with channel i + head_dim / 2.
+
+        `rotation` is [rows, head_dim]: cosines, then sines.
+        """
+
+    def experts(
+        self,
+        x: Tensor,
+        router_logits: Tensor,
+        experts: Sequence[tuple[Matrix, Matrix]],
+        top_k: int,
+        residual: Tensor,
+    ) -> Tensor:
+        """Add `down(gate_up(x * sigmoid(logit)))` to `residual` for each row's `top_k` experts.
+
+        They are added best first, and ties go to the lower index. `experts` holds (gate_up, down).
+        """
+
+    # Attention
+
+    def new_cache(self, blocks: int, kv_heads: int, head_dim: int, depth: float = 0.0) -> Cache:
+        """Its slots hold anything, NaN included, until they are stored."""
+
+    def store(self, cache: Cache, keys: Tensor, values: Tensor, slots: Indices) -> None: ...
+
+    def plan_attention(
+        self, visibility: Visibility, heads: int, kv_heads: int
+    ) -> AttentionPlan: ...
+
+    def attend(self, queries: Tensor, cache: Cache, plan: AttentionPlan) -> Tensor:
+        """Softmax attention, scaled by 1 / sqrt(head_dim). Keys out of range have no effect."""
+
+    # Sampling
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw], vocabulary: int) -> list[Pick]:
+        """One pick a draw, leaving `logits` unchanged. Ids from `vocabulary` up are padding:
+        they count in the softmax, but are never drawn."""

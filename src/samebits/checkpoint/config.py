@@ -1,0 +1,60 @@
+"""Typed access to a checkpoint's JSON settings."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from samebits.checks import brief
+from samebits.errors import CheckpointError
+
+T = TypeVar("T")
+
+
+class Config:
+    """A JSON object whose faults are reported by file and key. Null counts as absent."""
+
+    def __init__(self, values: Mapping[str, Any], where: str) -> None:
+        self.values = values
+        self.where = where
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self._get(key, int, "a positive integer", default)
+        if value < 1:
+            raise self.fault(key, "must be a positive integer")
+        return value
+
+    def integer(self, key: str, default: int | None = None) -> int:
+        return self._get(key, int, "an integer", default)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        if isinstance(value := self.values.get(key), int):
+            return float(value)
+        return self._get(key, float, "a number", default)
+
+    def flag(self, key: str, default: bool) -> bool:
+        return bool(self._get(key, int, "true or false", default))  # older configs hold integers
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return self._get(key, str, "a string", default)
+
+    def items(self, key: str, default: list[Any] | None = None) -> list[Any]:
+        return self._get(key, list, "a list", default)
+
+    def section(self, key: str) -> "Config":
+        """A nested object, which is empty if absent."""
+        return Config(self._get(key, dict, "an object", {}), f"{key} in {self.where}")
+
+    def fault(self, key: str, problem: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self.where}: {key} is {brief(self.values.get(key))}, but {problem}"
+        )
+
+    def _get(self, key: str, kind: type[T], description: str, default: T | None) -> T:
+        value = self.values[key] if key in self else default
+        if value is None:
+            raise CheckpointError(f"{self.where} lacks {key}")
+        if not isinstance(value, kind):
+            raise self.fault(key, f"must be {description}")
+        return value

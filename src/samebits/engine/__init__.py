@@ -1,0 +1,1 @@
+"""Running requests: schedule, forward, sample, update."""

@@ -1,0 +1,106 @@
+"""From what a caller set, and what the checkpoint suggests, to a full `Sampling`."""
+
+import secrets
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from samebits.checkpoint.config import Config
+from samebits.checks import brief, check_integer
+from samebits.engine.request import Prompt, Sampling
+from samebits.errors import CheckpointError, InvalidRequestError
+from samebits.params import SamplingParams
+
+DEFAULT_MAX_TOKENS = 4096
+
+_CHECKPOINT_NAMES = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+    "max_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+}
+
+
+def end_tokens(configs: Iterable[Config]) -> set[int]:
+    """Configs often disagree, and a missed end token means a run-on answer, so all of them count."""
+    values = [config.values.get("eos_token_id") for config in configs]
+    listed = [token for v in values for token in (v if isinstance(v, list) else [v])]
+    return {token for token in listed if isinstance(token, int)}
+
+
+class SamplingDefaults:
+    def __init__(
+        self, generation: Config, end_tokens: Iterable[int], vocabulary: int, context: int
+    ) -> None:
+        self.end_tokens = frozenset(token for token in end_tokens if 0 <= token < vocabulary)
+        self._vocabulary = vocabulary
+        self._context = context
+        self._samples = generation.flag("do_sample", False)
+        suggested: dict[str, Any] = {
+            ours: generation.values.get(theirs) for ours, theirs in _CHECKPOINT_NAMES.items()
+        }
+        try:
+            self._suggested = SamplingParams(**suggested)
+        except InvalidRequestError as error:
+            raise CheckpointError(f"{generation.where}: {error}") from None
+
+    def resolve(self, params: SamplingParams | None, prompt: Prompt) -> Sampling:
+        if not isinstance(params, SamplingParams | None):
+            raise InvalidRequestError(
+                f"sampling_params must be a samebits.SamplingParams, not {brief(params)}",
+                param="sampling_params",
+            )
+        asked = replace(params or SamplingParams())  # checks fields that were assigned later
+
+        def value(name: str, neutral: Any) -> Any:
+            choices = (getattr(asked, name), getattr(self._suggested, name), neutral)
+            return next(choice for choice in choices if choice is not None)
+
+        for name in ("stop_token_ids", "logit_bias"):
+            for token in getattr(asked, name) or ():
+                check_integer(name, token, 0, self._vocabulary - 1)
+        # n=1 is what clients send when they mean nothing by it.
+        knobs = (asked.top_p, asked.top_k, asked.min_p, None if asked.n == 1 else asked.n)
+        wants_sampling = self._samples or any(knob is not None for knob in knobs)
+        is_greedy = asked.temperature is None and not wants_sampling
+        stop_tokens = frozenset(asked.stop_token_ids or ())
+        return Sampling(
+            n=value("n", 1),
+            temperature=0.0 if is_greedy else value("temperature", 1.0),
+            top_p=value("top_p", 1.0),
+            top_k=min(max(value("top_k", 0), 0), self._vocabulary),
+            min_p=value("min_p", 0.0),
+            seed=secrets.randbits(53) if asked.seed is None else asked.seed % 2**64,
+            max_tokens=self._cut_to_fit(value("max_tokens", DEFAULT_MAX_TOKENS), asked, prompt),
+            min_tokens=value("min_tokens", 0),
+            stop=asked.stop or (),
+            end_tokens=stop_tokens if asked.ignore_eos else stop_tokens | self.end_tokens,
+            presence_penalty=value("presence_penalty", 0.0),
+            frequency_penalty=value("frequency_penalty", 0.0),
+            repetition_penalty=value("repetition_penalty", 1.0),
+            logit_bias=asked.logit_bias or {},
+            logprobs=asked.logprobs,
+            prompt_logprobs=asked.prompt_logprobs,
+            skip_special_tokens=asked.skip_special_tokens,
+        )
+
+    def _cut_to_fit(self, max_tokens: int, asked: SamplingParams, prompt: Prompt) -> int:
+        length = len(prompt.token_ids)
+        room = self._context - length
+        only_scores = max_tokens == 0 or asked.prompt_logprobs is not None
+        if room < (asked.min_tokens or (0 if only_scores else 1)):
+            in_images = len(prompt.placeholder_positions())
+            raise InvalidRequestError(
+                f"the prompt has {length} tokens"
+                + (f", {in_images} of them for images," if in_images else "")
+                + f" and the context holds {self._context}"
+                + (", which leaves too little room for the answer" if room >= 0 else ""),
+                param="prompt",
+                code="context_length_exceeded",
+            )
+        return min(max_tokens, room)

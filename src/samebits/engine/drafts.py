@@ -1,0 +1,40 @@
+"""Guesses at a choice's next tokens, from where its last few tokens occurred before.
+
+A guess is accepted only if the sampler draws that very token, so guessing affects speed alone.
+"""
+
+_LONGEST_MATCH = 4
+_SHORTEST_MATCH = 2
+
+
+class Drafter:
+    """Drafts grow while they hit. After misses, guesses are made but not run until one hits."""
+
+    def __init__(self) -> None:
+        self._follower: dict[tuple[int, ...], int] = {}  # n-gram: the position after its last use
+        self._indexed = 0
+        self._length = 3
+        self._guess: tuple[int, int] | None = None  # (position, token) of a guess that was not run
+
+    def propose(self, tokens: list[int], limit: int) -> list[int]:
+        if self._guess is not None and tokens[self._guess[0]] == self._guess[1]:
+            self._length = 3
+        self._guess = None
+        start = self._find(tokens)
+        if start is None:
+            return []
+        if self._length == 0:
+            self._guess = (len(tokens), tokens[start])
+        return tokens[start : start + min(limit, self._length)]
+
+    def record(self, drafted: int, accepted: int) -> None:
+        self._length = 2 * accepted + 1 if accepted == drafted else accepted and accepted + 1
+
+    def _find(self, tokens: list[int]) -> int | None:
+        sizes = range(_LONGEST_MATCH, _SHORTEST_MATCH - 1, -1)
+        for end in range(max(self._indexed, _LONGEST_MATCH), len(tokens)):
+            for size in sizes:
+                self._follower[tuple(tokens[end - size : end])] = end
+        self._indexed = len(tokens)
+        starts = (self._follower.get(tuple(tokens[-size:])) for size in sizes)
+        return next((start for start in starts if start is not None), None)

@@ -1,0 +1,103 @@
+"""The one thread that runs an engine, so that any number of callers share its batch."""
+
+import logging
+import os
+import queue
+import threading
+import weakref
+from concurrent.futures import Future
+
+from samebits.engine.core import Engine
+from samebits.engine.job import Job
+from samebits.errors import CapacityError, SamebitsError
+from samebits.outputs import RequestOutput
+
+_log = logging.getLogger("samebits")
+
+
+class EngineLoop:
+    """Callers only wait on futures, so interrupting one never leaves a step half done."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._inbox: queue.SimpleQueue[list[Job] | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()  # no job may enter the inbox behind the closing None
+        self._closed = False
+        self._process = os.getpid()
+        self._thread = threading.Thread(target=self._run, name="samebits-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_alive(self) -> bool:
+        return not self._closed and self._thread.is_alive()
+
+    def submit(self, jobs: list[Job]) -> None:
+        """The jobs arrive together. Cancelling a job's future frees its work before the next step."""
+        if os.getpid() != self._process:
+            raise SamebitsError(
+                "an LLM cannot be used in a forked process, where its threads do not exist. "
+                "Use multiprocessing's 'spawn' start method, or make the LLM after forking"
+            )
+        with self._lock:
+            if not self.is_alive:
+                raise _closed_error()
+            self._inbox.put(jobs)
+
+    def close(self) -> None:
+        if os.getpid() != self._process:
+            return
+        with self._lock:
+            self._closed = True
+            self._inbox.put(None)
+        self._engine.model.backend.close()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self) -> None:
+        engine = self._engine
+        try:
+            while self._receive():
+                if engine.is_busy:
+                    self._step()
+        finally:
+            for choice in [*engine.scheduler.running, *engine.scheduler.waiting]:
+                choice.job.fail(_closed_error())
+
+    def _receive(self) -> bool:
+        """Take in new and cancelled jobs, waiting if there is nothing to do. False once closed."""
+        while not self._engine.is_busy or not self._inbox.empty():
+            jobs = self._inbox.get()
+            if jobs is None:
+                return False
+            for job in jobs:
+                if job.future.cancelled():
+                    self._engine.remove(job)
+                else:
+                    self._engine.add(job)
+                    self._watch(job)
+        return True
+
+    def _watch(self, job: Job) -> None:
+        # Weakly, since a caller may keep the future long after the job is over.
+        inbox, reference = self._inbox, weakref.ref(job)
+
+        def on_done(future: Future[RequestOutput]) -> None:
+            if future.cancelled() and (cancelled := reference()):
+                inbox.put([cancelled])
+
+        job.future.add_done_callback(on_done)
+
+    def _step(self) -> None:
+        try:
+            self._engine.step()
+        except MemoryError:
+            advice = "Lower max_num_batched_tokens or kv_cache_tokens"
+            self._engine.fail_running(CapacityError(f"memory ran out during a step. {advice}"))
+        except Exception as error:
+            if not self._closed:
+                _log.exception("a step failed")
+            self._engine.fail_running(_closed_error() if self._closed else error)
+
+
+def _closed_error() -> SamebitsError:
+    return SamebitsError("this LLM has been closed", code="closed")

@@ -1,0 +1,78 @@
+"""What to ask of the back end for each token of one choice."""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+
+from samebits.backends.protocol import Draw, Penalties
+from samebits.engine.request import Request
+
+
+def uniform(seed: int, choice: int, position: int) -> float:
+    """Counter-based randomness: nothing is carried between steps or shared between requests."""
+    digest = hashlib.blake2b(struct.pack("<3Q", seed, choice, position), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+class Sampler:
+    def __init__(self, request: Request, choice: int, vocabulary: int) -> None:
+        self.matcher = request.grammar.start() if request.grammar else None
+        self._settings = settings = request.sampling
+        self._choice = choice
+        self._generated = 0
+        self._bias = None
+        if bias := settings.logit_bias:
+            self._bias = (np.array(list(bias)), np.array(list(bias.values()), np.float32))
+        self._seen = None
+        if (
+            settings.presence_penalty
+            or settings.frequency_penalty
+            or settings.repetition_penalty != 1
+        ):
+            self._seen = _SeenTokens([t for t in request.prompt.token_ids if t < vocabulary])
+
+    def draw(self, row: int) -> Draw:
+        settings = self._settings
+        draw = Draw(row, bias=self._bias, num_top=settings.logprobs or 0)
+        if self._seen is not None:
+            draw.penalties = Penalties(
+                self._seen.token_ids,
+                self._seen.counts,
+                settings.repetition_penalty,
+                settings.presence_penalty,
+                settings.frequency_penalty,
+            )
+        if self._generated < settings.min_tokens:
+            draw.banned = sorted(settings.end_tokens)
+        if self.matcher is not None:
+            draw.allowed = self.matcher.allowed()
+        if settings.temperature > 0:
+            draw.temperature = settings.temperature
+            draw.top_k, draw.top_p, draw.min_p = settings.top_k, settings.top_p, settings.min_p
+            draw.uniform = uniform(settings.seed, self._choice, self._generated)
+        return draw
+
+    def advance(self, token: int) -> None:
+        self._generated += 1
+        if self._seen is not None:
+            self._seen.count(token)
+        if self.matcher is not None:
+            self.matcher.advance(token)
+
+
+class _SeenTokens:
+    def __init__(self, prompt: Sequence[int]) -> None:
+        self._place = {token: place for place, token in enumerate(dict.fromkeys(prompt))}
+        self.token_ids = np.array(list(self._place), np.int64)
+        self.counts = np.zeros_like(self.token_ids)
+
+    def count(self, token: int) -> None:
+        place = self._place.setdefault(token, len(self._place))
+        if place == len(self.counts):
+            self.token_ids, self.counts = (
+                np.append(self.token_ids, token),
+                np.append(self.counts, 0),
+            )
+        self.counts[place] += 1

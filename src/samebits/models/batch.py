@@ -1,0 +1,43 @@
+"""What the engine hands a model for one step."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from samebits.arrays import FloatArray, IntArray
+
+
+@dataclass(frozen=True)
+class TiledImage:
+    """An image as a vision encoder takes it. The pixels are made only if they must be encoded."""
+
+    digest: bytes  # of the decoded pixels
+    grid: tuple[int, int]  # rows and columns of tiles
+    num_tiles: int  # a thumbnail included
+    load_tiles: Callable[[], FloatArray]  # [tiles, 3, side, side], normalised
+
+
+@dataclass(frozen=True)
+class ImageUse:
+    """The rows of a batch that use one encoding, and which part of it each row uses.
+
+    Where features replace placeholders, `parts` counts rows of features. Under cross-attention it
+    counts images: the row sees the images of the encoding up to and including that one.
+    """
+
+    encoding: Any
+    rows: IntArray
+    parts: IntArray
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Tokens of many sequences on one flat axis. Nothing is padded, and no position is shared."""
+
+    token_ids: IntArray  # [rows]
+    positions: IntArray  # [rows]
+    slots: IntArray  # [rows]: where each token's key and value go in the cache
+    query_starts: IntArray  # [sequences + 1]
+    block_tables: IntArray  # [sequences, blocks]
+    output_rows: IntArray  # ascending: the rows whose logits somebody needs
+    images: Sequence[ImageUse] = ()

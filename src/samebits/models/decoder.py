@@ -1,0 +1,137 @@
+"""The stack that all architectures share: embeddings, layers, a final norm and the head."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+from samebits import progress
+from samebits.backends.protocol import Cache, Tensor
+from samebits.checkpoint.config import Config
+from samebits.models.batch import Batch, TiledImage
+from samebits.models.rope import RopeTable, rope_settings
+from samebits.models.step import Step
+from samebits.models.weights import Weights
+
+
+@dataclass(frozen=True)
+class TextShape:
+    vocabulary: int
+    width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    eps: float
+    rope: Config
+    tied: bool
+
+    @classmethod
+    def read(cls, config: Config, *, eps: float, theta: float) -> Self:
+        """`eps` and `theta` are the architecture's defaults."""
+        width, heads = config.size("hidden_size"), config.size("num_attention_heads")
+        shape = cls(
+            vocabulary=config.size("vocab_size"),
+            width=width,
+            layers=config.size("num_hidden_layers"),
+            heads=heads,
+            kv_heads=config.size("num_key_value_heads", heads),
+            head_dim=config.size("head_dim", width // heads),
+            eps=config.number("rms_norm_eps", eps),
+            rope=rope_settings(config, theta),
+            tied=config.flag("tie_word_embeddings", False),
+        )
+        if config.text("hidden_act", "silu") not in ("silu", "swish"):
+            raise config.fault("hidden_act", "only 'silu' is supported")
+        if heads % shape.kv_heads:
+            raise config.fault("num_key_value_heads", f"must divide the {heads} query heads")
+        if shape.head_dim % 2:
+            raise config.fault("head_dim", "rope needs an even head size")
+        return shape
+
+
+class Layer(Protocol):
+    @property
+    def has_cache(self) -> bool:
+        """Whether the layer keeps keys and values for each token."""
+
+    def __call__(self, x: Tensor, step: Step, cache: Cache, last: bool) -> Tensor:
+        """The last layer returns only the batch's output rows, and may skip work for the rest."""
+
+
+class Vision(Protocol):
+    def encode(self, images: Sequence[TiledImage]) -> Any:
+        """What `ImageUse.encoding` will hold for these images."""
+
+    def encoded_bytes(self, images: Sequence[TiledImage]) -> int: ...
+
+
+class Decoder:
+    vision: Vision | None = None
+
+    def __init__(
+        self,
+        shape: TextShape,
+        body: Weights,
+        head: Weights,
+        load_layer: Callable[[int, Weights], Layer],
+        extra_embeddings: int = 0,
+    ) -> None:
+        self.shape = shape
+        self.backend = body.backend
+        self.embedding_rows = shape.vocabulary + extra_embeddings
+        self._rope = RopeTable(shape.rope, shape.head_dim)
+        # The two largest tensors come first, while there is room for a mapped file beside its copy.
+        self._embeddings = body.linear({"embed_tokens": self.embedding_rows}, shape.width)
+        if shape.tied and "weight" not in head and not extra_embeddings:
+            self._head = self._embeddings
+        else:
+            stored = head.read("weight", shape.vocabulary, shape.width)
+            self._head = head.at_depth(1.0).matrix([stored])
+            del stored
+        self._norm = body.at_depth(1.0).vector("norm.weight", shape.width)
+        self._layers: list[Layer] = []
+        with progress.bar("Loading", shape.layers, unit="layer", leave=False) as bar:
+            for index in range(shape.layers):
+                weights = body[f"layers.{index}"].at_depth(self._depth(index))
+                self._layers.append(load_layer(index, weights))
+                bar.update()
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        per_layer = self.backend.cache_bytes(self.shape.kv_heads, self.shape.head_dim)
+        return per_layer * sum(layer.has_cache for layer in self._layers)
+
+    def new_caches(self, blocks: int) -> list[Cache]:
+        kv_heads, head_dim = self.shape.kv_heads, self.shape.head_dim
+        return [
+            self.backend.new_cache(blocks, kv_heads, head_dim, self._depth(index))
+            if layer.has_cache
+            else None
+            for index, layer in enumerate(self._layers)
+        ]
+
+    def forward(self, batch: Batch, caches: Sequence[Cache]) -> Tensor:
+        """Store the batch's keys and values, and return the final states of its output rows."""
+        step = Step(self.backend, batch, self._rope, self.shape.heads, self.shape.kv_heads)
+        x = self.embed(batch)
+        for layer, cache in zip(self._layers, caches, strict=True):
+            x = layer(x, step, cache, layer is self._layers[-1])
+        return self.backend.rms_norm(x, self._norm, self.shape.eps)
+
+    def embed(self, batch: Batch) -> Tensor:
+        """Token embeddings, with image features in place of their placeholders."""
+        ops = self.backend
+        x = self.embed_tokens(batch)
+        for use in batch.images:
+            features = ops.take_rows(use.encoding, ops.indices(use.parts))
+            x = ops.put_rows(x, ops.indices(use.rows), features)
+        return x
+
+    def embed_tokens(self, batch: Batch) -> Tensor:
+        return self.backend.embed(self._embeddings, self.backend.indices(batch.token_ids))
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.backend.linear(states, self._head)
+
+    def _depth(self, layer: int) -> float:
+        return (layer + 0.5) / self.shape.layers

@@ -1,0 +1,130 @@
+"""Llama 3.2 Vision: a Llama with gated cross-attention layers among its own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from samebits.arrays import IntArray
+from samebits.backends.protocol import BLOCK_SIZE, Cache, Tensor
+from samebits.checkpoint.config import Config
+from samebits.models.batch import Batch, ImageUse, TiledImage
+from samebits.models.decoder import Decoder, Layer, TextShape
+from samebits.models.layers import GatedMlp
+from samebits.models.llama import llama_layer
+from samebits.models.mllama_vision import Encoder
+from samebits.models.step import Step
+from samebits.models.vision import blocks_for, keys_in_order
+from samebits.models.weights import Weights
+
+_EXTRA_EMBEDDINGS = 8  # rows past the head's width; <|image|> is the first
+
+
+class Mllama(Decoder):
+    def __init__(self, config: Config, weights: Weights) -> None:
+        text = config.section("text_config")
+        shape = TextShape.read(text, eps=1e-5, theta=500_000.0)
+        cross_layers: list[_CrossLayer] = []
+
+        def load_layer(index: int, layer: Weights) -> Layer:
+            if index not in text.items("cross_attention_layers"):
+                return llama_layer(text, shape, layer)
+            cross_layers.append(_CrossLayer(text, shape, layer))
+            return cross_layers[-1]
+
+        body = weights.first_of("language_model.model", "model.language_model")
+        head = weights.first_of("language_model.lm_head", "lm_head")
+        super().__init__(shape, body, head, load_layer, _EXTRA_EMBEDDINGS)
+        encoder = Encoder(config.section("vision_config"), weights, shape.width)
+        bytes_per_key = len(cross_layers) * self.backend.cache_bytes(shape.kv_heads, shape.head_dim)
+        self.vision = _CrossVision(encoder, cross_layers, bytes_per_key)
+
+    def embed(self, batch: Batch) -> Tensor:
+        return self.embed_tokens(batch)  # images enter only through the cross layers
+
+
+@dataclass(frozen=True)
+class _CrossKeys:
+    """The keys and values of adjacent images, one after another, for each cross layer."""
+
+    caches: dict["_CrossLayer", Cache]
+    image_ends: IntArray
+
+
+class _CrossLayer:
+    has_cache = False
+
+    def __init__(self, config: Config, shape: TextShape, weights: Weights) -> None:
+        self._backend, self._shape, self._depth = weights.backend, shape, weights.depth
+        attention, width = weights["cross_attn"], shape.width
+        query_width = shape.heads * shape.head_dim
+        key_width = shape.kv_heads * shape.head_dim
+        self._attention_norm = weights.vector("input_layernorm.weight", width)
+        self._query = attention.linear({"q_proj": query_width}, width)
+        self._key = attention.linear({"k_proj": key_width}, width)
+        self._value = attention.linear({"v_proj": key_width}, width)
+        self._query_norm = attention.vector("q_norm.weight", shape.head_dim)
+        self._key_norm = attention.vector("k_norm.weight", shape.head_dim)
+        self._output = attention.linear({"o_proj": width}, query_width)
+        self._gate = weights.gate("cross_attn_attn_gate")
+        self._mlp_norm = weights.vector("post_attention_layernorm.weight", width)
+        inner, mlp_gate = config.size("intermediate_size"), weights.gate("cross_attn_mlp_gate")
+        self._mlp = GatedMlp(weights["mlp"], width, inner, scale=mlp_gate)
+
+    def new_cache(self, keys: int) -> Cache:
+        shape = self._shape
+        return self._backend.new_cache(
+            blocks_for(keys), shape.kv_heads, shape.head_dim, self._depth
+        )
+
+    def store(self, cache: Cache, features: Tensor, slots: IntArray) -> None:
+        ops = self._backend
+        keys = ops.rms_norm(ops.linear(features, self._key), self._key_norm, self._shape.eps)
+        ops.store(cache, keys, ops.linear(features, self._value), ops.indices(slots))
+
+    def __call__(self, x: Tensor, step: Step, cache: Cache, last: bool) -> Tensor:
+        # As in Meta's reference, a token that sees no image skips the layer, MLP included.
+        if uses := step.batch.images:
+            ops = self._backend
+            sighted = ops.indices(np.concatenate([use.rows for use in uses]))
+            x = ops.put_rows(x, sighted, self._look(ops.take_rows(x, sighted), uses))
+        return step.output_rows(x) if last else x
+
+    def _look(self, x: Tensor, uses: Sequence[ImageUse]) -> Tensor:
+        """`x` holds the rows of each use in turn."""
+        ops, shape = self._backend, self._shape
+        queries = ops.linear(ops.rms_norm(x, self._attention_norm, shape.eps), self._query)
+        queries = ops.rms_norm(queries, self._query_norm, shape.eps)
+        mixed = ops.zeros(sum(len(use.rows) for use in uses), shape.heads * shape.head_dim)
+        start = 0
+        for use in uses:
+            keys: _CrossKeys = use.encoding
+            rows = ops.indices(np.arange(start, start + len(use.rows)))
+            start += len(use.rows)
+            visibility = keys_in_order(keys.image_ends[-1], keys.image_ends[use.parts])
+            plan = ops.plan_attention(visibility, shape.heads, shape.kv_heads)
+            seen = ops.attend(ops.take_rows(queries, rows), keys.caches[self], plan)
+            mixed = ops.put_rows(mixed, rows, seen)
+        x = ops.linear(mixed, self._output, residual=x, scale=self._gate)
+        return self._mlp(ops.rms_norm(x, self._mlp_norm, shape.eps), x)
+
+
+@dataclass(frozen=True)
+class _CrossVision:
+    encoder: Encoder
+    layers: Sequence[_CrossLayer]
+    bytes_per_key: int
+
+    def encode(self, images: Sequence[TiledImage]) -> _CrossKeys:
+        counts = [self.encoder.feature_rows(image) for image in images]
+        ends = np.cumsum(counts)
+        caches = {layer: layer.new_cache(sum(counts)) for layer in self.layers}
+        for image, count, end in zip(images, counts, ends, strict=True):
+            features = self.encoder(image)
+            for layer, cache in caches.items():
+                layer.store(cache, features, np.arange(end - count, end))
+        return _CrossKeys(caches, ends)
+
+    def encoded_bytes(self, images: Sequence[TiledImage]) -> int:
+        keys = sum(self.encoder.feature_rows(image) for image in images)
+        return blocks_for(keys) * BLOCK_SIZE * self.bytes_per_key

@@ -1,0 +1,81 @@
+"""Checkpoint tensors by name, loaded onto a back end."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from samebits import portable_math
+from samebits.arrays import FloatArray, StoredArray
+from samebits.backends.protocol import Backend, Matrix, Tensor
+from samebits.checkpoint.tensors import TensorFiles
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The tensors under one prefix: `weights["mlp"]` is those under `mlp.`."""
+
+    files: TensorFiles
+    backend: Backend
+    prefix: str = ""
+    depth: float = 0.0
+
+    def __getitem__(self, name: str) -> Self:
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.files
+
+    def first_of(self, *names: str) -> Self:
+        """The first prefix that the checkpoint uses, where layouts differ."""
+        used = (name for name in names if self.files.has_prefix(f"{self.prefix}{name}."))
+        return self[next(used, names[0])]
+
+    def at_depth(self, depth: float) -> Self:
+        return replace(self, depth=depth)
+
+    def read(self, name: str, *shape: int) -> StoredArray:
+        return self.files.read(self.prefix + name, shape)
+
+    def floats(self, name: str, *shape: int) -> FloatArray:
+        return self.read(name, *shape).astype(np.float32)
+
+    def vector(self, name: str, width: int) -> Tensor:
+        return self.backend.tensor(self.floats(name, width)[None], self.depth)
+
+    def gate(self, name: str) -> float:
+        return portable_math.tanh(float(self.floats(name, 1)[0]))
+
+    def matrix(
+        self, parts: Sequence[StoredArray], bias: FloatArray | None = None, *, gated: bool = False
+    ) -> Matrix:
+        return self.backend.load_matrix(parts, bias, gated=gated, depth=self.depth)
+
+    def linear(
+        self,
+        outputs: Mapping[str, int],
+        inputs: int,
+        *,
+        bias: bool = False,
+        gated: bool = False,
+        adjacent_pairs: Mapping[str, int] | None = None,
+    ) -> Matrix:
+        """Linear layers that share an input, by name and width, as one matrix.
+
+        `adjacent_pairs` gives the head size of each layer whose rope turns channel 2i with 2i + 1.
+        Its outputs are reordered into halves, which leaves query-key products as they were and
+        lets one rope serve all models.
+        """
+
+        def stack(tensor: str, *trailing: int) -> list[StoredArray]:
+            parts = []
+            for name, width in outputs.items():
+                part = self.read(f"{name}.{tensor}", width, *trailing)
+                if head_dim := (adjacent_pairs or {}).get(name):
+                    part = part.reshape(-1, head_dim // 2, 2, *trailing).swapaxes(1, 2)
+                parts.append(part.reshape(width, *trailing))
+            return parts
+
+        biases = np.concatenate([b.astype(np.float32) for b in stack("bias")]) if bias else None
+        return self.matrix(stack("weight", inputs), biases, gated=gated)

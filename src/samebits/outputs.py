@@ -1,0 +1,72 @@
+"""What a request returns."""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token's log-probability under the model. The likeliest token has rank 1."""
+
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """A piece of streamed text for choice `index`."""
+
+    index: int
+    text: str
+
+
+@dataclass(kw_only=True)
+class CompletionOutput:
+    """One answer. Two answers are the same, bit for bit, if their digests are."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[dict[int, Logprob]] | None
+    cumulative_logprob: float
+    finish_reason: str
+    digest: str
+    parsed: Any = None
+    tool_calls: list[Any] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class RequestOutput:
+    """The answers to one prompt, with what it takes to get them again."""
+
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    outputs: list[CompletionOutput]
+    num_cached_tokens: int
+    seed: int
+    fingerprint: str
+
+
+def result_digest(
+    token_ids: Sequence[int],
+    logprobs: Sequence[float],
+    text: str,
+    finish_reason: str,
+    prompt_logprobs: Sequence[float] | None,
+) -> str:
+    """The digest that docs/promise.md specifies. Stored results rely on this exact layout."""
+    parts = [
+        struct.pack(f"<{len(token_ids)}I", *token_ids),
+        struct.pack(f"<{len(logprobs)}f", *logprobs),
+        text.encode(),
+        finish_reason.encode(),
+    ]
+    if prompt_logprobs is not None:
+        parts.append(struct.pack(f"<{len(prompt_logprobs)}f", *prompt_logprobs))
+    framed = b"".join(struct.pack("<Q", len(part)) + part for part in parts)
+    return hashlib.sha256(b"samebits-1" + framed).hexdigest()

@@ -1,0 +1,135 @@
+"""A loaded model behind one narrow door: prepare a request, then submit it.
+
+Every front end (Python, command line, HTTP, batch jobs) goes through here, which is why they all
+give the same bits. Everything on a `Pipeline` is thread-safe.
+"""
+
+import os
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+from samebits.backends import open_backend
+from samebits.backends.protocol import Backend
+from samebits.checkpoint.config import Config
+from samebits.checkpoint.fingerprint import Fingerprint, hash_content, hash_weights
+from samebits.checkpoint.source import Source, open_source
+from samebits.checkpoint.tensors import TensorFiles
+from samebits.engine.core import Engine
+from samebits.engine.defaults import SamplingDefaults, end_tokens
+from samebits.engine.job import Job, Listener
+from samebits.engine.limits import Limits
+from samebits.engine.loop import EngineLoop
+from samebits.engine.request import Prompt, Request
+from samebits.errors import CapacityError, InvalidRequestError
+from samebits.machine import gigabytes
+from samebits.models import find_architecture, text_config
+from samebits.models.weights import Weights
+from samebits.outputs import RequestOutput
+from samebits.params import SamplingParams
+from samebits.prompts.builder import PromptBuilder
+from samebits.prompts.chat import ChatOptions
+from samebits.prompts.template import find_templates
+from samebits.prompts.tiling import open_tiler
+from samebits.prompts.tokenizer import Tokenizer
+from samebits.settings import EngineSettings
+
+
+class Pipeline:
+    def __init__(self, model: str | os.PathLike[str], settings: EngineSettings) -> None:
+        # Everything that can be refused from the small files is, before any weights are fetched.
+        source = open_source(model, settings.revision)
+        config = Config(source.read_json("config.json"), "config.json")
+        generation = Config(source.read_json("generation_config.json"), "generation_config.json")
+        architecture = find_architecture(config)
+        self.name = source.name
+        self.max_model_len = _context_limit(config, settings)
+        self.tokenizer = Tokenizer(source)
+        templates = find_templates(source, self.tokenizer.settings)
+        tiler = open_tiler(source, config, settings.mm_processor_kwargs or {})
+        self.takes_images = tiler is not None
+        self.vocabulary = text_config(config).size("vocab_size")  # the head's width
+        ends = end_tokens([generation, config, text_config(config)]) | self.tokenizer.end_ids
+        self.defaults = SamplingDefaults(generation, ends, self.vocabulary, self.max_model_len)
+
+        weight_bytes = source.weight_bytes()
+        backend = open_backend(settings, weight_bytes)
+        try:
+            _check_weights_fit(source, weight_bytes, backend)
+            files = source.weight_files()
+            decoder = architecture(config, Weights(TensorFiles(files), backend))
+            limits = Limits.choose(settings, decoder, self.max_model_len)
+            self.engine = Engine(decoder, limits, self.tokenizer.size)
+            self.fingerprint = Fingerprint.of(
+                {
+                    "weights": hash_weights(files),
+                    "config": hash_content([config.values, generation.values]),
+                    "tokenizer": hash_content([self.tokenizer.definition, self.tokenizer.settings]),
+                    "chat_template": hash_content(templates),
+                    "image_settings": hash_content(tiler and tiler.settings.values),
+                    "dtype": "float32" if settings.full_precision else "auto",
+                    "max_model_len": str(self.max_model_len),
+                    **backend.identity,
+                }
+            )
+        except BaseException:
+            backend.close()
+            raise
+        self.prompts = PromptBuilder(self.tokenizer, templates, tiler, decoder.embedding_rows)
+        self._loop = EngineLoop(self.engine)
+        self._finalizer = weakref.finalize(self, self._loop.close)  # also runs at exit
+
+    @property
+    def is_alive(self) -> bool:
+        return self._loop.is_alive
+
+    def close(self) -> None:
+        """Requests that are still running fail."""
+        self._finalizer()
+
+    def prepare_raw(self, prompt: object, params: SamplingParams | None) -> Request:
+        """Check and tokenise one prompt of `LLM.generate`, on the caller's thread."""
+        return self._request(self.prompts.from_raw(prompt), params)
+
+    def prepare_chat(
+        self, messages: object, params: SamplingParams | None, options: ChatOptions
+    ) -> Request:
+        """Check, render and tokenise one conversation, on the caller's thread."""
+        return self._request(self.prompts.from_chat(messages, options), params)
+
+    def submit(self, request: Request, listener: Listener | None = None) -> Future[RequestOutput]:
+        """Join the running batch. Cancelling the future frees the request's work."""
+        return self.submit_all([request], listener)[0]
+
+    def submit_all(
+        self, requests: Sequence[Request], listener: Listener | None = None
+    ) -> list[Future[RequestOutput]]:
+        jobs = [self.new_job(request, listener) for request in requests]
+        self._loop.submit(jobs)
+        return [job.future for job in jobs]
+
+    def new_job(self, request: Request, listener: Listener | None = None) -> Job:
+        return Job(request, listener, self.tokenizer, self.vocabulary, self.fingerprint)
+
+    def _request(self, prompt: Prompt, params: SamplingParams | None) -> Request:
+        sampling = self.defaults.resolve(params, prompt)
+        self.engine.check_fits(len(prompt.token_ids))
+        return Request(prompt, sampling)
+
+
+def _context_limit(config: Config, settings: EngineSettings) -> int:
+    limit = text_config(config).size("max_position_embeddings")
+    if (settings.max_model_len or 0) > limit:
+        raise InvalidRequestError(
+            f"max_model_len is {settings.max_model_len}, but the model's limit is {limit}",
+            param="max_model_len",
+        )
+    return settings.max_model_len or limit
+
+
+def _check_weights_fit(source: Source, weight_bytes: int, backend: Backend) -> None:
+    if weight_bytes > (free := backend.free_memory()):
+        raise CapacityError(
+            f"{source.name} has {gigabytes(weight_bytes)} of weights, but only {gigabytes(free)} "
+            "of memory is free. Use a smaller model or a larger machine"
+        )

@@ -1,0 +1,152 @@
+"""Prompts in each public form, as token ids with their images bound to positions."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from samebits.checks import brief, check_integer, check_names, check_text
+from samebits.engine.request import ImageSpan, Prompt
+from samebits.errors import InvalidRequestError
+from samebits.models.batch import TiledImage
+from samebits.prompts.chat import ChatOptions, ChatRenderer
+from samebits.prompts.images import open_picture
+from samebits.prompts.messages import read_messages
+from samebits.prompts.tiling import Tiler
+from samebits.prompts.tokenizer import Tokenizer
+
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data")
+
+
+class PromptBuilder:
+    def __init__(
+        self, tokenizer: Tokenizer, templates: Mapping[str, str], tiler: Tiler | None, num_ids: int
+    ) -> None:
+        self.renderer = ChatRenderer(tokenizer, templates, tiler.placeholder if tiler else None)
+        self._tokenizer = tokenizer
+        self._tiler = tiler
+        self._num_ids = num_ids
+
+    def from_chat(self, messages: object, options: ChatOptions) -> Prompt:
+        conversation = read_messages(messages)
+        images = self._tile([part.source for message in conversation for part in message.images])
+        return self._from_text(self.renderer.render(conversation, options), images, add_bos=False)
+
+    def from_raw(self, prompt: object) -> Prompt:
+        """A string, or a dict with `prompt` or `prompt_token_ids` and perhaps images."""
+        if isinstance(prompt, str):
+            prompt = {"prompt": prompt}
+        if not isinstance(prompt, Mapping) or ("prompt" in prompt) == (
+            "prompt_token_ids" in prompt
+        ):
+            raise InvalidRequestError(
+                "a prompt must be a string, or a dict with either prompt or prompt_token_ids "
+                f"(for messages, use chat), not {brief(prompt)}",
+                param="prompt",
+            )
+        check_names("a prompt", map(str, prompt), _PROMPT_KEYS, {})
+        images = self._tile(_image_sources(prompt.get("multi_modal_data")))
+        if "prompt" in prompt:
+            text = self._tokenizer.with_control_tokens(check_text("prompt", prompt["prompt"]))
+            return self._from_text(text, images, add_bos=True)
+        token_ids = self.check_token_ids("prompt_token_ids", prompt["prompt_token_ids"])
+        return self._finish(None, token_ids, images)
+
+    def tokenize(self, text: object, add_bos: bool = True) -> list[int]:
+        marked = self._tokenizer.with_control_tokens(check_text("text", text))
+        token_ids = self._tokenizer.encode(marked)
+        return self._with_bos(token_ids) if add_bos else token_ids
+
+    def check_token_ids(self, name: str, token_ids: Any) -> list[int]:
+        if hasattr(token_ids, "tolist"):  # an array or a tensor
+            token_ids = token_ids.tolist()
+        if not isinstance(token_ids, list | tuple | range):
+            raise InvalidRequestError(f"{name} must be a list, not {brief(token_ids)}", param=name)
+        return [check_integer(name, token, 0, self._num_ids - 1) for token in token_ids]
+
+    def _tile(self, sources: Sequence[object]) -> list[TiledImage]:
+        if self._tiler is not None:
+            return [self._tiler.tile(open_picture(source)) for source in sources]
+        if sources:
+            raise InvalidRequestError(
+                "this model reads only text, but the request has an image. Use a vision model, "
+                "such as HuggingFaceTB/SmolVLM-256M-Instruct",
+                param="image",
+            )
+        return []
+
+    def _from_text(self, marked: str, images: Sequence[TiledImage], add_bos: bool) -> Prompt:
+        expanded = marked
+        if tiler := self._tiler:
+            first, *others = marked.split(tiler.placeholder)
+            if len(others) != len(images):
+                raise InvalidRequestError(
+                    f"the prompt has {len(others)} {tiler.placeholder} placeholder(s) "
+                    f"but {len(images)} image(s)",
+                    param="image",
+                )
+            pieces = (
+                tiler.expand(image) + text for image, text in zip(images, others, strict=True)
+            )
+            expanded = first + "".join(pieces)
+        token_ids = self._tokenizer.encode(expanded)
+        if token_ids and max(token_ids) >= self._num_ids:
+            unknown = self._tokenizer.decode([max(token_ids)])
+            raise InvalidRequestError(
+                f"the tokenizer has the token {unknown!r}, but the model has no embedding for it",
+                param="prompt",
+            )
+        if token_ids and add_bos:
+            token_ids = self._with_bos(token_ids)
+        return self._finish(self._tokenizer.unmarked(marked), token_ids, images)
+
+    def _with_bos(self, token_ids: list[int]) -> list[int]:
+        bos, start = self._tokenizer.bos_id, 0
+        if self._tiler and self._tiler.cross_attends:  # its raw format puts images before BOS
+            image = self._tokenizer.special_ids.get(self._tiler.placeholder)
+            start = next((i for i, t in enumerate(token_ids) if t != image), len(token_ids))
+        if bos is None or bos in token_ids[: start + 1]:
+            return token_ids
+        return [*token_ids[:start], bos, *token_ids[start:]]
+
+    def _finish(self, text: str | None, ids: list[int], images: Sequence[TiledImage]) -> Prompt:
+        if not ids:
+            raise InvalidRequestError("the prompt is empty: it has 0 tokens", param="prompt")
+        if not images or self._tiler is None:
+            return Prompt(text, ids)
+        return Prompt(text, ids, self._bind(self._tiler, ids, images))
+
+    def _bind(self, tiler: Tiler, ids: list[int], images: Sequence[TiledImage]) -> list[ImageSpan]:
+        slots = np.flatnonzero(np.array(ids) == self._tokenizer.special_ids.get(tiler.slot_token))
+        counts = [tiler.expand(image).count(tiler.slot_token) for image in images]
+        if len(slots) != sum(counts):
+            raise InvalidRequestError(
+                f"the prompt has {len(slots)} {tiler.slot_token} token(s), "
+                f"but its {len(images)} image(s) need {sum(counts)}",
+                param="image",
+            )
+        if not tiler.cross_attends:
+            positions = np.split(slots, np.cumsum(counts)[:-1])
+            return [
+                ImageSpan((i,), own, int(own[-1]) + 1)
+                for i, own in zip(images, positions, strict=True)
+            ]
+        # Adjacent images are seen together, until the next image that is not adjacent.
+        runs = np.split(np.arange(len(slots)), np.flatnonzero(np.diff(slots) > 1) + 1)
+        ends = [*(int(slots[run[0]]) for run in runs[1:]), None]
+        return [
+            ImageSpan(tuple(images[i] for i in run), slots[run], end, cross_attended=True)
+            for run, end in zip(runs, ends, strict=True)
+        ]
+
+
+def _image_sources(data: object) -> Sequence[object]:
+    if data is None:
+        return []
+    if not isinstance(data, Mapping):
+        raise InvalidRequestError(
+            'multi_modal_data must look like {"image": "photo.jpg"}', param="multi_modal_data"
+        )
+    check_names("multi_modal_data", map(str, data), ["image"], {})
+    images = data.get("image", [])
+    return images if isinstance(images, list | tuple) else [images]

@@ -1,0 +1,186 @@
+"""A conversation through the model's chat template, as marked text."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+from samebits.checks import brief, check_flag, check_names, check_text
+from samebits.errors import InvalidRequestError
+from samebits.prompts.messages import ImagePart, Message
+from samebits.prompts.template import render
+from samebits.prompts.tokenizer import Tokenizer
+
+_CUT_HERE = "CONTINUE\ufdd2HERE "  # its trailing space shows whether the template trims
+_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatOptions:
+    """The keyword arguments of `LLM.chat` that shape a request."""
+
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    chat_template: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False  # implies no generation prompt
+
+    @classmethod
+    def from_keywords(cls, method: str, keywords: Mapping[str, Any]) -> Self:
+        check_names(f"{method}()", keywords, [field.name for field in fields(cls)], {})
+        return cls(**keywords)
+
+    def __post_init__(self) -> None:
+        check_flag("parallel_tool_calls", self.parallel_tool_calls)
+        check_flag("add_generation_prompt", self.add_generation_prompt)
+        check_flag("continue_final_message", self.continue_final_message)
+        if self.chat_template is not None:
+            check_text("chat_template", self.chat_template)
+        extras = self.chat_template_kwargs
+        if extras is not None and (
+            not isinstance(extras, Mapping) or any(name in extras for name in _RESERVED_VARIABLES)
+        ):
+            raise InvalidRequestError(
+                f"chat_template_kwargs must be a dict without {', '.join(_RESERVED_VARIABLES)}, "
+                f"not {brief(extras)}",
+                param="chat_template_kwargs",
+            )
+
+
+class ChatRenderer:
+    def __init__(
+        self, tokenizer: Tokenizer, templates: Mapping[str, str], image_placeholder: str | None
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._templates = templates
+        self._placeholder = image_placeholder
+
+    def template_for(self, options: ChatOptions) -> str:
+        if (given := options.chat_template) is not None:
+            if given not in self._templates and "{" not in given:
+                raise InvalidRequestError(
+                    f"chat_template must be Jinja text, not {brief(given)}", param="chat_template"
+                )
+            return self._templates.get(given, given)
+        name = "tool_use" if options.tools and "tool_use" in self._templates else "default"
+        if name not in self._templates:
+            raise InvalidRequestError(
+                "this model has no chat template, so it is probably a base model. Use its Instruct "
+                "version, pass chat_template, or send raw text with generate() or --raw",
+                param="chat_template",
+            )
+        return self._templates[name]
+
+    def render(self, messages: Sequence[Message], options: ChatOptions) -> str:
+        """Only the template's own special tokens are control tokens in the result."""
+        if options.continue_final_message:
+            *earlier, final = messages
+            if not final.parts or not isinstance(final.parts[-1], str):
+                raise InvalidRequestError(
+                    "continue_final_message needs a last message that ends in text",
+                    param="continue_final_message",
+                )
+            parts = [*final.parts[:-1], final.parts[-1] + _CUT_HERE]
+            messages = [*earlier, replace(final, parts=parts)]
+        try:
+            text = self._render_with_images(messages, options)
+        except InvalidRequestError:
+            folded = _system_text_in_first_turn(messages)
+            if folded is None:
+                raise
+            text = self._render_with_images(folded, options)
+        check_text("messages", text)
+        return _cut(text) if options.continue_final_message else text
+
+    def _render_with_images(self, messages: Sequence[Message], options: ChatOptions) -> str:
+        text = self._render(messages, options, inline_images=False)
+        images = sum(len(message.images) for message in messages)
+        if self._placeholder and text.count(self._placeholder) < images:
+            # Templates print some messages as strings, such as the one that carries the tools.
+            text = self._render(messages, options, inline_images=True)
+        return text
+
+    def _render(
+        self, messages: Sequence[Message], options: ChatOptions, inline_images: bool
+    ) -> str:
+        template = self.template_for(options)
+        only_parts = self._placeholder is not None and not self._takes_strings(template)
+        shown = [
+            {
+                "role": message.role,
+                "content": self._content(message, only_parts, inline_images),
+                **self._as_plain_text(message.other_keys),
+            }
+            for message in messages
+        ]
+        variables = {
+            **self._tokenizer.named_tokens,
+            "documents": None,
+            **self._as_plain_text(options.chat_template_kwargs or {}),
+            "messages": shown,
+            "tools": self._as_plain_text(options.tools or None),
+            "add_generation_prompt": options.add_generation_prompt
+            and not options.continue_final_message,
+        }
+        return render(template, variables)
+
+    def _content(self, message: Message, only_parts: bool, inline_images: bool) -> Any:
+        # Adjacent texts are joined first, so that two halves cannot make a special token.
+        separator = "\n" if self._placeholder is None else ""
+        parts: list[dict[str, Any]] = []
+        for is_text, run in itertools.groupby(message.parts, lambda part: isinstance(part, str)):
+            if is_text:
+                text = self._tokenizer.as_plain_text(separator.join(map(str, run)))
+                parts.append({"type": "text", "text": text})
+            else:
+                parts.extend({"type": "image"} for _ in run)
+        if only_parts or (message.images and not inline_images):
+            return parts
+        return "".join(part.get("text", self._placeholder) for part in parts)
+
+    def _takes_strings(self, template: str) -> bool:
+        """Some vision templates loop over the content, and print nothing of a plain string."""
+        probe = [{"role": "user", "content": _CUT_HERE.strip()}]
+        try:
+            return _CUT_HERE.strip() in render(template, {"messages": probe, "tools": None})
+        except InvalidRequestError:
+            return False
+
+    def _as_plain_text(self, data: Any, depth: int = 0) -> Any:
+        if depth > 100:
+            raise InvalidRequestError("a message or tool is nested over 100 levels deep")
+        if isinstance(data, str):
+            return self._tokenizer.as_plain_text(data)
+        if isinstance(data, Mapping):
+            plain = self._as_plain_text
+            return {plain(key): plain(value, depth + 1) for key, value in data.items()}
+        if isinstance(data, list | tuple):
+            return [self._as_plain_text(item, depth + 1) for item in data]
+        return data
+
+
+def _system_text_in_first_turn(messages: Sequence[Message]) -> list[Message] | None:
+    """The way around a template that rejects a system message beside images, where it applies."""
+    system, *rest = messages
+    if system.role != "system" or system.images or not any(message.images for message in rest):
+        return None
+    for index, message in enumerate(rest):
+        if message.role == "user":
+            # After any leading images, since a token sees only the images before it.
+            parts = message.parts
+            at = next((i for i, p in enumerate(parts) if not isinstance(p, ImagePart)), len(parts))
+            rest[index] = replace(message, parts=[*parts[:at], *system.parts, "\n\n", *parts[at:]])
+            return rest
+    return None
+
+
+def _cut(text: str) -> str:
+    before, found, after = text.rpartition(_CUT_HERE.strip())
+    if not found:
+        raise InvalidRequestError(
+            "continue_final_message is set, but the template leaves out the last message",
+            param="continue_final_message",
+        )
+    return before if after.startswith(" ") else before.rstrip()

@@ -1,0 +1,91 @@
+"""Chat templates, rendered as transformers renders them but with no clock."""
+
+import datetime
+import functools
+import json
+from collections.abc import Mapping
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from samebits.checkpoint.source import Source
+from samebits.errors import InvalidRequestError
+
+TODAY = datetime.datetime(2024, 7, 26)
+
+
+def find_templates(source: Source, tokenizer_settings: Mapping[str, Any]) -> dict[str, str]:
+    """A checkpoint's templates by name, from the first place that has any."""
+    files = {
+        path.stem: source.read_text(str(path.relative_to(source.folder)))
+        for path in sorted(source.folder.glob("additional_chat_templates/*.jinja"))
+    }
+    if default := source.read_text("chat_template.jinja"):
+        files["default"] = default
+    stored: Any = (
+        source.read_json("processor_config.json").get("chat_template")
+        or source.read_json("chat_template.json").get("chat_template")
+        or files
+        or tokenizer_settings.get("chat_template")
+    )
+    if isinstance(stored, str):
+        return {"default": stored}
+    if isinstance(stored, list):
+        return {entry["name"]: entry["template"] for entry in stored}
+    return dict(stored or {})
+
+
+def render(template: str, variables: Mapping[str, Any]) -> str:
+    try:
+        return _compile(template).render(variables)
+    except jinja2.TemplateSyntaxError as error:
+        raise InvalidRequestError(
+            f"the chat template is not valid Jinja: {error} (line {error.lineno})",
+            param="chat_template",
+        ) from None
+    except Exception as error:  # a template can raise anything on messages it does not expect
+        raise InvalidRequestError(
+            f"the chat template refused these messages: {error}", param="messages"
+        ) from None
+
+
+class _GenerationBlock(jinja2.ext.Extension):
+    """`{% generation %}` marks assistant text for training, and renders as its body."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _tojson(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+@functools.lru_cache(maxsize=16)
+def _compile(template: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationBlock]
+    )
+    environment.filters["tojson"] = _tojson
+    environment.globals.update(raise_exception=_raise_exception, strftime_now=TODAY.strftime)
+    del environment.filters["random"], environment.globals["lipsum"]  # they would break the promise
+    return environment.from_string(template)
