@@ -12,7 +12,7 @@ from samebits.errors import (
 )
 from samebits.llm import LLM
 from samebits.outputs import CompletionOutput, Delta, Logprob, RequestOutput
-from samebits.params import SamplingParams
+from samebits.params import SamplingParams, StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -26,4 +26,5 @@ __all__ = [
     "RequestOutput",
     "SamebitsError",
     "SamplingParams",
+    "StructuredOutputsParams",
 ]

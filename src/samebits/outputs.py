@@ -36,7 +36,9 @@ class CompletionOutput:
     finish_reason: str
     digest: str
     parsed: Any = None
-    tool_calls: list[Any] = field(default_factory=list)
+    """The value of structured output that finished and validates."""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    """In OpenAI's shape, ready to go back into an assistant message. `text` leaves them out."""
 
 
 @dataclass(kw_only=True)

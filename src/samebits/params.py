@@ -1,5 +1,6 @@
 """What a caller may ask of one request."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
@@ -47,7 +48,62 @@ _FOREIGN_NAMES = {
     "stop_strings": "use stop",
     "pad_token_id": "nothing is ever padded, so leave it out",
     "guided_decoding": "use structured_outputs",
+    "response_format": "use structured_outputs=StructuredOutputsParams(json=...)",
 }
+_CONSTRAINTS = ("json", "json_object", "regex", "choice", "grammar")
+_FOREIGN_CONSTRAINTS = {
+    "schema": "use json",
+    "json_schema": "use json",
+    "disable_any_whitespace": 'use whitespace_pattern=""',
+    "disable_additional_properties": 'put "additionalProperties": false in the schema',
+    "structural_tag": "use tools, or grammar",
+}
+
+
+@dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """The form that an answer must take. It constrains the output and adds nothing to the prompt.
+
+    Set exactly one of the first five fields.
+    """
+
+    json: Mapping[str, Any] | str | type | None = None
+    """A JSON Schema, as a dict or as text, or a Pydantic model class."""
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    """In Lark or GBNF syntax."""
+    whitespace_pattern: str | None = None
+    """A regex for what may stand between two tokens of JSON."""
+
+    def __new__(cls, *_: Any, **settings: Any) -> Self:
+        known = [field.name for field in fields(cls)]
+        check_names("StructuredOutputsParams", settings, known, _FOREIGN_CONSTRAINTS)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        if self.json_object is not None:
+            self.json_object = check_flag("json_object", self.json_object) or None
+        given = [name for name in _CONSTRAINTS if getattr(self, name) is not None]
+        if len(given) != 1:
+            raise InvalidRequestError(
+                f"structured_outputs takes exactly one of {', '.join(_CONSTRAINTS)}, "
+                f"but has {' and '.join(given) or 'none'}",
+                param="structured_outputs",
+            )
+        for name in ("regex", "grammar", "whitespace_pattern"):
+            if (value := getattr(self, name)) is not None:
+                check_text(name, value)
+        if self.choice is not None:
+            self.choice = _choices(self.choice)
+        if self.json is not None:
+            _check_schema_form(self.json)
+        if self.whitespace_pattern is not None and self.json is None and not self.json_object:
+            raise InvalidRequestError(
+                f"whitespace_pattern applies to json and json_object, not to {given[0]}",
+                param="whitespace_pattern",
+            )
 
 
 @dataclass(kw_only=True)
@@ -76,6 +132,7 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     skip_special_tokens: bool = True
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __new__(cls, *_: Any, **settings: Any) -> Self:
         known = [field.name for field in fields(cls)]
@@ -105,6 +162,65 @@ class SamplingParams:
             ]
         if self.logit_bias is not None:
             self.logit_bias = _logit_bias(self.logit_bias)
+        if self.structured_outputs is not None:
+            self.structured_outputs = _structured_outputs(self.structured_outputs)
+            refuse_length_overrides(self, "structured_outputs")
+
+
+def refuse_length_overrides(params: SamplingParams, constraint: str) -> None:
+    for name in ("ignore_eos", "min_tokens"):
+        if getattr(params, name):
+            raise InvalidRequestError(
+                f"{name} cannot be used with {constraint}, which decides where the answer ends",
+                param=name,
+            )
+
+
+def json_schema_of(structured: StructuredOutputsParams) -> Any:
+    """The JSON Schema that `structured` asks for, or None if it does not ask for JSON."""
+    given: Any = structured.json
+    if isinstance(given, type):
+        try:
+            return given.model_json_schema()  # type: ignore[attr-defined]
+        except Exception as error:  # a model's own hooks can raise anything
+            message = f"{given.__name__} has no JSON Schema: {error}"
+            raise InvalidRequestError(message, param="json") from None
+    if isinstance(given, str):
+        try:
+            return json.loads(given)
+        except (ValueError, RecursionError) as error:
+            raise InvalidRequestError(f"json is not valid JSON: {error}", param="json") from None
+    return {"type": "object"} if structured.json_object else given
+
+
+def _structured_outputs(value: object) -> StructuredOutputsParams:
+    """Requests that arrive as JSON give a dict of the fields."""
+    if isinstance(value, StructuredOutputsParams):
+        value = vars(value)  # checks fields that were assigned later
+    if not isinstance(value, Mapping):
+        raise InvalidRequestError(
+            f"structured_outputs must look like StructuredOutputsParams(json=...), "
+            f"not {brief(value)}",
+            param="structured_outputs",
+        )
+    return StructuredOutputsParams(**{str(name): field for name, field in value.items()})
+
+
+def _check_schema_form(schema: object) -> None:
+    is_model = isinstance(schema, type) and hasattr(schema, "model_validate_json")
+    if not is_model and not isinstance(schema, Mapping | str):
+        raise InvalidRequestError(
+            "json must be a JSON Schema, as a dict or a string, or a Pydantic model class, "
+            f"not {brief(schema)}",
+            param="json",
+        )
+
+
+def _choices(choice: object) -> list[str]:
+    strings = [check_text("choice", string) for string in _as_list("choice", choice)]
+    if not strings:
+        raise InvalidRequestError("choice must hold at least one string", param="choice")
+    return sorted(strings) if isinstance(choice, set | frozenset) else strings
 
 
 def _as_list(name: str, value: object) -> list[Any]:

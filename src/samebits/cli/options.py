@@ -8,12 +8,14 @@ import functools
 import inspect
 import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from samebits.checks import brief
 from samebits.errors import InvalidRequestError
-from samebits.params import SamplingParams
+from samebits.params import SamplingParams, StructuredOutputsParams
 from samebits.settings import EngineSettings
 
 Model = Annotated[str, typer.Argument(help="A hub name, or a folder of safetensors.")]
@@ -74,6 +76,7 @@ def _sampling_params(
     logprobs: Annotated[int | None, _sampling("Report this many alternatives a token.")] = None,
     prompt_logprobs: Annotated[int | None, _sampling("The same, for the prompt.")] = None,
     skip_special_tokens: Annotated[bool, _sampling("Leave them out of text (default).")] = True,
+    json_schema: Annotated[Path | None, _sampling("Answer as JSON that fits this file.")] = None,
 ) -> SamplingParams:
     return SamplingParams(
         n=n,
@@ -94,7 +97,20 @@ def _sampling_params(
         logprobs=logprobs,
         prompt_logprobs=prompt_logprobs,
         skip_special_tokens=skip_special_tokens,
+        structured_outputs=None if json_schema is None else _read_schema(json_schema),
     )
+
+
+def _read_schema(path: Path) -> StructuredOutputsParams:
+    flag = "--json-schema"
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or "it is not UTF-8 text"
+        message = f"{flag} takes a file, and {brief(str(path))} cannot be read: {reason}"
+        raise InvalidRequestError(message, param=flag) from None
+    schema = parse_json(flag, text)
+    return StructuredOutputsParams(json=schema if isinstance(schema, dict) else text)
 
 
 _GROUPS: dict[type, Callable[..., object]] = {
@@ -106,7 +122,7 @@ _GROUPS: dict[type, Callable[..., object]] = {
 def parse_json(flag: str, text: str | None) -> Any:
     try:
         return None if text is None else json.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"{flag} is not valid JSON: {error}", param=flag) from None
 
 
