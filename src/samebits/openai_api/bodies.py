@@ -1,0 +1,244 @@
+"""Request bodies. Every field is honoured, known to be harmless, or refused by name.
+
+Ranges and the contents of messages, tools and schemas are checked where Python calls have them
+checked, so every way in refuses the same things.
+"""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
+
+from samebits.checks import brief, check_names
+from samebits.errors import InvalidRequestError
+from samebits.params import SamplingParams, StructuredOutputsParams
+
+MAX_TOP_LOGPROBS = 20
+# Stop strings are searched for on the engine's thread, where time is shared with other requests.
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 512
+
+_TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+
+# Labels and hints about storage, billing or speed: no value of theirs could change an answer.
+_HARMLESS = (
+    "user",
+    "store",
+    "metadata",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "prediction",
+    "priority",
+    "request_id",
+)
+# Features that are not offered, with the value that asks for nothing.
+_NEUTRAL: dict[str, Any] = {
+    "best_of": 1,
+    "use_beam_search": False,
+    "length_penalty": 1,
+    "include_stop_str_in_output": False,
+    "modalities": ["text"],
+    "suffix": "",
+    "echo": False,
+    "bad_words": [],
+}
+_ADVICE = {
+    "best_of": "use n and compare the choices",
+    "use_beam_search": "there is no beam search; use n to sample several answers",
+    "chat_template": "only the operator can set a template, with --chat-template",
+    "mm_processor_kwargs": "only the operator can set it, with --mm-processor-kwargs",
+    "truncate_prompt_tokens": "prompts are never cut; shorten the prompt",
+    "functions": "use tools",
+    "function_call": "use tool_choice",
+    "guided_json": 'use structured_outputs: {"json": ...}',
+    "guided_regex": 'use structured_outputs: {"regex": ...}',
+    "guided_choice": 'use structured_outputs: {"choice": ...}',
+    "guided_grammar": 'use structured_outputs: {"grammar": ...}',
+    "max_new_tokens": "use max_tokens",
+    "do_sample": "use temperature 0 for greedy decoding, or a temperature above 0 to sample",
+}
+_SAMPLING_FIELDS = (
+    "n",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "seed",
+    "max_tokens",
+    "min_tokens",
+    "stop",
+    "stop_token_ids",
+    "ignore_eos",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "logit_bias",
+    "prompt_logprobs",
+    "skip_special_tokens",
+)
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+
+class StreamOptions(_Strict):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+    include_obfuscation: bool | None = None  # pads chunks, and changes no content
+
+
+class JsonSchema(_Strict):
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # a schema is always enforced
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(_Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def constraint(self) -> StructuredOutputsParams | None:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise InvalidRequestError(
+                "response_format.json_schema must be set if, and only if, its type is json_schema",
+                param="response_format.json_schema",
+            )
+        if self.json_schema is not None:
+            return StructuredOutputsParams(json=self.json_schema.definition)
+        return StructuredOutputsParams(json_object=True) if self.type == "json_object" else None
+
+
+class Body(_Strict):
+    """A null field counts as absent, as it does for OpenAI."""
+
+    neutral: ClassVar[dict[str, Any]] = {}
+
+    model: str | None = None
+
+    @classmethod
+    def read(cls, body: object) -> Self:
+        if not isinstance(body, dict):
+            raise InvalidRequestError(f"the body must be a JSON object, not {brief(body)}")
+        given = {
+            name: value
+            for name, value in body.items()
+            if value is not None and name not in _HARMLESS and value != cls.neutral.get(name)
+        }
+        check_names("the request", given, cls.model_fields, _ADVICE)
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise _explained(error) from None
+
+
+class GenerationBody(Body):
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    n: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: Annotated[int, Field(ge=0)] | None = None
+    min_tokens: int | None = None
+    stop: SkipValidation[str | list[str] | None] = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    prompt_logprobs: _TopCount | None = None
+    skip_special_tokens: bool = True
+    response_format: ResponseFormat | None = None
+    structured_outputs: dict[str, Any] | None = None
+    return_token_ids: bool = False
+
+    def sampling_params(self, default_seed: int | None) -> SamplingParams:
+        settings = {name: getattr(self, name) for name in _SAMPLING_FIELDS}
+        ceilings = [c for c in (self.max_tokens, self.max_completion_tokens) if c is not None]
+        settings["max_tokens"] = min(ceilings, default=None)
+        settings["seed"] = default_seed if self.seed is None else self.seed
+        settings |= self._logprob_settings()
+        params = SamplingParams(**settings, structured_outputs=self._constraint())
+        stops = params.stop or ()
+        if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
+            raise InvalidRequestError(
+                f"stop takes up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters",
+                param="stop",
+            )
+        return params
+
+    def _logprob_settings(self) -> dict[str, int | None]:
+        raise NotImplementedError
+
+    def _constraint(self) -> StructuredOutputsParams | None:
+        from_format = self.response_format.constraint() if self.response_format else None
+        if self.structured_outputs is None:
+            return from_format
+        if from_format is not None:
+            raise InvalidRequestError(
+                "set either response_format or structured_outputs, not both",
+                param="structured_outputs",
+            )
+        given = {k: v for k, v in self.structured_outputs.items() if v is not None}
+        return StructuredOutputsParams(**given)
+
+
+class ChatBody(GenerationBody):
+    neutral: ClassVar[dict[str, Any]] = _NEUTRAL | {"add_special_tokens": False}
+
+    messages: SkipValidation[list[dict[str, Any]]] = Field(
+        examples=[[{"role": "user", "content": "Name a fruit."}]]
+    )
+    logprobs: bool = False
+    top_logprobs: _TopCount | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: SkipValidation[Literal["none", "auto", "required"] | dict[str, Any] | None] = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None  # a variable for the template
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    def _logprob_settings(self) -> dict[str, int | None]:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequestError("top_logprobs needs logprobs: true", param="top_logprobs")
+        return {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}
+
+
+class CompletionBody(GenerationBody):
+    neutral: ClassVar[dict[str, Any]] = _NEUTRAL | {"add_special_tokens": True}
+
+    prompt: SkipValidation[str | list[int] | list[str] | list[list[int]]] = Field(
+        examples=["The capital of Portugal is"]
+    )
+    echo: bool = False
+    logprobs: _TopCount | None = None
+
+    def _logprob_settings(self) -> dict[str, int | None]:
+        if self.echo and self.prompt_logprobs is None:
+            return {"logprobs": self.logprobs, "prompt_logprobs": self.logprobs}
+        return {"logprobs": self.logprobs}
+
+
+def _explained(error: ValidationError) -> InvalidRequestError:
+    fault = error.errors()[0]
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in fault["loc"])
+    where = "".join(steps).removeprefix(".") or "the request"
+    match fault["type"]:
+        case "missing":
+            problem = "is required"
+        case "extra_forbidden":
+            problem = "is not a known field"
+        case "model_type":
+            problem = f"must be an object, not {brief(fault['input'])}"
+        case _:
+            rule = fault["msg"].replace("Input should", "must").replace("a valid ", "of type ")
+            problem = f"{rule}, not {brief(fault['input'])}"
+    return InvalidRequestError(f"{where} {problem}", param=where)

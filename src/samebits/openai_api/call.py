@@ -1,0 +1,216 @@
+"""From a request body to engine requests, and from their results to a response body."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from samebits.checkpoint.fingerprint import Fingerprint, hash_content
+from samebits.checks import brief, check_text
+from samebits.engine.request import Request
+from samebits.errors import InvalidRequestError
+from samebits.openai_api.bodies import ChatBody, CompletionBody
+from samebits.openai_api.choices import ChatWriter, ChoiceWriter, Json, TextWriter
+from samebits.outputs import RequestOutput
+from samebits.params import SamplingParams
+from samebits.pipeline import Pipeline
+from samebits.prompts.chat import ChatOptions
+from samebits.prompts.images import open_picture, read_image_bytes
+from samebits.prompts.messages import ImagePart, read_messages
+from samebits.prompts.tokenizer import Tokenizer
+
+CHAT_URL = "/v1/chat/completions"
+COMPLETIONS_URL = "/v1/completions"
+
+ImageLoader = Callable[[str], bytes]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A checked request body. There is one engine request for each of its prompts."""
+
+    body: ChatBody | CompletionBody
+    requests: list[Request]
+    model: str
+    fingerprint: str
+    tokenizer: Tokenizer
+
+    @property
+    def stream(self) -> bool:
+        return self.body.stream
+
+    @property
+    def id_prefix(self) -> str:
+        return "chatcmpl-" if isinstance(self.body, ChatBody) else "cmpl-"
+
+    def response(self, outputs: Sequence[RequestOutput], *, id: str, created: int) -> Json:
+        choices = [
+            choice
+            for row, result in enumerate(outputs)
+            for choice in self.last_pieces(self.writers(row, streams=False), result)
+        ]
+        head = self.head(id, created, streams=False)
+        return head | {"choices": choices, "usage": usage(outputs)}
+
+    def head(self, id: str, created: int, *, streams: bool) -> Json:
+        """What a response, or each chunk of one, says besides its choices."""
+        kind = "chat.completion.chunk" if streams else "chat.completion"
+        return {
+            "id": id,
+            "object": kind if isinstance(self.body, ChatBody) else "text_completion",
+            "created": created,
+            "model": self.model,
+            "system_fingerprint": self.fingerprint,
+            "seed": self._shared_seed(),
+        }
+
+    def writers(self, row: int, *, streams: bool) -> list[ChoiceWriter]:
+        """For the choices of one prompt."""
+        body, request = self.body, self.requests[row]
+        indices = range(row * request.sampling.n, (row + 1) * request.sampling.n)
+        shared = (request, self.tokenizer, body.return_token_ids)
+        if isinstance(body, ChatBody):
+            return [ChatWriter(index, *shared, streams) for index in indices]
+        return [TextWriter(index, *shared, body.echo) for index in indices]
+
+    def last_pieces(self, writers: Sequence[ChoiceWriter], result: RequestOutput) -> list[Json]:
+        extras: Json = {} if self._shared_seed() is not None else {"seed": result.seed}
+        if self.body.prompt_logprobs is not None:
+            extras["prompt_logprobs"] = [
+                entry and {str(token): asdict(logprob) for token, logprob in entry.items()}
+                for entry in result.prompt_logprobs or ()
+            ]
+        pairs = zip(writers, result.outputs, strict=True)
+        return [writer.last_piece(result, output) | extras for writer, output in pairs]
+
+    def _shared_seed(self) -> int | None:
+        """Unseeded prompts each draw their own, which their choices then report."""
+        seeds = {request.sampling.seed for request in self.requests}
+        return seeds.pop() if len(seeds) == 1 else None
+
+
+def prepare(
+    pipeline: Pipeline,
+    url: str,
+    body: object,
+    *,
+    load_image: ImageLoader | None = None,
+    default_seed: int | None = None,
+    chat_template: str | None = None,
+    max_choices: float = math.inf,
+    max_images: float = math.inf,
+) -> Call:
+    """Check, render and tokenise. This blocks.
+
+    Every image goes through `load_image`. Without one, any path or URL is read.
+    """
+    if url not in (CHAT_URL, COMPLETIONS_URL):
+        raise InvalidRequestError(
+            f"url must be {CHAT_URL} or {COMPLETIONS_URL}, not {brief(url)}", param="url"
+        )
+    read = ChatBody.read(body) if url == CHAT_URL else CompletionBody.read(body)
+    params = read.sampling_params(default_seed)
+    prompts = _prompts(read.prompt) if isinstance(read, CompletionBody) else [read.messages]
+    if (choices := len(prompts) * (params.n or 1)) > max_choices:
+        raise InvalidRequestError(
+            f"the request asks for {choices} choices (prompts times n), "
+            f"and the limit is {max_choices}",
+            param="n" if len(prompts) == 1 else "prompt",
+        )
+    if isinstance(read, ChatBody):
+        messages = _with_pictures(read.messages, load_image or read_image_bytes, max_images)
+        requests = [pipeline.prepare_chat(messages, params, _chat_options(read, chat_template))]
+    else:
+        requests = [_prepare_prompt(pipeline, prompts, row, params) for row in range(len(prompts))]
+    fingerprint = served_fingerprint(pipeline, chat_template)
+    return Call(read, requests, read.model or pipeline.name, fingerprint, pipeline.tokenizer)
+
+
+def served_fingerprint(pipeline: Pipeline, chat_template: str | None) -> str:
+    """An operator's template changes answers just as the checkpoint's own would."""
+    if chat_template is None:
+        return str(pipeline.fingerprint)
+    replaced = {"chat_template": hash_content({"default": chat_template})}
+    return str(Fingerprint.of(pipeline.fingerprint.parts | replaced))
+
+
+def usage(outputs: Sequence[RequestOutput]) -> Json:
+    counts = token_counts(
+        sum(len(result.prompt_token_ids) for result in outputs),
+        sum(len(output.token_ids) for result in outputs for output in result.outputs),
+    )
+    cached = sum(result.num_cached_tokens for result in outputs)
+    return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
+
+
+def token_counts(prompt: int, answer: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": answer, "total_tokens": prompt + answer}
+
+
+def _prompts(prompt: object) -> list[Any]:
+    match prompt:
+        case str() | [int(), *_]:
+            return [prompt]
+        case list([_, *_]) if all(isinstance(one, str | list) for one in prompt):
+            return prompt
+    raise InvalidRequestError(
+        f"prompt must be a string, a list of token ids, or a list of either, not {brief(prompt)}",
+        param="prompt",
+    )
+
+
+def _prepare_prompt(
+    pipeline: Pipeline, prompts: Sequence[object], row: int, params: SamplingParams
+) -> Request:
+    prompt = prompts[row]
+    try:
+        if not isinstance(prompt, str):
+            prompt = {"prompt_token_ids": pipeline.prompts.check_token_ids("prompt", prompt)}
+        return pipeline.prepare_raw(prompt, params)
+    except InvalidRequestError as error:
+        if len(prompts) > 1 and error.param == "prompt":
+            error.args, error.param = (f"prompt[{row}]: {error}",), f"prompt[{row}]"
+        raise
+
+
+def _chat_options(body: ChatBody, chat_template: str | None) -> ChatOptions:
+    variables = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
+    return ChatOptions(
+        tools=body.tools or None,
+        tool_choice=body.tool_choice,
+        parallel_tool_calls=body.parallel_tool_calls,
+        chat_template=chat_template,
+        chat_template_kwargs=variables | (body.chat_template_kwargs or {}),
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+    )
+
+
+def _with_pictures(
+    messages: Sequence[Mapping[str, Any]], load_image: ImageLoader, max_images: float
+) -> list[Mapping[str, Any]]:
+    """The pipeline's own reader finds the images, so no form of part can get past `load_image`."""
+    conversation = read_messages(messages)
+    if (count := sum(len(message.images) for message in conversation)) > max_images:
+        raise InvalidRequestError(
+            f"the messages hold {count} images, and the limit is {max_images}", param="messages"
+        )
+    replaced = list(messages)
+    for row, message in enumerate(conversation):
+        if message.images:
+            content = [
+                _loaded(part, load_image, f"messages[{row}].content[{place}]")
+                for place, part in enumerate(message.parts)
+            ]
+            replaced[row] = {**messages[row], "content": content}
+    return replaced
+
+
+def _loaded(part: str | ImagePart, load_image: ImageLoader, where: str) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    try:
+        picture = open_picture(load_image(check_text("an image's URL", part.source)))
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"{where}: {error}", param=where, code=error.code) from None
+    return {"type": "image", "image": picture}

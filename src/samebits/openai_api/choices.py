@@ -1,0 +1,195 @@
+"""One choice of a response, written in one piece or in many.
+
+A plain response is the case in which the last piece is the only one, so a stream's pieces always
+join to it.
+"""
+
+import codecs
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from samebits.engine.job import TokenEvent
+from samebits.engine.request import Request
+from samebits.outputs import CompletionOutput, Logprob, RequestOutput
+from samebits.prompts.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+Entries = Mapping[int, Logprob]  # the token itself comes first, then the likeliest ones
+
+
+class ChoiceWriter:
+    def __init__(self, index: int, request: Request, tokenizer: Tokenizer, with_ids: bool) -> None:
+        self._index = index
+        self._request = request
+        self._tokenizer = tokenizer
+        self._with_ids = with_ids
+        self._characters = 0
+        self.tokens = 0  # written so far
+
+    def opening(self) -> Json | None:
+        """What a stream says before any token."""
+        return None
+
+    def piece(self, event: TokenEvent) -> Json | None:
+        choice = self._write(event.text, [event.token_id], [event.logprobs or {}])
+        return choice if event.text or event.logprobs or self._with_ids else None
+
+    def last_piece(self, result: RequestOutput, output: CompletionOutput) -> Json:
+        """Whatever has not been written yet, and what only the finished result can say."""
+        entries = (output.logprobs or [])[self.tokens :]
+        choice = self._write(
+            output.text[self._characters :], output.token_ids[self.tokens :], entries
+        )
+        choice |= {"finish_reason": output.finish_reason, "digest": output.digest}
+        if self._with_ids:
+            choice["prompt_token_ids"] = result.prompt_token_ids
+        return choice
+
+    def _write(self, text: str, token_ids: list[int], entries: Sequence[Entries]) -> Json:
+        self._characters += len(text)
+        self.tokens += len(token_ids)
+        wants_logprobs = self._request.sampling.logprobs is not None
+        choice = {
+            "index": self._index,
+            **self._text(text),
+            "logprobs": self._logprobs(entries) if wants_logprobs else None,
+            "finish_reason": None,
+        }
+        return choice | {"token_ids": token_ids} if self._with_ids else choice
+
+    def _text(self, text: str) -> Json:
+        raise NotImplementedError
+
+    def _logprobs(self, entries: Sequence[Entries]) -> Json:
+        raise NotImplementedError
+
+    def _spelling(self, token_id: int) -> str:
+        """Part of a character is spelled in OpenAI's way, which keeps such tokens apart."""
+        piece = self._tokenizer.token_bytes(token_id)
+        try:
+            return piece.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+class ChatWriter(ChoiceWriter):
+    def __init__(
+        self, index: int, request: Request, tokenizer: Tokenizer, with_ids: bool, streams: bool
+    ) -> None:
+        super().__init__(index, request, tokenizer, with_ids)
+        self._streams = streams
+
+    def opening(self) -> Json:
+        delta = {"role": "assistant", "content": ""}
+        return {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None}
+
+    def last_piece(self, result: RequestOutput, output: CompletionOutput) -> Json:
+        choice = super().last_piece(result, output)
+        if calls := output.tool_calls:
+            if self._streams:
+                choice["delta"]["tool_calls"] = [{"index": i, **c} for i, c in enumerate(calls)]
+            else:
+                choice["message"] |= {"content": output.text or None, "tool_calls": calls}
+        return choice
+
+    def _text(self, text: str) -> Json:
+        if self._streams:
+            return {"delta": {"content": text} if text else {}}
+        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+
+    def _logprobs(self, entries: Sequence[Entries]) -> Json:
+        wanted, content = self._request.sampling.logprobs or 0, []
+        for entry in entries:
+            chosen, *others = entry
+            top = others if len(entry) > wanted else sorted(entry, key=lambda t: entry[t].rank)
+            rivals = [self._token(token, entry) for token in top]
+            content.append({**self._token(chosen, entry), "top_logprobs": rivals})
+        return {"content": content}
+
+    def _token(self, token_id: int, entry: Entries) -> Json:
+        return {
+            "token": self._spelling(token_id),
+            "logprob": entry[token_id].logprob,
+            "bytes": list(self._tokenizer.token_bytes(token_id)),
+        }
+
+
+class TextWriter(ChoiceWriter):
+    def __init__(
+        self, index: int, request: Request, tokenizer: Tokenizer, with_ids: bool, echo: bool
+    ) -> None:
+        super().__init__(index, request, tokenizer, with_ids)
+        prompt = request.prompt
+        self._echo = (prompt.text or tokenizer.decode(prompt.token_ids)) if echo else ""
+        # The prompt's scores come first but arrive last, so they leave nothing to stream.
+        self._echoes_scores = echo and request.sampling.logprobs is not None
+        self._offsets = _Offsets(len(self._echo))
+
+    def opening(self) -> Json | None:
+        if not self._echo or self._echoes_scores:
+            return None
+        text, self._echo = self._echo, ""
+        return {"index": self._index, "text": text, "logprobs": None, "finish_reason": None}
+
+    def piece(self, event: TokenEvent) -> Json | None:
+        return None if self._echoes_scores else super().piece(event)
+
+    def last_piece(self, result: RequestOutput, output: CompletionOutput) -> Json:
+        choice = super().last_piece(result, output)
+        choice["text"] = self._echo + choice["text"]
+        if self._echoes_scores:
+            before = self._prompt_columns(result)
+            choice["logprobs"] = {name: before[name] + choice["logprobs"][name] for name in before}
+        return choice
+
+    def _text(self, text: str) -> Json:
+        return {"text": text}
+
+    def _logprobs(self, entries: Sequence[Entries]) -> Json:
+        token_ids = [next(iter(entry)) for entry in entries]
+        tokenizer, hides = self._tokenizer, self._request.sampling.skip_special_tokens
+        pieces = [
+            b"" if hides and tokenizer.is_special(token) else tokenizer.token_bytes(token)
+            for token in token_ids
+        ]
+        return self._columns(token_ids, entries, self._offsets.of(pieces))
+
+    def _prompt_columns(self, result: RequestOutput) -> Json:
+        token_ids = result.prompt_token_ids
+        # What the tokenizer put in front, BOS or a space, takes no room in the echoed text.
+        added = len(self._tokenizer.decode(token_ids)) - len(self._echo)
+        offsets = _Offsets(-added).of([self._tokenizer.token_bytes(t) for t in token_ids])
+        return self._columns(token_ids, result.prompt_logprobs or [], [max(o, 0) for o in offsets])
+
+    def _columns(
+        self, token_ids: Sequence[int], entries: Sequence[Entries | None], offsets: list[int]
+    ) -> Json:
+        pairs = zip(token_ids, entries, strict=True)
+        return {
+            "tokens": [self._spelling(token) for token in token_ids],
+            "token_logprobs": [entry and entry[token].logprob for token, entry in pairs],
+            "top_logprobs": [entry and self._by_spelling(entry) for entry in entries],
+            "text_offset": offsets,
+        }
+
+    def _by_spelling(self, entry: Entries) -> dict[str, float]:
+        """Of two tokens with one spelling the likelier stands, since clients look for the top."""
+        table: dict[str, float] = {}
+        for token in sorted(entry, key=lambda token: entry[token].rank):
+            table.setdefault(self._spelling(token), entry[token].logprob)
+        return table
+
+
+class _Offsets:
+    """The character at which each token starts, in a text that arrives as bytes."""
+
+    def __init__(self, start: int) -> None:
+        self._next = start
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def of(self, pieces: Sequence[bytes]) -> list[int]:
+        offsets = []
+        for piece in pieces:
+            offsets.append(self._next)
+            self._next += len(self._decoder.decode(piece))
+        return offsets

@@ -1,0 +1,45 @@
+"""A streamed response."""
+
+from collections.abc import Iterator, Sequence
+
+from samebits.engine.job import TokenEvent
+from samebits.openai_api.bodies import StreamOptions
+from samebits.openai_api.call import Call, token_counts, usage
+from samebits.openai_api.choices import Json
+from samebits.outputs import RequestOutput
+
+
+class Chunks:
+    """Each chunk holds one choice, since many clients read only the first. `row` is a prompt's."""
+
+    def __init__(self, call: Call, *, id: str, created: int) -> None:
+        self._call = call
+        self._head = call.head(id, created, streams=True)
+        self._options = call.body.stream_options or StreamOptions()
+        self._writers = [call.writers(row, streams=True) for row in range(len(call.requests))]
+
+    def opening(self) -> Iterator[Json]:
+        for writers in self._writers:
+            yield from map(self._chunk, filter(None, (writer.opening() for writer in writers)))
+
+    def token(self, row: int, event: TokenEvent) -> Iterator[Json]:
+        if piece := self._writers[row][event.index].piece(event):
+            yield self._chunk(piece)
+
+    def finished(self, row: int, result: RequestOutput) -> Iterator[Json]:
+        return map(self._chunk, self._call.last_pieces(self._writers[row], result))
+
+    def closing(self, results: Sequence[RequestOutput]) -> Iterator[Json]:
+        if self._options.include_usage:
+            yield self._head | {"choices": [], "usage": usage(results)}
+
+    def _chunk(self, choice: Json) -> Json:
+        chunk = self._head | {"choices": [choice]}
+        if self._options.continuous_usage_stats:
+            chunk["usage"] = token_counts(
+                sum(len(request.prompt.token_ids) for request in self._call.requests),
+                sum(writer.tokens for writers in self._writers for writer in writers),
+            )
+        elif self._options.include_usage:
+            chunk["usage"] = None
+        return chunk
