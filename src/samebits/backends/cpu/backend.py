@@ -1,0 +1,256 @@
+"""The back-end protocol on a CPU: each operation allocates its result and queues its kernels."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from samebits import machine
+from samebits.arrays import FloatArray, IntArray, StoredArray
+from samebits.backends.cpu import attention, matmul, rowwise, sampling, weights
+from samebits.backends.cpu.compiler import Kernel
+from samebits.backends.cpu.memory import Buffer, Memory, Tensor
+from samebits.backends.cpu.stream import Stream
+from samebits.backends.cpu.target import TILE_ROWS, check_processor
+from samebits.backends.cpu.weights import GROUP, Matrix
+from samebits.backends.protocol import BLOCK_SIZE, Activation, Capacity, Draw, Pick, Visibility
+from samebits.errors import CheckpointError
+
+_ACTIVATIONS = {None: matmul.PLAIN, "gelu": matmul.GELU, "gelu_tanh": matmul.GELU_TANH}
+_VALUES_PER_TASK = 1 << 14  # of a row-wise kernel: enough to outweigh taking a task
+
+_split = functools.lru_cache(maxsize=1024)(matmul.split)
+
+
+class CpuBackend:
+    def __init__(self, threads: int | None = None, full_precision: bool = False) -> None:
+        check_processor()
+        self.identity = {"backend": "cpu"}
+        self._threads = threads or machine.usable_cores()
+        self.capacity = Capacity(
+            sequences=max(48, min(4 * self._threads, 256)),
+            batched_tokens=max(576, min(96 * self._threads, 2304)),
+            spare_rows=min(TILE_ROWS, 8),
+        )
+        self._cache_format = np.float32 if full_precision else np.float16
+        self._memory = Memory()
+        self._stream = Stream(self._threads, matmul.SCRATCH_BYTES)
+
+    def free_memory(self) -> int:
+        return machine.free_memory()
+
+    def cache_bytes(self, kv_heads: int, head_dim: int) -> int:
+        return kv_heads * (head_dim + attention.padded(head_dim)) * self._cache_format().itemsize
+
+    def synchronize(self) -> None:
+        self._stream.flush()
+        self._memory.trim()
+
+    def close(self) -> None:
+        self._stream.close()
+
+    # Weights and data
+
+    def load_matrix(
+        self,
+        parts: Sequence[StoredArray],
+        bias: FloatArray | None = None,
+        *,
+        gated: bool = False,
+        depth: float = 0.0,
+    ) -> Matrix:
+        return weights.pack(self._stream, self._memory, parts, bias, gated)
+
+    def tensor(self, values: FloatArray, depth: float = 0.0) -> Tensor:
+        rows, width = values.shape
+        buffer = self._memory.fresh(4 * rows * width)
+        x = Tensor(buffer, buffer.address, rows, width, width)
+        x.view()[:] = values
+        return x
+
+    def indices(self, values: IntArray) -> Buffer:
+        return self._memory.holding(np.array(values, np.int64, order="C"))
+
+    def to_host(self, x: Tensor) -> FloatArray:
+        self._stream.flush()
+        return x.view().copy()
+
+    # Moving values
+
+    def embed(self, table: Matrix, rows: Buffer) -> Tensor:
+        out = self._empty(len(rows.array), table.inputs)
+        arguments = (out.address, out.stride, table.panels.address, table.inputs, rows.address)
+        self._stream.launch(weights.embed_rows[table.format], out.rows, *arguments)
+        return out
+
+    def zeros(self, rows: int, width: int) -> Tensor:
+        zero = self.tensor(np.zeros((1, width), np.float32))
+        zero.stride = 0
+        return self._by_rows(rowwise.copy_rows, self._empty(rows, width), rows, zero, 0, 0)
+
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        return Tensor(x.buffer, x.address + 4 * start, x.rows, stop - start, x.stride)
+
+    def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
+        out, left = self._empty(parts[0].rows, sum(part.width for part in parts)), 0
+        for part in parts:
+            target = self.columns(out, left, left + part.width)
+            self._by_rows(rowwise.copy_rows, target, part.rows, part, 0, 0)
+            left += part.width
+        return out
+
+    def take_rows(self, x: Tensor, rows: Buffer) -> Tensor:
+        out = self._empty(len(rows.array), x.width)
+        return self._by_rows(rowwise.copy_rows, out, out.rows, x, 0, rows.address)
+
+    def put_rows(self, x: Tensor, rows: Buffer, values: Tensor) -> Tensor:
+        return self._by_rows(rowwise.copy_rows, x, values.rows, values, rows.address, 0)
+
+    # Arithmetic
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        *,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+        scale: float = 1.0,
+    ) -> Tensor:
+        out = self._empty(x.rows, matrix.outputs)
+        blocks, slices = _split(x.rows, matrix.groups, self._threads)
+        self._stream.launch(
+            matmul.matmul[matrix.format],
+            blocks * slices,
+            blocks,
+            slices,
+            out.address,
+            out.stride,
+            x.address,
+            x.stride,
+            x.rows,
+            matrix.panels.address,
+            matrix.inputs,
+            matrix.groups,
+            matrix.bias.address if matrix.bias else 0,
+            matmul.GATED if matrix.gated else _ACTIVATIONS[activation],
+            residual.address if residual else 0,
+            residual.stride if residual else 0,
+            scale,
+        )
+        return out
+
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        return self._map(rowwise.add, x, y.address, y.stride, scale)
+
+    def scale_rows(self, x: Tensor, factors: Tensor) -> Tensor:
+        return self._map(rowwise.scale_rows, x, factors.address, factors.stride, False)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self._map(rowwise.rms_norm, x, weight.address, weight.width, eps)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return self._map(rowwise.layer_norm, x, weight.address, bias.address, eps)
+
+    def rope(self, x: Tensor, rotation: Tensor) -> Tensor:
+        return self._map(rowwise.rope, x, rotation.address, rotation.stride, rotation.width // 2)
+
+    def experts(
+        self,
+        x: Tensor,
+        router_logits: Tensor,
+        experts: Sequence[tuple[Matrix, Matrix]],
+        top_k: int,
+        residual: Tensor,
+    ) -> Tensor:
+        logits = self.to_host(router_logits)
+        out = self._by_rows(rowwise.copy_rows, self._empty(x.rows, x.width), x.rows, residual, 0, 0)
+        for chosen in np.argsort(-logits, axis=1, kind="stable").T[:top_k]:
+            for expert in np.unique(chosen):
+                gate_up, down = experts[expert]
+                own = np.flatnonzero(chosen == expert)
+                rows, gates = self.indices(own), self.tensor(logits[own, expert, None])
+                inputs = self._map(
+                    rowwise.scale_rows, self.take_rows(x, rows), gates.address, 1, True
+                )
+                inner = self.linear(inputs, gate_up)
+                self.put_rows(
+                    out, rows, self.linear(inner, down, residual=self.take_rows(out, rows))
+                )
+        return out
+
+    # Attention
+
+    def new_cache(
+        self, blocks: int, kv_heads: int, head_dim: int, depth: float = 0.0
+    ) -> attention.Cache:
+        if head_dim > attention.MAX_HEAD_DIM:
+            raise CheckpointError(f"head_dim is {head_dim}; the limit is {attention.MAX_HEAD_DIM}")
+        buffer = self._memory.fresh(blocks * BLOCK_SIZE * self.cache_bytes(kv_heads, head_dim))
+        layout = (buffer.address, kv_heads, head_dim, attention.padded(head_dim))
+        return attention.Cache(buffer, self._cache_format, kv_heads, head_dim, layout)
+
+    def store(self, cache: attention.Cache, keys: Tensor, values: Tensor, slots: Buffer) -> None:
+        self._stream.launch(
+            attention.store_keys[cache.format],
+            -(-keys.rows // attention.TOKENS_PER_STORE) * cache.kv_heads,
+            *cache.arguments,
+            keys.address,
+            keys.stride,
+            values.address,
+            values.stride,
+            slots.address,
+            keys.rows,
+        )
+
+    def plan_attention(self, visibility: Visibility, heads: int, kv_heads: int) -> attention.Plan:
+        return attention.plan(self._memory, visibility, heads, kv_heads, self._threads)
+
+    def attend(self, queries: Tensor, cache: attention.Cache, plan: attention.Plan) -> Tensor:
+        out = self._empty(queries.rows, queries.width)
+        self._stream.launch(
+            attention.attend[cache.format],
+            plan.tasks,
+            out.address,
+            out.stride,
+            queries.address,
+            queries.stride,
+            *cache.arguments,
+            plan.pieces.address,
+            plan.ranges.address,
+            plan.tables.address,
+            plan.table_width,
+            plan.heads,
+            plan.heads_per_task,
+            plan.tasks,
+        )
+        return out
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw], vocabulary: int) -> list[Pick]:
+        return sampling.sample(self._stream, self._memory, logits, draws, vocabulary)
+
+    def _empty(self, rows: int, width: int) -> Tensor:
+        stride = -(-width // GROUP) * GROUP  # so that kernels may write whole vectors
+        buffer = self._memory.recycled(4 * rows * stride)
+        return Tensor(buffer, buffer.address, rows, width, stride)
+
+    def _map(self, kernel: Kernel, x: Tensor, *arguments: float) -> Tensor:
+        return self._by_rows(kernel, self._empty(x.rows, x.width), x.rows, x, *arguments)
+
+    def _by_rows(
+        self, kernel: Kernel, out: Tensor, rows: int, x: Tensor, *arguments: float
+    ) -> Tensor:
+        per_task = _VALUES_PER_TASK // x.width + 1
+        self._stream.launch(
+            kernel.plain,
+            -(-rows // per_task),
+            rows,
+            per_task,
+            out.address,
+            out.stride,
+            x.address,
+            x.stride,
+            x.width,
+            *arguments,
+        )
+        return out

@@ -1,0 +1,114 @@
+"""x @ weights.T, with bias, activation and residual applied while the sums are still in cache."""
+
+from samebits.backends.cpu.compiler import Kernel, inline
+from samebits.backends.cpu.functions import copy_vectors, gelu, gelu_tanh, sigmoid
+from samebits.backends.cpu.native import Floats, Stored, address_of
+from samebits.backends.cpu.simd import LANES, fma, load, store
+from samebits.backends.cpu.target import PANEL, TILE_ROWS
+from samebits.backends.cpu.tile import ROW, STRIDE, multiply
+from samebits.backends.cpu.weights import GROUP
+
+PLAIN, GATED, GELU, GELU_TANH = range(4)
+
+_BLOCK_ROWS = 96  # with ROW inputs each, they stay in the second-level cache
+_MAX_GROUPS = 16
+_STREAMING_DISTANCE = 4096  # bytes to prefetch ahead, where one tile uses each weight only once
+
+SCRATCH_BYTES = 2 * _BLOCK_ROWS * STRIDE * 4
+
+
+def split(rows: int, groups: int, threads: int) -> tuple[int, int]:
+    """How many blocks of rows, and slices of columns, to make. Each pair is one task."""
+    blocks = -(-rows // _BLOCK_ROWS)
+    slices = max(-(-groups // _MAX_GROUPS), -(-threads // max(blocks, 1)))
+    while blocks * slices % threads and slices < groups and blocks * slices < 8 * threads:
+        slices += 1
+    return blocks, min(slices, groups)
+
+
+@Kernel
+def matmul(
+    task: int,
+    scratch: Floats,
+    blocks: int,
+    slices: int,
+    out: Floats,
+    out_stride: int,
+    x: Floats,
+    x_stride: int,
+    rows: int,
+    panels: Stored,
+    inputs: int,
+    groups: int,
+    bias: Floats,
+    activation: int,
+    residual: Floats,
+    residual_stride: int,
+    scale: float,
+) -> None:
+    """`bias` and `residual` may be null. Rows of `out` have room for whole groups."""
+    block, piece = task % blocks, task // blocks
+    tiles = -(-rows // TILE_ROWS)
+    top = tiles * block // blocks * TILE_ROWS
+    height = min(tiles * (block + 1) // blocks * TILE_ROWS, rows) - top
+    left = groups * piece // slices * GROUP
+    width = groups * (piece + 1) // slices * GROUP - left
+
+    sums = scratch + _BLOCK_ROWS * STRIDE
+    _accumulate(
+        sums, scratch, x + top * x_stride, x_stride, height, panels + left * inputs, inputs, width
+    )
+
+    step = GROUP if activation == GATED else LANES
+    for row in range(height):
+        own = sums + row * STRIDE
+        if address_of(bias):
+            for column in range(0, width, LANES):
+                store(own + column, load(own + column) + load(bias + left + column))
+        place = left // 2 if activation == GATED else left
+        for column in range(0, width, step):
+            value = load(own + column)
+            if activation == GATED:
+                value = value * sigmoid(value) * load(own + column + LANES)
+            elif activation == GELU:
+                value = gelu(value)
+            elif activation == GELU_TANH:
+                value = gelu_tanh(value)
+            if address_of(residual):
+                value = fma(value, scale, load(residual + (top + row) * residual_stride + place))
+            else:
+                value = value * scale
+            store(out + (top + row) * out_stride + place, value)
+            place += LANES
+
+
+@inline
+def _accumulate(
+    sums: Floats,
+    staged: Floats,
+    x: Floats,
+    x_stride: int,
+    height: int,
+    panels: Stored,
+    inputs: int,
+    width: int,
+) -> None:
+    tiles = -(-height // TILE_ROWS)
+    line = address_of(panels + PANEL) - address_of(panels)  # bytes of weights for one k
+    passes = -(-inputs // ROW)
+    for index in range(passes):
+        start = inputs * index // passes
+        depth = inputs * (index + 1) // passes - start
+        for row in range(height):
+            copy_vectors(staged + row * STRIDE, x + row * x_stride + start, depth)
+        for column in range(0, width, PANEL):
+            weights = panels + column * inputs + start * PANEL
+            if tiles == 1:
+                ahead, step = address_of(weights) + _STREAMING_DISTANCE, line
+            else:  # fetch the next panel evenly over all the tiles that use this one
+                is_last = column + PANEL == width
+                following = (
+                    panels + (start + depth) * PANEL if is_last else weights + PANEL * inputs
+                )
+                ahead, step = address_of(following), -(-line // tiles)
+            multiply(height, sums + column, staged, weights, PANEL, depth, index > 0, ahead, step)

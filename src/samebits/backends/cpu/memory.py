@@ -1,0 +1,79 @@
+"""Memory for queued kernels.
+
+Kernels run in the order that they were queued, so a buffer that Python has dropped can be handed
+to a later kernel at once, and a forward pass cycles through a few cache-warm buffers. Nothing goes
+back to the system until the queue is empty.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_LINE = 64
+_SLACK = 256  # kernels read whole vectors, so they may read a little past the end
+_MAX_IDLE_BYTES = 256 << 20
+
+Bytes = NDArray[np.uint8]
+
+
+def aligned_bytes(size: int) -> Bytes:
+    """Untouched memory, which costs nothing until it is written."""
+    raw = np.empty(size + _LINE + _SLACK, np.uint8)
+    start = -raw.ctypes.data % _LINE
+    return raw[start : start + size]
+
+
+class Buffer:
+    __slots__ = ("_home", "address", "array")
+
+    def __init__(self, array: NDArray[Any], address: int, home: list[tuple[Any, int]]) -> None:
+        self.array, self.address, self._home = array, address, home
+
+    def __del__(self) -> None:
+        self._home.append((self.array, self.address))
+
+
+class Memory:
+    def __init__(self) -> None:
+        self._idle: defaultdict[int, list[tuple[Any, int]]] = defaultdict(list)  # by size
+        self._dropped: list[tuple[Any, int]] = []
+
+    def recycled(self, size: int) -> Buffer:
+        """For a kernel's output. Queued kernels may still use it, so Python must not write it."""
+        size = 1 << (size | 255).bit_length()
+        idle = self._idle[size]
+        if idle:
+            array, address = idle.pop()
+            return Buffer(array, address, idle)
+        array = aligned_bytes(size)
+        return Buffer(array, array.ctypes.data, idle)
+
+    def fresh(self, size: int) -> Buffer:
+        return self.holding(aligned_bytes(size))
+
+    def holding(self, array: NDArray[Any]) -> Buffer:
+        """Keep an array alive for as long as queued kernels may use it."""
+        return Buffer(array, array.ctypes.data, self._dropped)
+
+    def trim(self) -> None:
+        """Call only when the queue is empty."""
+        self._dropped.clear()
+        if sum(size * len(idle) for size, idle in self._idle.items()) > _MAX_IDLE_BYTES:
+            for idle in self._idle.values():
+                idle.clear()
+
+
+class Tensor:
+    """float32 [rows, width], with `stride` elements from one row to the next."""
+
+    __slots__ = ("address", "buffer", "rows", "stride", "width")
+
+    def __init__(self, buffer: Buffer, address: int, rows: int, width: int, stride: int) -> None:
+        self.buffer, self.address = buffer, address
+        self.rows, self.width, self.stride = rows, width, stride
+
+    def view(self) -> NDArray[np.float32]:
+        offset, shape = self.address - self.buffer.address, (self.rows, self.width)
+        return np.ndarray(shape, np.float32, self.buffer.array, offset, (4 * self.stride, 4))

@@ -1,0 +1,97 @@
+"""`samebits chat`: a conversation in the terminal."""
+
+import contextlib
+import importlib
+import sys
+from typing import Any
+
+from samebits import progress
+from samebits.cli.conversation import ImagesOption, SystemOption, open_llm, opening, user_message
+from samebits.cli.options import Model
+from samebits.errors import InvalidRequestError, SamebitsError
+from samebits.llm import LLM
+from samebits.params import SamplingParams
+from samebits.prompts.images import Picture, open_picture
+from samebits.settings import EngineSettings
+
+_HELP = "/image PATH attaches an image, /clear starts over, /exit leaves. Ctrl-C stops an answer."
+
+
+def chat(
+    model: Model,
+    settings: EngineSettings,
+    params: SamplingParams,
+    system: SystemOption = None,
+    image: ImagesOption = None,
+) -> None:
+    """Chat in the terminal."""
+    if (params.n or 1) > 1 or params.logprobs is not None or params.prompt_logprobs is not None:
+        raise InvalidRequestError(
+            "chat shows one answer as text; use generate for --n or --logprobs"
+        )
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):  # line editing, where the platform has it
+            importlib.import_module("readline")
+    attached = [open_picture(source) for source in image or []]
+    failed = False
+    with open_llm(model, settings) as llm:
+        conversation = _Conversation(llm, params, opening(system), attached)
+        progress.note(_HELP)
+        while (line := _read("\n> " if interactive else "")) not in (None, "/exit", "/quit"):
+            try:
+                conversation.take(line or "")
+            except SamebitsError as error:
+                progress.note(f"error: {error}")
+                failed = True
+    if failed and not interactive:
+        sys.exit(1)
+
+
+def _read(prompt: str) -> str | None:
+    try:
+        return input(prompt).strip()
+    except EOFError:
+        return None
+
+
+class _Conversation:
+    """A message that fails leaves the history as it was."""
+
+    def __init__(
+        self, llm: LLM, params: SamplingParams, start: list[dict[str, Any]], attached: list[Picture]
+    ) -> None:
+        self._llm, self._params, self._start = llm, params, start
+        self._history = start
+        self._attached = attached
+
+    def take(self, line: str) -> None:
+        command, _, argument = line.partition(" ")
+        if command == "/image" and argument:
+            picture = open_picture(argument.strip().strip("'\""))  # dropped files come quoted
+            self._llm.render_chat([user_message("", [picture])])  # refuses if the model is blind
+            self._attached.append(picture)
+            progress.note("attached {} x {} pixels to the next message".format(*picture.size))
+        elif line == "/clear":
+            self._history, self._attached = self._start, []
+            progress.note("started a new conversation")
+        elif line[:1] == "/" and line[1:].isalpha():
+            progress.note(_HELP)
+        elif line:
+            self._answer(line)
+
+    def _answer(self, text: str) -> None:
+        messages, answer = [*self._history, user_message(text, self._attached)], ""
+        with self._llm.stream(messages, self._params) as stream:
+            with contextlib.suppress(KeyboardInterrupt):
+                for delta in stream:
+                    piece = delta.text if answer else delta.text.lstrip()
+                    answer += piece
+                    print(piece, end="", flush=True)
+            print(flush=True)
+        if (result := stream.result) is None:
+            progress.note("stopped")
+        elif result.outputs[0].finish_reason == "length":
+            progress.note("the answer was cut off by the token limit")
+        self._history = [*messages, {"role": "assistant", "content": answer}]
+        self._attached = []

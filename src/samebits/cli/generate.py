@@ -1,0 +1,81 @@
+"""`samebits generate`: answer some prompts in one batch."""
+
+import json
+import sys
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from samebits import progress
+from samebits.cli.conversation import ImagesOption, SystemOption, open_llm, opening, user_message
+from samebits.cli.options import Model
+from samebits.errors import InvalidRequestError, SamebitsError
+from samebits.outputs import RequestOutput
+from samebits.params import SamplingParams
+from samebits.prompts.images import open_picture
+from samebits.records import result_record
+from samebits.settings import EngineSettings
+
+
+def generate(
+    model: Model,
+    prompts: Annotated[list[str], typer.Argument(help="Each is one user message; - is stdin.")],
+    settings: EngineSettings,
+    params: SamplingParams,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the text, with no template.")
+    ] = False,
+    system: SystemOption = None,
+    image: ImagesOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one record a line.")] = False,
+) -> None:
+    """Answer each prompt as a chat message, in one batch."""
+    if raw and system is not None:
+        raise InvalidRequestError("--system needs the chat template, so it cannot go with --raw")
+    if not as_json and (params.logprobs is not None or params.prompt_logprobs is not None):
+        raise InvalidRequestError("log-probabilities are printed only with --json")
+    piped = sys.stdin.read() if "-" in prompts else ""
+    prompts = [piped if prompt == "-" else prompt for prompt in prompts]
+    images = [open_picture(source) for source in image or []]
+    if "" in prompts and not images:
+        raise InvalidRequestError(f"row {prompts.index('')}: the prompt is empty")
+
+    with open_llm(model, settings) as llm:
+        try:
+            if raw:
+                data: Any = {"image": images}
+                rows = [{"prompt": prompt, "multi_modal_data": data} for prompt in prompts]
+                results = llm.generate(rows, params)
+            else:
+                chats = [[*opening(system), user_message(prompt, images)] for prompt in prompts]
+                results = llm.chat(chats, params)
+        except SamebitsError as error:
+            _show(prompts, error.results, as_json)  # the rows that did finish
+            raise
+    _show(prompts, results, as_json)
+
+
+def _show(prompts: Sequence[str], results: Sequence[RequestOutput | None], as_json: bool) -> None:
+    console = Console(soft_wrap=True, highlight=False)
+    for prompt, result in zip(prompts, results, strict=False):
+        if result is None:
+            continue
+        if as_json:
+            print(json.dumps({"prompt": prompt, **result_record(result)}, ensure_ascii=False))
+        elif len(prompts) == len(result.outputs) == 1:  # the bare answer, for pipes
+            print(result.outputs[0].text, flush=True)
+            progress.note(_summary(result, 0))
+        else:
+            for output in result.outputs:
+                console.print(Text(f"> {prompt}", style="bold"))
+                print(output.text.strip())
+                console.print(Text(f"[{_summary(result, output.index)}]\n", style="dim"))
+
+
+def _summary(result: RequestOutput, index: int) -> str:
+    output = result.outputs[index]
+    cut = ", cut off by the token limit" if output.finish_reason == "length" else ""
+    return f"{len(output.token_ids)} tokens{cut}, seed {result.seed}, digest {output.digest[:16]}"
