@@ -77,7 +77,7 @@ class StructuredOutputsParams:
     whitespace_pattern: str | None = None
     """A regex for what may stand between two tokens of JSON."""
 
-    def __new__(cls, *_: Any, **settings: Any) -> Self:
+    def __new__(cls, /, *_: Any, **settings: Any) -> Self:
         known = [field.name for field in fields(cls)]
         check_names("StructuredOutputsParams", settings, known, _FOREIGN_CONSTRAINTS)
         return super().__new__(cls)
@@ -134,7 +134,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     structured_outputs: StructuredOutputsParams | None = None
 
-    def __new__(cls, *_: Any, **settings: Any) -> Self:
+    def __new__(cls, /, *_: Any, **settings: Any) -> Self:
         known = [field.name for field in fields(cls)]
         check_names("SamplingParams", settings, known, _FOREIGN_NAMES)
         return super().__new__(cls)

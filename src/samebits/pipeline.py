@@ -22,6 +22,7 @@ from samebits.engine.limits import Limits
 from samebits.engine.loop import EngineLoop
 from samebits.engine.request import Prompt, Request
 from samebits.errors import CapacityError, InvalidRequestError
+from samebits.grammar.constraint import Constrainer, StructuredAnswer, future_for, listener_for
 from samebits.machine import gigabytes
 from samebits.models import find_architecture, text_config
 from samebits.models.weights import Weights
@@ -33,6 +34,7 @@ from samebits.prompts.template import find_templates
 from samebits.prompts.tiling import open_tiler
 from samebits.prompts.tokenizer import Tokenizer
 from samebits.settings import EngineSettings
+from samebits.tools.use import ToolUse
 
 
 class Pipeline:
@@ -43,6 +45,7 @@ class Pipeline:
         generation = Config(source.read_json("generation_config.json"), "generation_config.json")
         architecture = find_architecture(config)
         self.name = source.name
+        self.settings = settings
         self.max_model_len = _context_limit(config, settings)
         self.tokenizer = Tokenizer(source)
         templates = find_templates(source, self.tokenizer.settings)
@@ -76,6 +79,8 @@ class Pipeline:
             backend.close()
             raise
         self.prompts = PromptBuilder(self.tokenizer, templates, tiler, decoder.embedding_rows)
+        self.constrainer = Constrainer(self.tokenizer, self.vocabulary, self.defaults.end_tokens)
+        self._tools = ToolUse(self.prompts.renderer)
         self._loop = EngineLoop(self.engine)
         self._finalizer = weakref.finalize(self, self._loop.close)  # also runs at exit
 
@@ -88,14 +93,19 @@ class Pipeline:
         self._finalizer()
 
     def prepare_raw(self, prompt: object, params: SamplingParams | None) -> Request:
-        """Check and tokenise one prompt of `LLM.generate`, on the caller's thread."""
-        return self._request(self.prompts.from_raw(prompt), params)
+        """Check, tokenise and compile one prompt of `LLM.generate`, on the caller's thread."""
+        request = self._request(self.prompts.from_raw(prompt), params)
+        return self.constrainer.constrain(request, StructuredAnswer.asked_by(params))
 
     def prepare_chat(
         self, messages: object, params: SamplingParams | None, options: ChatOptions
     ) -> Request:
-        """Check, render and tokenise one conversation, on the caller's thread."""
-        return self._request(self.prompts.from_chat(messages, options), params)
+        """Check, render, tokenise and compile one conversation, on the caller's thread."""
+        request = self._request(self.chat_prompt(messages, options), params)
+        return self.constrainer.constrain(request, self._tools.constraint(options, params))
+
+    def chat_prompt(self, messages: object, options: ChatOptions) -> Prompt:
+        return self.prompts.from_chat(*self._tools.for_template(messages, options))
 
     def submit(self, request: Request, listener: Listener | None = None) -> Future[RequestOutput]:
         """Join the running batch. Cancelling the future frees the request's work."""
@@ -104,9 +114,9 @@ class Pipeline:
     def submit_all(
         self, requests: Sequence[Request], listener: Listener | None = None
     ) -> list[Future[RequestOutput]]:
-        jobs = [self.new_job(request, listener) for request in requests]
+        jobs = [self.new_job(request, listener_for(request, listener)) for request in requests]
         self._loop.submit(jobs)
-        return [job.future for job in jobs]
+        return [future_for(job.request, job.future) for job in jobs]
 
     def new_job(self, request: Request, listener: Listener | None = None) -> Job:
         return Job(request, listener, self.tokenizer, self.vocabulary, self.fingerprint)

@@ -1,0 +1,78 @@
+"""The constraint of a request that may call tools."""
+
+import collections
+import hashlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+from samebits.engine.job import Listener, TokenEvent
+from samebits.engine.request import Grammar
+from samebits.grammar.compiler import Compiler
+from samebits.grammar.constraint import StructuredAnswer
+from samebits.grammar.forms import Form, JsonForm
+from samebits.grammar.schema import read_schema
+from samebits.outputs import CompletionOutput
+from samebits.tools.declarations import ToolChoice
+from samebits.tools.formats import CallFormat
+from samebits.tools.parser import Call, CallParser
+from samebits.tools.rules import call_rules
+
+
+@dataclass
+class _Streamed:
+    text: str = ""
+    sent: int = 0
+
+
+class ToolCalling:
+    def __init__(
+        self, choice: ToolChoice, call_format: CallFormat, answer: StructuredAnswer | None
+    ) -> None:
+        self._choice = choice
+        self._format = call_format
+        self._answer = answer
+        self._schemas = {t.name: read_schema(t.parameters, t.param) for t in choice.tools}
+        may_write_text = not choice.is_required and answer is None
+        self._parser = CallParser(self._schemas, choice.is_parallel, may_write_text)
+
+    def compile(self, compiler: Compiler) -> Grammar:
+        parts: dict[str, Form] = {
+            f"arguments_{i}": JsonForm(schema) for i, schema in enumerate(self._schemas.values())
+        }
+        if self._answer is not None:
+            parts["answer"] = self._answer.form
+        rules = call_rules(self._choice, self._format, "answer" in parts, compiler.has_token)
+        return compiler.compile(rules, parts, "tools")
+
+    def watch(self, listener: Listener) -> Listener:
+        choices: dict[int, _Streamed] = collections.defaultdict(_Streamed)
+
+        def hold_calls_back(event: TokenEvent) -> None:
+            choice, reason = choices[event.index], event.finish_reason
+            choice.text += event.text
+            if reason is None:
+                end = self._parser.certain_content(choice.text, choice.sent)
+            else:
+                content, calls = self._split(choice.text, reason)
+                end, reason = len(content), "tool_calls" if calls else reason
+            piece, choice.sent = choice.text[choice.sent : end], end
+            listener(replace(event, text=piece, finish_reason=reason))
+
+        return hold_calls_back
+
+    def read(self, output: CompletionOutput, is_whole: bool) -> CompletionOutput:
+        content, calls = self._split(output.text, output.finish_reason)
+        if calls:
+            shaped = [_openai_shape(call, output, number) for number, call in enumerate(calls)]
+            return replace(output, text=content, tool_calls=shaped, finish_reason="tool_calls")
+        return self._answer.read(output, is_whole) if self._answer else output
+
+    def _split(self, text: str, finish_reason: str) -> tuple[str, list[Call]]:
+        """An answer that was cut off may have meant to go on, so none of its calls counts."""
+        return (text, []) if finish_reason == "length" else self._parser.split(text)
+
+
+def _openai_shape(call: Call, output: CompletionOutput, number: int) -> dict[str, Any]:
+    unique = hashlib.sha256(f"{output.digest}/{output.index}/{number}".encode()).hexdigest()
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": f"call_{unique[:24]}", "type": "function", "function": function}
