@@ -3,11 +3,26 @@
 Nothing in it depends on time, scheduling or the machine.
 """
 
+import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from samebits.outputs import CompletionOutput, Logprob, RequestOutput
+
+# Some readers break lines at the first three, and UTF-8 cannot hold a lone surrogate.
+_UNSAFE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
+
+
+def encode_record(record: Mapping[str, Any]) -> bytes:
+    """One line of strict JSON in UTF-8, with its newline."""
+    try:
+        text = json.dumps(record, ensure_ascii=False, allow_nan=False)
+    except ValueError:  # a model can write a number such as 1e999, which parses as infinity
+        finite = json.loads(json.dumps(record), parse_constant=lambda _: None)
+        text = json.dumps(finite, ensure_ascii=False)
+    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode() + b"\n"
 
 
 def result_record(result: RequestOutput) -> dict[str, Any]:
@@ -26,10 +41,11 @@ def result_record(result: RequestOutput) -> dict[str, Any]:
 
 
 def _choice_record(output: CompletionOutput) -> dict[str, Any]:
+    is_model = hasattr(output.parsed, "model_dump")
     record = {
         "text": output.text,
         "finish_reason": output.finish_reason,
-        "parsed": output.parsed,
+        "parsed": json.loads(output.text) if is_model else output.parsed,
         "digest": output.digest,
     }
     if output.logprobs is not None:

@@ -1,0 +1,74 @@
+"""`samebits batch`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from samebits.cli.options import Model, parse_json
+from samebits.errors import InvalidRequestError
+from samebits.jobs.run import RunOptions, run_job
+from samebits.jobs.settings import JobSettings, sampling_json
+from samebits.params import SamplingParams
+from samebits.settings import EngineSettings
+
+
+def _rows(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Rows", show_default=False)
+
+
+def _run(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="This run", show_default=False)
+
+
+def batch(
+    model: Model,
+    source: Annotated[
+        Path,
+        typer.Option("--input", "-i", help="JSONL, JSON, CSV, TSV, Parquet, or a prompt a line."),
+    ],
+    target: Annotated[Path, typer.Option("--output", "-o", help="JSONL, in the input's order.")],
+    sampling: SamplingParams,
+    engine: EngineSettings,
+    id_column: Annotated[str | None, _rows("Instead of id.")] = None,
+    prompt_column: Annotated[str | None, _rows("Instead of prompt.")] = None,
+    image_column: Annotated[str | None, _rows("Instead of image or images.")] = None,
+    template: Annotated[str | None, _rows('Builds each prompt: "Classify: {review}".')] = None,
+    system: Annotated[str | None, _rows("System message for rows that have none.")] = None,
+    raw: Annotated[bool, _rows("Send prompts without the chat template.", "--raw")] = False,
+    encoding: Annotated[str | None, _rows("Of the input, where it cannot be told.")] = None,
+    chat_template: Annotated[Path | None, _rows("A Jinja file to replace the model's.")] = None,
+    chat_template_kwargs: Annotated[str | None, _rows("Its variables, as JSON.")] = None,
+    limit: Annotated[int | None, _run("Stop after the input's first N rows.")] = None,
+    retry_errors: Annotated[bool, _run("Run failed rows again.", "--retry-errors")] = False,
+    allow_new_fingerprint: Annotated[
+        bool, _run("Resume although the engine has changed.", "--allow-new-fingerprint")
+    ] = False,
+    ray: Annotated[str | None, _run("Run on this Ray cluster: local, auto or HOST:PORT.")] = None,
+    ray_actors: Annotated[int | None, _run("Engines; by default one a GPU or node.")] = None,
+) -> None:
+    """Answer a file of requests with a file of results. Run it again to resume."""
+    settings = JobSettings(
+        id_column=id_column,
+        prompt_column=prompt_column,
+        image_column=image_column,
+        template=template,
+        system=system,
+        raw=raw,
+        encoding=encoding,
+        chat_template=None if chat_template is None else _read_template(chat_template),
+        chat_template_kwargs=parse_json("--chat-template-kwargs", chat_template_kwargs),
+        sampling_params=sampling_json(sampling),
+    )
+    options = RunOptions(limit, retry_errors, allow_new_fingerprint, ray, ray_actors)
+    summary = run_job(model, engine, source, target, settings, options)
+    raise typer.Exit(1 if summary.failed_rows else 0)
+
+
+def _read_template(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or "it is not UTF-8 text"
+        message = f"--chat-template takes a file, and {path} cannot be read: {reason}"
+        raise InvalidRequestError(message, param="chat_template") from None

@@ -1,0 +1,32 @@
+"""`samebits replay`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from tqdm import tqdm
+
+from samebits.cli.options import Model
+from samebits.jobs.replay import replay_job
+from samebits.settings import EngineSettings
+
+
+def replay(
+    model: Model,
+    source: Annotated[Path, typer.Option("--input", "-i", help="The job's input.")],
+    target: Annotated[Path, typer.Option("--output", "-o", help="Its output, which is only read.")],
+    engine: EngineSettings,
+    sample: Annotated[int | None, typer.Option(help="Recompute only N rows, at random.")] = None,
+    sample_seed: Annotated[int, typer.Option(help="Chooses those rows.")] = 0,
+) -> None:
+    """Recompute a job's rows, and report any that differ. Settings come from its manifest."""
+    summary = replay_job(
+        model, engine, source, target, lambda found: tqdm.write(str(found)), sample, sample_seed
+    )
+    if summary.engine_changes:
+        print(f"This engine is not the job's: {summary.engine_changes}.")
+    if summary.finished_rows < summary.total_rows:
+        print(f"The output has only {summary.finished_rows:,} of {summary.total_rows:,} rows.")
+    verdict = f"{summary.differing_rows:,} differ" if summary.differing_rows else "all match"
+    print(f"Replayed {summary.replayed_rows:,} of {summary.finished_rows:,} rows: {verdict}.")
+    raise typer.Exit(1 if summary.differing_rows else 0)

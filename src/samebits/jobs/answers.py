@@ -1,0 +1,149 @@
+"""From a row to its line of output, on whichever machine holds the engine."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from samebits.engine.request import Request
+from samebits.errors import CapacityError, GenerationError, InvalidRequestError, SamebitsError
+from samebits.jobs.exchanges import Exchange, OpenAiExchange, Record
+from samebits.jobs.images import ImageFile
+from samebits.jobs.rows import Row
+from samebits.jobs.settings import JobSettings
+from samebits.outputs import RequestOutput
+from samebits.params import SamplingParams
+from samebits.pipeline import Pipeline
+from samebits.records import encode_record
+
+_DECODERS = 4  # a decoded photo takes a hundred megabytes
+
+
+@dataclass(frozen=True)
+class Task:
+    row: Row
+    images: Sequence[ImageFile] = ()
+
+
+@dataclass(frozen=True)
+class Answer:
+    line: bytes  # the record, with its newline
+    error: Record | None = None
+    generated_tokens: int = 0
+
+
+Deliver = Callable[[Answer | BaseException], None]
+"""Called once, on any thread. An exception is no fault of the row's, and stops the job."""
+
+
+class Answerer:
+    """Turns tasks into answers on one engine. Any number of threads may call `start`."""
+
+    def __init__(self, pipeline: Pipeline, settings: JobSettings) -> None:
+        self.fingerprint = pipeline.fingerprint
+        self.capacity = 2 * pipeline.engine.limits.sequences  # one batch runs, and one waits
+        self._pipeline, self._settings = pipeline, settings
+        self._decoding = threading.BoundedSemaphore(_DECODERS)
+        self._running: set[Future[RequestOutput]] = set()
+        self._is_cancelled = False
+
+    def check_settings(self) -> None:
+        """Refuse now what would otherwise make an error record of every row."""
+        settings = self._settings
+        params = SamplingParams(**settings.sampling_params)
+        try:
+            if settings.raw:
+                self._pipeline.prepare_raw("Hi", params)
+            else:
+                messages = [{"role": "user", "content": "Hi"}]
+                self._pipeline.prepare_chat(messages, params, settings.chat_options())
+        except InvalidRequestError as error:
+            if error.code != "context_length_exceeded":
+                raise
+        if settings.image_column and not self._pipeline.takes_images:
+            raise InvalidRequestError(
+                f"{self._pipeline.name} reads only text, but the job has an image column",
+                param="image_column",
+            )
+
+    def start(self, task: Task, deliver: Deliver) -> None:
+        row = task.row
+        kind = OpenAiExchange if row.is_openai else Exchange
+        exchange = kind(row, task.images, self._pipeline, self._settings)
+        try:
+            with self._decoding if task.images else contextlib.nullcontext():
+                requests = _prepare(row, exchange)
+            futures = self._pipeline.submit_all(requests)
+        except Exception as error:
+            deliver(_failure(row, exchange, error))
+            return
+        self._running.update(futures)
+        if self._is_cancelled:
+            self.cancel()
+        unfinished, lock = set(futures), threading.Lock()
+
+        def on_done(future: Future[RequestOutput]) -> None:
+            self._running.discard(future)
+            with lock:
+                unfinished.discard(future)
+                if unfinished:
+                    return
+            # A future keeps its callbacks, so the list is emptied to leave no cycle behind.
+            finished, futures[:] = futures[:], []
+            deliver(_outcome(row, exchange, finished))
+
+        for future in futures[:]:
+            future.add_done_callback(on_done)
+
+    def cancel(self) -> None:
+        """Free an engine that lives on after the job."""
+        self._is_cancelled = True
+        for future in self._running.copy():
+            future.cancel()
+
+
+def answer_all(answerer: Answerer, tasks: Sequence[Task]) -> list[Answer | BaseException]:
+    outcomes: list[Future[Answer | BaseException]] = [Future() for _ in tasks]
+    for task, outcome in zip(tasks, outcomes, strict=True):
+        answerer.start(task, outcome.set_result)
+    return [outcome.result() for outcome in outcomes]
+
+
+def _prepare(row: Row, exchange: Exchange) -> list[Request]:
+    if row.error:
+        raise row.error
+    try:
+        return exchange.requests()
+    except (SamebitsError, MemoryError, OSError):
+        raise
+    except Exception as error:  # it would stop the job at this row again on every resume
+        message = f"preparing the row raised {type(error).__name__}, which is a bug in samebits"
+        raise GenerationError(message, code="internal_error") from error
+
+
+def _outcome(
+    row: Row, exchange: Exchange, futures: Sequence[Future[RequestOutput]]
+) -> Answer | BaseException:
+    try:
+        results = [future.result() for future in futures]
+        tokens = sum(len(output.token_ids) for result in results for output in result.outputs)
+        return _answer(exchange, exchange.record(results), tokens)
+    except Exception as error:
+        return _failure(row, exchange, error)
+
+
+def _failure(row: Row, exchange: Exchange, error: Exception) -> Answer | BaseException:
+    if isinstance(error, InvalidRequestError | GenerationError):
+        return _answer(exchange, exchange.error_record(error), 0)
+    if isinstance(error, MemoryError):
+        error = CapacityError("memory ran out")
+    if isinstance(error, SamebitsError):  # a new one, since the rows of a failed step share theirs
+        return type(error)(f"line {row.line}: {error}", code=error.code)
+    return error
+
+
+def _answer(exchange: Exchange, record: Record, tokens: int) -> Answer:
+    if exchange.image_hashes:
+        record["image_hashes"] = exchange.image_hashes
+    return Answer(encode_record(record), record["error"], tokens)

@@ -1,0 +1,120 @@
+"""One row on its way through an engine: the requests that it makes, and the record that it gets."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import PurePath
+from typing import Any
+
+from samebits import openai_api
+from samebits.engine.request import Request
+from samebits.errors import SamebitsError
+from samebits.jobs.images import ImageFile
+from samebits.jobs.rows import Row
+from samebits.jobs.settings import JobSettings
+from samebits.outputs import CompletionOutput, RequestOutput
+from samebits.pipeline import Pipeline
+from samebits.prompts.images import Picture
+from samebits.records import result_record
+
+Record = dict[str, Any]
+
+
+class Exchange:
+    def __init__(
+        self, row: Row, files: Sequence[ImageFile], pipeline: Pipeline, settings: JobSettings
+    ) -> None:
+        self.image_hashes: list[str] = []
+        self._row, self._files = row, files
+        self._pipeline, self._settings = pipeline, settings
+
+    def requests(self) -> list[Request]:
+        row, pictures = self._row, [self._open(file) for file in self._files]
+        if row.raw_prompt is not None:
+            prompt = {"prompt": row.raw_prompt, "multi_modal_data": {"image": pictures}}
+            return [self._pipeline.prepare_raw(prompt, row.params)]
+
+        def filled(part: str | int) -> object:
+            return part if isinstance(part, str) else {"type": "image", "image": pictures[part]}
+
+        messages = [m | {"content": list(map(filled, m["content"]))} for m in row.messages]
+        options = self._settings.chat_options(**row.tool_options)
+        return [self._pipeline.prepare_chat(messages, row.params, options)]
+
+    def record(self, results: Sequence[RequestOutput]) -> Record:
+        [result], row = results, self._row
+        is_constrained = row.params is not None and row.params.structured_outputs is not None
+        faults = filter(None, map(_why_unparsed, result.outputs)) if is_constrained else ()
+        error = next((self._error("incomplete_output", fault) for fault in faults), None)
+        return {"id": row.id, **result_record(result), "error": error, "input": row.input}
+
+    def error_record(self, error: SamebitsError) -> Record:
+        return {
+            "id": self._row.id,
+            **dict.fromkeys(("text", "finish_reason", "parsed", "digest", "usage", "seed")),
+            "fingerprint": str(self._pipeline.fingerprint),
+            "error": self._error(error.code, str(error)),
+            "input": self._row.input,
+        }
+
+    def _open(self, file: ImageFile) -> Picture:
+        picture = file.open()
+        self.image_hashes.append(picture.digest.hex())
+        return picture
+
+    def _error(self, code: str, message: str) -> Record:
+        return {"code": code, "message": message, "line": self._row.line}
+
+
+class OpenAiExchange(Exchange):
+    """Answers in OpenAI's Batch output format, with failures in the same file."""
+
+    _call: openai_api.Call
+
+    def requests(self) -> list[Request]:
+        row, files = self._row, iter(self._files)
+
+        def load_image(_: str) -> bytes:
+            content = self._open(next(files)).content  # in the order of `row.images`
+            assert isinstance(content, bytes)
+            return content
+
+        self._call = openai_api.prepare(
+            self._pipeline,
+            row.url,
+            row.body,
+            load_image=load_image,
+            default_seed=self._settings.seed_for(row.id),
+            chat_template=self._settings.chat_template,
+        )
+        return self._call.requests
+
+    def record(self, results: Sequence[RequestOutput]) -> Record:
+        tag = self._tag(*(output.digest for result in results for output in result.outputs))
+        body = self._call.response(results, id=self._call.id_prefix + tag, created=0)
+        del body["usage"]["prompt_tokens_details"]  # cache hits depend on scheduling
+        body["model"] = self._call.body.model or PurePath(self._pipeline.name).name
+        return self._line(tag, 200, body, None)
+
+    def error_record(self, error: SamebitsError) -> Record:
+        status, body = openai_api.error_status(error), openai_api.error_body(error)
+        return self._line(self._tag(error.code), status, body, self._error(error.code, str(error)))
+
+    def _line(self, tag: str, status: int, body: Record, error: Record | None) -> Record:
+        return {
+            "id": f"batch_req_{tag}",
+            "custom_id": self._row.id,
+            "response": {"status_code": status, "request_id": f"req_{tag}", "body": body},
+            "error": error,
+            "fingerprint": str(self._pipeline.fingerprint),
+        }
+
+    def _tag(self, *outcome: str) -> str:
+        return hashlib.sha256("\n".join([str(self._row.id), *outcome]).encode()).hexdigest()[:24]
+
+
+def _why_unparsed(output: CompletionOutput) -> str | None:
+    if output.finish_reason == "length":
+        return f"the structured output was cut off after {len(output.token_ids)} tokens"
+    if output.parsed is not None or output.tool_calls or output.text.strip() == "null":
+        return None
+    return "the structured output met a stop string, or does not validate against the schema"

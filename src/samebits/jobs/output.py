@@ -1,0 +1,185 @@
+"""A job's output file. It only ever grows by whole records, so it is its own checkpoint."""
+
+import contextlib
+import errno
+import json
+import os
+import time
+from collections import Counter
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import filelock
+
+from samebits.errors import CapacityError
+from samebits.jobs.answers import Answer
+from samebits.jobs.dataset import Dataset
+from samebits.jobs.manifest import Manifest, manifest_path, refusal
+
+_SYNC_SECONDS = 5  # what a power cut can cost; a crash of the process costs nothing written
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@dataclass
+class Finished:
+    """The whole records at the start of a file."""
+
+    rows: int = 0
+    size: int = 0
+    failures: Counter[str] = field(default_factory=Counter)  # by error code
+
+
+class Output:
+    """Retrying moves the file to `earlier` and writes it anew, copying the rows that succeeded.
+
+    So a retry that breaks off is resumed like any other job, for as long as `earlier` exists.
+    """
+
+    def __init__(self, path: Path, dataset: Dataset) -> None:
+        self.path, self._dataset = path, dataset
+        self._earlier = earlier_path(path)
+        self._stream: BinaryIO | None = None
+        self._synced_at = time.monotonic()
+
+        manifest = Manifest.read(path)
+        used = [file for file in (path, self._earlier) if file.exists() and file.stat().st_size]
+        if used and manifest is None:
+            raise refusal(
+                f"{used[0].name} exists, and has no {manifest_path(path).name} to show that a job "
+                "wrote it. It is left as it is: delete it, or choose another output"
+            )
+        if used and manifest:
+            manifest.check_input(dataset, path)
+            manifest.check_settings(dataset.settings, path)
+        self.manifest = manifest if used and manifest else Manifest.of(dataset)
+        self.finished = self._scan(path)
+        self.earlier_rows = self._scan(self._earlier).rows
+
+    def open(self, retry_errors: bool) -> None:
+        with writing(self.path):
+            if retry_errors and self.finished.failures and not self.earlier_rows:
+                self.path.replace(self._earlier)
+                self.earlier_rows, self.finished = self.finished.rows, Finished()
+            self._stream = self.path.open("ab", buffering=0)
+            if self.path.stat().st_size > self.finished.size:
+                self._stream.truncate(self.finished.size)
+
+    def earlier_successes(self) -> Generator[Answer | None, None, None]:
+        """For each row from the first: its record from before a retry, unless that had failed."""
+        if self.earlier_rows:
+            with self._earlier.open("rb") as lines:
+                for _, line in zip(range(self.earlier_rows), lines, strict=False):
+                    yield None if json.loads(line)["error"] else Answer(line)
+
+    def append(self, answer: Answer) -> None:
+        assert self._stream is not None
+        with writing(self.path):
+            try:
+                rest = memoryview(answer.line)
+                while rest:
+                    rest = rest[self._stream.write(rest) :]
+            except BaseException:
+                with contextlib.suppress(OSError):
+                    self._stream.truncate(self.finished.size)
+                raise
+            self.finished.rows += 1
+            self.finished.size += len(answer.line)
+            if answer.error:
+                self.finished.failures[answer.error["code"]] += 1
+            if time.monotonic() > self._synced_at + _SYNC_SECONDS:
+                os.fsync(self._stream.fileno())
+                self._synced_at = time.monotonic()
+
+    def close(self) -> None:
+        if self._stream is not None:
+            with writing(self.path):
+                with self._stream:
+                    os.fsync(self._stream.fileno())
+                if 0 < self.earlier_rows <= self.finished.rows:
+                    self._earlier.unlink()
+
+    def _scan(self, path: Path) -> Finished:
+        finished, dataset = Finished(), self._dataset
+        if not path.exists():
+            return finished
+        ids = (row_id for row_id, _ in dataset.entries())
+        with path.open("rb") as lines:
+            for line in lines:
+                record, row_id = read_record(line), next(ids, None)
+                if row_id is not None and record is None and _is_torn(line, lines):
+                    break
+                if record is None or record_id(record) != row_id:
+                    raise refusal(
+                        f"line {finished.rows + 1} of {path.name} is not the record that the job "
+                        "wrote there. The file is left as it is: to recompute from that line on, "
+                        "delete it and all that follow"
+                    )
+                finished.rows += 1
+                finished.size += len(line)
+                if record["error"]:
+                    finished.failures[record["error"]["code"]] += 1
+        return finished
+
+
+@contextlib.contextmanager
+def locked(output: Path) -> Iterator[None]:
+    """The system frees the lock when its process dies, so a crash leaves nothing to clean up."""
+    lock = filelock.FileLock(output.with_name(f".{output.name}.samebits-lock"), timeout=0)
+    with writing(output):
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise refusal(f"another job is writing {output.name}", code="output_locked") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message = f"cannot write {path}: {error.strerror}"
+        if error.errno in _FULL:
+            raise CapacityError(f"{message}. Make room", code="disk_full") from None
+        raise refusal(message) from None
+
+
+def check_output_path(output: Path, source: Path) -> None:
+    for path in (output, manifest_path(output), earlier_path(output)):
+        if path.exists() and source.exists() and path.samefile(source):
+            raise refusal(f"the output {path} is the input. Choose another output")
+    if output.exists() and not output.is_file():
+        raise refusal(f"the output {output} is not a file. A job reads its output to resume")
+    if output.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx", ".gz"):
+        raise refusal(f"the output is JSON Lines, so name it {output.stem}.jsonl")
+
+
+def earlier_path(output: Path) -> Path:
+    return output.with_name(f"{output.name}.before-retry")
+
+
+def read_record(line: bytes) -> dict[str, Any] | None:
+    """None unless the line is a whole record."""
+    try:
+        record = json.loads(line) if line.endswith(b"\n") else None
+    except (ValueError, RecursionError):
+        return None
+    match record:
+        case dict({"id": _, "error": None | {"code": str()}}) as whole:
+            return whole
+    return None
+
+
+def record_id(record: dict[str, Any]) -> object:
+    return record.get("custom_id", record["id"])
+
+
+def _is_torn(line: bytes, following: BinaryIO) -> bool:
+    """Whether this is the start of a last record. A power cut can leave zeros in its place."""
+    start = line.rstrip(b"\0\r\n")
+    return b'{"id": '.startswith(start[:7]) and not following.read(1)

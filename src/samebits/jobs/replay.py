@@ -1,0 +1,193 @@
+"""Recomputing a job's rows, to prove that its output is what the engine gives."""
+
+import contextlib
+import itertools
+import json
+import random
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+from samebits.checks import brief, check_integer
+from samebits.jobs.dataset import Dataset
+from samebits.jobs.exchanges import Record
+from samebits.jobs.manifest import RESULT_SETTINGS, Manifest, engine_changes, manifest_path, refusal
+from samebits.jobs.meter import Meter
+from samebits.jobs.output import read_record
+from samebits.jobs.rows import Row, RowId
+from samebits.jobs.run import Model, RunOptions, open_engines
+from samebits.jobs.window import answers_in_order
+from samebits.settings import EngineSettings
+
+_ABSENT = object()
+
+
+class Cause(Enum):
+    EDITED = "the record was edited"
+    IMAGE = "an image changed"
+    ENGINE = "the engine changed"
+    UNEXPLAINED = "the record was edited, or the engine broke its promise"
+
+
+@dataclass(frozen=True)
+class Difference:
+    line: int  # of the output
+    id: RowId | None
+    cause: Cause
+    detail: str
+
+    def __str__(self) -> str:
+        row = "" if self.id is None else f" (id {self.id})"
+        return f"line {self.line}{row}: {self.cause.value}: {self.detail}"
+
+
+@dataclass
+class ReplaySummary:
+    total_rows: int
+    finished_rows: int
+    replayed_rows: int = 0
+    differing_rows: int = 0
+    engine_changes: str | None = None  # against the engine that wrote last
+
+
+def replay_job(
+    model: Model,
+    engine_settings: EngineSettings,
+    source: Path,
+    target: Path,
+    report: Callable[[Difference], None],
+    sample: int | None = None,
+    sample_seed: int = 0,
+    show_progress: bool = True,
+) -> ReplaySummary:
+    """The job's settings come from its manifest, as do engine settings that are left unset."""
+    target = target.expanduser().resolve()
+    lines = _count_lines(target)
+    if (manifest := Manifest.read(target)) is None:
+        raise refusal(
+            f"{target.name} has no {manifest_path(target).name}, which holds its settings"
+        )
+    dataset = Dataset(source.expanduser(), manifest.settings)
+    manifest.check_input(dataset, target)
+    summary = ReplaySummary(dataset.count, min(lines, dataset.count))
+    chosen: range | set[int] = range(summary.finished_rows)
+    if sample is not None and check_integer("sample", sample, 1) < len(chosen):
+        chosen = set(random.Random(sample_seed).sample(range(summary.finished_rows), sample))
+    stored: deque[tuple[int, RowId, bytes]] = deque()
+
+    def rows() -> Iterator[Row]:
+        with target.open("rb") as written:
+            for place, (line, (row_id, entry)) in enumerate(
+                zip(written, dataset.entries(), strict=False)
+            ):
+                if place in chosen:
+                    stored.append((place + 1, row_id, line))
+                    yield dataset.row(row_id, entry)
+
+    engine_settings = _with_recorded(engine_settings, manifest, model)
+    with (
+        open_engines(model, engine_settings, dataset, RunOptions()) as engines,
+        contextlib.closing(
+            Meter("Replaying", len(chosen), 0, 0, show_progress, errors_shown=0)
+        ) as meter,
+    ):
+        known = {engine.fingerprint for engine in manifest.engines}
+        if engines.fingerprint != manifest.engines[-1].fingerprint:
+            summary.engine_changes = engine_changes(
+                manifest.engines[-1].parts, engines.fingerprint.parts
+            )
+        for answer in answers_in_order(rows(), engines, dataset.path.parent, meter.count):
+            number, row_id, line = stored.popleft()
+            summary.replayed_rows += 1
+            if line != answer.line and (found := _explain(line, answer.line, known)):
+                summary.differing_rows += 1
+                report(Difference(number, row_id, *found))
+    if lines > dataset.count:
+        summary.differing_rows += lines - dataset.count
+        report(Difference(dataset.count + 1, None, Cause.EDITED, "the input has no row for it"))
+    return summary
+
+
+def _count_lines(path: Path) -> int:
+    try:
+        with path.open("rb") as lines:
+            count = sum(1 for _ in lines)
+    except OSError as error:
+        raise refusal(f"cannot read {path}: {error.strerror}") from None
+    if not count:
+        raise refusal(f"{path.name} is empty, so there is nothing to replay")
+    return count
+
+
+def _with_recorded(settings: EngineSettings, manifest: Manifest, model: Model) -> EngineSettings:
+    last, unset = manifest.engines[-1], EngineSettings()
+    names = [*RESULT_SETTINGS, *(["revision"] if model == last.model else [])]
+    left = [name for name in names if getattr(settings, name) == getattr(unset, name)]
+    return replace(
+        settings, **{name: last.settings[name] for name in left if name in last.settings}
+    )
+
+
+def _explain(line: bytes, fresh_line: bytes, known: set[str]) -> tuple[Cause, str] | None:
+    """None if only the fingerprint differs: another engine has then given the same bits."""
+    stored, fresh = read_record(line.rstrip(b"\r\n") + b"\n"), json.loads(fresh_line)
+    if stored is None:
+        return Cause.EDITED, "the line is not a whole record"
+    fingerprint = stored.get("fingerprint")
+    if not isinstance(fingerprint, str) or fingerprint not in known:
+        return Cause.EDITED, f"the manifest does not list its fingerprint, {brief(fingerprint)}"
+    is_same_engine = fingerprint == fresh["fingerprint"]
+    changes = [
+        (path, before, now)
+        for path, before, now in _changes(stored, fresh)
+        if is_same_engine or path not in ("fingerprint", "response.body.system_fingerprint")
+    ]
+    if not changes:
+        return None
+    if image := _image_change(stored, fresh):
+        return Cause.IMAGE, image
+    telling = [change for change in changes if change[0].endswith(("text", "content"))]
+    detail = _describe(*(telling or changes)[0])
+    if not any(path.endswith(("digest", "error", "error.message")) for path, _, _ in changes):
+        return Cause.EDITED, detail
+    return Cause.UNEXPLAINED if is_same_engine else Cause.ENGINE, detail
+
+
+def _image_change(stored: Record, fresh: Record) -> str | None:
+    before, now = (r["error"] and r["error"]["code"] == "invalid_image" for r in (stored, fresh))
+    if now and not before:
+        return str(fresh["error"]["message"])
+    if before and not now:
+        return "it could not be read then, and can be now"
+    hashes = [record.get("image_hashes") or [] for record in (stored, fresh)]
+    for number, (old, new) in enumerate(itertools.zip_longest(*hashes), 1):
+        if old and new and old != new:
+            return f"the pixels of image {number} are not those that the record has the hash of"
+    return None
+
+
+def _changes(before: Any, now: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(before, dict) and isinstance(now, dict):
+        for key in {**before, **now}:
+            inner = f"{path}.{key}" if path else key
+            yield from _changes(before.get(key, _ABSENT), now.get(key, _ABSENT), inner)
+    elif isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
+        for place, pair in enumerate(zip(before, now, strict=True)):
+            yield from _changes(*pair, f"{path}[{place}]")
+    elif repr(before) != repr(now):  # 1, 1.0 and true are equal, but not the same
+        yield path, before, now
+
+
+def _describe(path: str, before: Any, now: Any) -> str:
+    if isinstance(before, str) and isinstance(now, str):
+        pairs = enumerate(itertools.zip_longest(before, now))
+        at = next(place for place, (old, new) in pairs if old != new)
+        near = slice(max(at - 15, 0), at + 25)
+        return (
+            f"{path} differs at character {at + 1}: stored {before[near]!r}, replayed {now[near]!r}"
+        )
+    stored, replayed = ("nothing" if value is _ABSENT else brief(value) for value in (before, now))
+    return f"{path} differs: stored {stored}, replayed {replayed}"

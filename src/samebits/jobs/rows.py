@@ -1,0 +1,262 @@
+"""What a row's columns ask for. Nothing here needs the model."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from samebits.checks import brief, check_text
+from samebits.errors import InvalidRequestError
+from samebits.jobs.formats.entry import Entry, column_key
+from samebits.jobs.settings import SCHEMA_FIELD, JobSettings
+from samebits.params import SamplingParams, json_schema_of
+from samebits.prompts.messages import ImagePart, read_messages
+
+RowId = str | int
+_MAX_DEPTH = 100
+
+
+@dataclass
+class Row:
+    """A request, or the `error` that stands in its way. It can be pickled."""
+
+    id: RowId
+    line: int
+    is_openai: bool = False
+    input: dict[str, Any] = field(default_factory=dict)  # what the record repeats
+    error: InvalidRequestError | None = None
+    images: list[Any] = field(default_factory=list)  # their sources, in order
+    raw_prompt: str | None = None
+    messages: list[dict[str, Any]] = field(default_factory=list)  # parts are text, or image indices
+    params: SamplingParams | None = None
+    tool_options: dict[str, Any] = field(default_factory=dict)
+    url: Any = None  # this and the body are those of an OpenAI line
+    body: Any = None
+
+
+class Cells:
+    """A row's fields under any spelling of their names."""
+
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        self.fields = fields
+
+    def name(self, wanted: str) -> str | None:
+        if wanted in self.fields:
+            return wanted
+        found = [name for name in self.fields if column_key(name) == column_key(wanted)]
+        if len(found) > 1:
+            raise _fault(f"the row names one column twice, as {found[0]!r} and {found[1]!r}")
+        return found[0] if found else None
+
+    def value(self, wanted: str) -> Any:
+        name = self.name(wanted)
+        return None if name is None else self.fields[name]
+
+    def filled(self, wanted: str) -> Any:
+        """None for an empty cell, which is all that a table has for a missing value."""
+        value = self.value(wanted)
+        return (
+            None if _is_missing(value) or (isinstance(value, str) and not value.strip()) else value
+        )
+
+    def data(self, wanted: str) -> Any:
+        """A list or object, which a table holds as JSON text."""
+        value = self.filled(wanted)
+        try:
+            return json.loads(value, strict=False) if isinstance(value, str) else value
+        except (ValueError, RecursionError):
+            raise _fault(f"{wanted} is not valid JSON: {brief(value)}") from None
+
+
+def given_id(fields: Mapping[str, Any], column: str) -> RowId | None:
+    """None where the row has none, or none that can be used; `read_row` then says why."""
+    try:
+        return _read_id(Cells(fields), column)
+    except InvalidRequestError:
+        return None
+
+
+def read_row(entry: Entry, row_id: RowId, settings: JobSettings) -> Row:
+    row, cells = Row(row_id, entry.line), Cells(entry.fields)
+    try:
+        if entry.problem:
+            raise _fault(entry.problem)
+        id_name = cells.name(settings.id_column or "id")
+        row.input = as_json({k: v for k, v in entry.fields.items() if k != id_name})
+        _read_id(cells, settings.id_column or "id")
+        row.params = _read_params(cells, row_id, settings)
+        _read_request(row, cells, settings)
+    except InvalidRequestError as error:
+        row.error, row.images = error.with_traceback(None), []
+    return row
+
+
+def read_openai_row(entry: Entry, row_id: RowId) -> Row:
+    row, cells = Row(row_id, entry.line, is_openai=True), Cells(entry.fields)
+    try:
+        if entry.problem:
+            raise _fault(entry.problem)
+        if _read_id(cells, "custom_id") is None:
+            raise _fault("the line has no custom_id")
+        if str(method := cells.filled("method") or "POST").upper() != "POST":
+            raise _fault(f"method must be POST, not {brief(method)}")
+        body = cells.data("body")
+        as_json(body)  # refuses what is nested too deeply to pickle
+        row.url, row.body, row.images = cells.value("url"), body, _images_in(body)
+    except InvalidRequestError as error:
+        row.error = error.with_traceback(None)
+    return row
+
+
+def as_json(value: Any, depth: int = 0) -> Any:
+    """Strict JSON without image bytes. Dates, decimals and the like become text."""
+    if depth > _MAX_DEPTH:
+        raise _fault(f"the row is nested over {_MAX_DEPTH} levels deep")
+    match value:
+        case str() if value[:11].lower() == "data:image/":
+            return value.partition(",")[0][:100] + ",..."
+        case str() | int() | None:
+            return value
+        case float():
+            return value if math.isfinite(value) else None
+        case bytes():
+            return None
+        case Mapping():
+            kept = {k: v for k, v in value.items() if not isinstance(v, bytes)}
+            return {str(key): as_json(item, depth + 1) for key, item in kept.items()}
+        case list() | tuple():
+            return [as_json(item, depth + 1) for item in value]
+    return value.isoformat() if hasattr(value, "isoformat") else str(value)
+
+
+def _read_id(cells: Cells, column: str) -> RowId | None:
+    match value := cells.filled(column):
+        case None:
+            return None
+        case float() if value.is_integer():  # as pandas saves integers beside a missing value
+            return int(value)
+        case bool() | bytes() | list() | Mapping():
+            raise _fault(f"{column} must be text or a number, not {brief(value)}")
+        case int():
+            return value
+    return check_text(column, str(value).strip())
+
+
+def _read_params(cells: Cells, row_id: RowId, settings: JobSettings) -> SamplingParams:
+    own = cells.data("sampling_params")
+    if not isinstance(own, Mapping | None):
+        raise _fault(f'sampling_params must look like {{"temperature": 0}}, not {brief(own)}')
+    given = {**settings.sampling_params, "seed": settings.seed_for(row_id)}
+    return SamplingParams(**given | _without_nulls(own or {}))
+
+
+def _read_request(row: Row, cells: Cells, settings: JobSettings) -> None:
+    images = _column_images(cells, settings)
+    has_own_prompt = settings.template or settings.prompt_column
+    messages = None if has_own_prompt else cells.data("messages")
+    system = cells.filled("system")
+    if settings.raw and (messages is not None or system is not None):
+        raise _fault("a raw prompt takes no messages and no system text")
+    if messages is None:
+        prompt = _read_prompt(cells, settings, row.params, bool(images))
+        if settings.raw:
+            row.raw_prompt, row.images = prompt, images
+            return
+        messages = [{"role": "user", "content": prompt}]
+    elif cells.filled("prompt") is not None:
+        raise _fault("the row has both prompt and messages. Drop one, or pass --prompt-column")
+    else:
+        options = {"tools": cells.data("tools"), "tool_choice": cells.filled("tool_choice")}
+        row.tool_options = _without_nulls(options)
+    row.messages, row.images = _with_numbered_images(messages, images)
+    if system is None and row.messages[0]["role"] != "system":
+        system = settings.system
+    if system is not None:
+        row.messages.insert(0, {"role": "system", "content": [check_text("system", system)]})
+
+
+def _read_prompt(
+    cells: Cells, settings: JobSettings, params: SamplingParams | None, has_images: bool
+) -> str:
+    column = settings.prompt_column or "prompt"
+    if settings.template:
+        parts = settings.template_parts
+        prompt = "".join(text + _template_value(name, cells, params) for text, name in parts)
+    elif _is_missing(prompt := cells.value(column)):
+        raise _fault(f"{column} is null" if cells.name(column) else f"the row has no {column}")
+    if not check_text(column, prompt).strip() and not has_images:
+        raise _fault(f"{column} is empty")
+    return prompt
+
+
+def _template_value(name: str | None, cells: Cells, params: SamplingParams | None) -> str:
+    if name is None:
+        return ""
+    structured = params.structured_outputs if params else None
+    value = json_schema_of(structured) if structured and name == SCHEMA_FIELD else None
+    if value is None and _is_missing(value := cells.value(name)):
+        raise _fault(f"the template uses {{{name}}}, which is null or missing in this row")
+    value = as_json(value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _column_images(cells: Cells, settings: JobSettings) -> list[Any]:
+    images = []
+    for column in [settings.image_column] if settings.image_column else ["image", "images"]:
+        value = cells.filled(column)
+        if isinstance(value, str) and value.lstrip().startswith(('["', "[]", "[ ")):
+            value = cells.data(column)
+        images += value if isinstance(value, list) else [] if value is None else [value]
+    return images
+
+
+def _with_numbered_images(messages: Any, of_column: list[Any]) -> tuple[list[Any], list[Any]]:
+    """The messages with an index in place of each image, and the images in that order."""
+    messages = _without_nulls(messages, depth=4)
+    conversation = read_messages(messages)
+    if of_column and [message.role for message in conversation].count("user") != 1:
+        raise _fault("with several user turns, or none, an image must stand inside its message")
+    numbered: list[Any] = []
+    images: list[Any] = []
+    for given, message in zip(messages, conversation, strict=True):
+        sources = of_column if message.role == "user" else []
+        content: list[str | int] = []
+        for part in [*(ImagePart(source) for source in sources), *message.parts]:
+            if isinstance(part, str):
+                content.append(part)
+            else:
+                content.append(len(images))
+                images.append(part.source)
+        numbered.append({**given, "role": message.role, "content": content})
+    return numbered, images
+
+
+def _images_in(body: Any) -> list[Any]:
+    """None of a body that is malformed: its full check comes later, and names the field."""
+    try:
+        messages = read_messages(body.get("messages") if isinstance(body, Mapping) else None)
+    except InvalidRequestError:
+        return []
+    return [part.source for message in messages for part in message.images]
+
+
+def _without_nulls(value: Any, depth: int = 1) -> Any:
+    """Parquet gives every struct of a column the keys of all the others, as nulls."""
+    if depth and isinstance(value, Mapping):
+        return {
+            str(key): _without_nulls(item, depth - 1) if key == "content" else item
+            for key, item in value.items()
+            if item is not None
+        }
+    if depth and isinstance(value, list):
+        return [_without_nulls(item, depth - 1) for item in value]
+    return value
+
+
+def _is_missing(value: object) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def _fault(message: str) -> InvalidRequestError:
+    return InvalidRequestError(message, code="invalid_row")

@@ -1,0 +1,148 @@
+"""One run of a job, from its checks to its summary."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from samebits import progress
+from samebits.checks import check_flag, check_integer, check_text
+from samebits.errors import InvalidRequestError, SamebitsError
+from samebits.jobs.answers import Answer, Answerer
+from samebits.jobs.dataset import Dataset
+from samebits.jobs.meter import Meter
+from samebits.jobs.output import Output, check_output_path, locked, writing
+from samebits.jobs.rows import Row
+from samebits.jobs.settings import JobSettings
+from samebits.jobs.summary import BatchSummary
+from samebits.jobs.window import Engines, answers_in_order
+from samebits.llm import LLM
+from samebits.pipeline import Pipeline
+from samebits.settings import EngineSettings
+
+Model = str | os.PathLike[str] | LLM
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """What may differ between two runs of one job."""
+
+    limit: int | None = None
+    retry_errors: bool = False
+    allow_new_fingerprint: bool = False
+    ray: str | None = None
+    ray_actors: int | None = None
+    show_progress: bool = True
+
+    def __post_init__(self) -> None:
+        check_flag("retry_errors", self.retry_errors)
+        check_flag("allow_new_fingerprint", self.allow_new_fingerprint)
+        if self.limit is not None:
+            check_integer("limit", self.limit, 1)
+        if self.ray is not None:
+            check_text("ray", self.ray)
+        if self.ray_actors is not None:
+            check_integer("ray_actors", self.ray_actors, 1)
+            if self.ray is None:
+                raise InvalidRequestError("ray_actors needs ray, such as --ray local", param="ray")
+
+
+def run_job(
+    model: Model,
+    engine_settings: EngineSettings,
+    source: Path,
+    target: Path,
+    settings: JobSettings,
+    options: RunOptions,
+) -> BatchSummary:
+    note = progress.note if options.show_progress else lambda _: None
+    if isinstance(model, LLM):
+        if options.ray or engine_settings != EngineSettings():
+            message = "a loaded LLM takes neither ray nor engine settings. Pass the model's name"
+            raise InvalidRequestError(message, param="model")
+        name, engine_settings = model._pipeline.name, model._pipeline.settings
+    else:
+        name = os.fspath(model)
+    source, target = source.expanduser(), target.expanduser()
+    check_output_path(target, source)
+    target = target.resolve()  # so that a link and its file share one lock and one manifest
+    dataset = Dataset(source, settings)
+    note(dataset.describe())
+    with writing(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+    with locked(target):
+        with writing(target):
+            output = Output(target, dataset)
+        if output.finished.rows:
+            note(f"resuming {target.name}, which has {output.finished.rows:,} of them")
+        with open_engines(model, engine_settings, dataset, options) as engines:
+            fingerprint, may_differ = engines.fingerprint, options.allow_new_fingerprint
+            if output.manifest.admit(fingerprint, name, engine_settings, may_differ):
+                with writing(target):
+                    output.manifest.write(target)
+            try:
+                meter = _fill(output, dataset, engines, options)
+            except (SamebitsError, KeyboardInterrupt):
+                note(f"stopped with {output.finished.rows:,} rows written. Run it again to resume")
+                raise
+    summary = BatchSummary(
+        rows=output.finished.rows,
+        total_rows=dataset.count,
+        errors=dict(output.finished.failures.most_common()),
+        computed_rows=meter.rows,
+        generated_tokens=meter.tokens,
+        seconds=meter.seconds,
+        fingerprint=str(fingerprint),
+    )
+    note(str(summary))
+    return summary
+
+
+@contextlib.contextmanager
+def open_engines(
+    model: Model, engine_settings: EngineSettings, dataset: Dataset, options: RunOptions
+) -> Iterator[Engines]:
+    with contextlib.ExitStack() as stack:
+        if options.ray is not None and not isinstance(model, LLM):
+            from samebits.jobs.cluster import connect  # says so if Ray is not installed
+
+            stack.enter_context(connect(options.ray))
+            from samebits.jobs.actors import Actors
+
+            actors = Actors(model, engine_settings, dataset, options.ray_actors)
+            yield stack.enter_context(contextlib.closing(actors)).when_ready()
+            return
+        if isinstance(model, LLM):
+            pipeline = model._pipeline
+        else:
+            pipeline = stack.enter_context(contextlib.closing(Pipeline(model, engine_settings)))
+        answerer = Answerer(pipeline, dataset.settings)
+        stack.callback(answerer.cancel)
+        if not dataset.is_openai:
+            answerer.check_settings()
+        yield answerer
+
+
+def _fill(output: Output, dataset: Dataset, engines: Engines, options: RunOptions) -> Meter:
+    with contextlib.closing(output), contextlib.ExitStack() as stack:
+        output.open(options.retry_errors)
+        done, failed = output.finished.rows, output.finished.failures.total()
+        stop = max(min(options.limit or dataset.count, dataset.count), done, output.earlier_rows)
+        earlier = stack.enter_context(contextlib.closing(output.earlier_successes()))
+        kept = sum(map(bool, itertools.islice(output.earlier_successes(), done, None)))
+        meter = Meter("Answering", stop, done + kept, failed, options.show_progress)
+        stack.callback(meter.close)
+
+        def remaining() -> Iterator[Row | Answer]:
+            pairs = zip(
+                dataset.entries(), itertools.chain(earlier, itertools.repeat(None)), strict=False
+            )
+            for (row_id, entry), answer in itertools.islice(pairs, done, stop):
+                yield answer or dataset.row(row_id, entry)
+
+        answers = answers_in_order(remaining(), engines, dataset.path.parent, meter.count)
+        for answer in stack.enter_context(contextlib.closing(answers)):
+            output.append(answer)
+    return meter

@@ -1,0 +1,148 @@
+"""What a job asks of every row. It is plain JSON, so that a manifest can hold all of it."""
+
+import hashlib
+import json
+import string
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any
+
+from samebits.checks import brief, check_flag, check_text
+from samebits.errors import InvalidRequestError
+from samebits.jobs.formats.entry import column_key
+from samebits.params import SamplingParams, StructuredOutputsParams, json_schema_of
+from samebits.prompts.chat import ChatOptions
+from samebits.settings import EngineSettings, check_other_keywords
+
+SCHEMA_FIELD = "schema"
+_TEXTS = ("id_column", "prompt_column", "image_column", "template", "system", "encoding")
+_CHAT_ONLY = ("system", "chat_template", "chat_template_kwargs")
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobSettings:
+    id_column: str | None = None
+    prompt_column: str | None = None
+    image_column: str | None = None
+    template: str | None = None
+    system: str | None = None
+    raw: bool = False
+    encoding: str | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    sampling_params: Mapping[str, Any] = field(default_factory=dict)  # from `sampling_json`
+
+    def __post_init__(self) -> None:
+        for name in _TEXTS:
+            if getattr(self, name) is not None:
+                check_text(name, getattr(self, name))
+        check_flag("raw", self.raw)
+        self.chat_options()
+        _as_json("chat_template_kwargs", self.chat_template_kwargs)
+        if self.template_parts and self.prompt_column:
+            raise InvalidRequestError(
+                f"give a template or a prompt column, not both. A template can use the column, "
+                f"as {{{self.prompt_column}}}",
+                param="template",
+            )
+        for name in _CHAT_ONLY if self.raw else ():
+            if getattr(self, name) is not None:
+                raise InvalidRequestError(f"raw prompts take no {name}", param=name)
+
+    @cached_property
+    def template_parts(self) -> list[tuple[str, str | None]]:
+        """Pairs of literal text and the name of the column that follows it."""
+        advice = "Write a column as {name}, and a literal brace as {{ or }}"
+        try:
+            parts = list(string.Formatter().parse(self.template or ""))
+        except ValueError as error:
+            raise InvalidRequestError(f"template: {error}. {advice}", param="template") from None
+        for _, name, form, conversion in parts:
+            if name == "" or form or conversion:
+                message = f"template: {{{name}...}} does not name a column. {advice}"
+                raise InvalidRequestError(message, param="template")
+        return [(text, name) for text, name, _, _ in parts]
+
+    @cached_property
+    def named_columns(self) -> list[str]:
+        """Those that the input must have."""
+        in_template = [name for _, name in self.template_parts if name != SCHEMA_FIELD]
+        names = [self.id_column, self.prompt_column, self.image_column, *in_template]
+        return [name for name in names if name]
+
+    def given(self) -> dict[str, Any]:
+        """The settings that were set, those of sampling among them."""
+        own = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "sampling_params"}
+        given = {name: value for name, value in own.items() if value not in (None, False)}
+        return given | dict(self.sampling_params)
+
+    def missing_column(self, keys: set[str]) -> str | None:
+        for name in self.named_columns:
+            if column_key(name) not in keys:
+                return name
+        has_prompt = self.template or self.prompt_column or keys & {"prompt", "messages"}
+        return None if has_prompt else "prompt"
+
+    def suits(self, keys: set[str]) -> bool:
+        """Whether a row of a table with these cells is its header."""
+        if self.template and not self.named_columns:
+            return bool(keys & {"id", "image", "images", "sampling_params", SCHEMA_FIELD})
+        return self.missing_column(keys) is None
+
+    def chat_options(self, **of_row: Any) -> ChatOptions:
+        return ChatOptions(
+            chat_template=self.chat_template,
+            chat_template_kwargs=self.chat_template_kwargs,
+            **of_row,
+        )
+
+    def seed_for(self, row_id: object) -> int:
+        """Below 2^53. It depends on the id's text, so 7 in JSON and 7 in CSV are the same row."""
+        key = f"{self.sampling_params.get('seed', 0) % 2**64}:{row_id}"
+        digest = hashlib.sha256(key.encode(errors="surrogatepass")).digest()
+        return int.from_bytes(digest[:8], "big") >> 11
+
+
+def sampling_json(params: object) -> dict[str, Any]:
+    """The fields that were set. A Pydantic class becomes its JSON Schema."""
+    if params is None:
+        return {}
+    if not isinstance(params, SamplingParams):
+        raise InvalidRequestError(
+            f"sampling_params must be a samebits.SamplingParams, not {brief(params)}",
+            param="sampling_params",
+        )
+    checked, unset = SamplingParams(**vars(params)), vars(SamplingParams())
+    given = {name: value for name, value in vars(checked).items() if value != unset[name]}
+    if checked.seed == 0:  # a job's default
+        del given["seed"]
+    if structured := checked.structured_outputs:
+        given["structured_outputs"] = _structured_json(structured)
+    return dict(_as_json("sampling_params", given))
+
+
+def engine_settings_of(owner: str, keywords: Mapping[str, Any]) -> EngineSettings:
+    """From the keywords that `run_batch` and `Predictor` hand on to the engine."""
+    known = {f.name for f in fields(EngineSettings)}
+    others = {name: value for name, value in keywords.items() if name not in known}
+    for name in others:
+        if name in vars(SamplingParams()):
+            message = f"{owner} takes {name} inside SamplingParams({name}=...)"
+            raise InvalidRequestError(message, param=name)
+    check_other_keywords(others)
+    return EngineSettings(**{name: keywords[name] for name in keywords.keys() & known})
+
+
+def _structured_json(structured: StructuredOutputsParams) -> dict[str, Any]:
+    given = {name: value for name, value in vars(structured).items() if value is not None}
+    if "json" in given and isinstance(schema := json_schema_of(structured), Mapping):
+        given["json"] = schema
+    return given
+
+
+def _as_json(name: str, value: object) -> Any:
+    try:
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{name} must be JSON data: {error}", param=name) from None

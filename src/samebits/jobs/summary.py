@@ -1,0 +1,38 @@
+"""How a job ended."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchSummary:
+    """The first three fields describe the whole output file, and the rest this run."""
+
+    rows: int
+    total_rows: int
+    """In the input. More than `rows` after a run with a `limit`."""
+    errors: Mapping[str, int]
+    """How many error records there are, by code."""
+    computed_rows: int
+    generated_tokens: int
+    seconds: float
+    fingerprint: str
+
+    @property
+    def failed_rows(self) -> int:
+        return sum(self.errors.values())
+
+    def __str__(self) -> str:
+        text = (
+            f"{self.rows:,} of {self.total_rows:,} rows are done: "
+            f"{self.rows - self.failed_rows:,} succeeded, {self.failed_rows:,} failed"
+        )
+        if self.errors:
+            text += f" ({', '.join(f'{n:,} {code}' for code, n in self.errors.items())})"
+        if not self.computed_rows:
+            return f"{text}. Nothing was left to compute"
+        rate = self.generated_tokens / max(self.seconds, 1e-3)
+        return (
+            f"{text}. This run computed {self.computed_rows:,} in {self.seconds:,.1f} s, "
+            f"at {rate:,.0f} tokens/s"
+        )

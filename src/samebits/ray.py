@@ -1,0 +1,117 @@
+"""samebits as a stage of your own Ray Data pipeline."""
+
+import contextlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from samebits.checkpoint.fingerprint import hash_content
+from samebits.jobs.actors import open_pipeline
+from samebits.jobs.answers import Answerer
+from samebits.jobs.formats.entry import Entry, bad_input, column_key
+from samebits.jobs.rows import Row, given_id, read_row
+from samebits.jobs.settings import JobSettings, engine_settings_of, sampling_json
+from samebits.jobs.window import answers_in_order
+from samebits.params import SamplingParams
+
+__all__ = ["Predictor"]
+
+_RESULT_COLUMNS = ("generated_text", "finish_reason", "digest", "error", "record")
+
+
+class Predictor:
+    """A class for `Dataset.map_batches` that holds one engine.
+
+    It reads the columns that `samebits batch` reads, and answers a row with an id exactly as that
+    does. It adds the text columns `generated_text`, `finish_reason`, `digest`, `error` (empty
+    unless the row failed) and `record` (the whole result as JSON). Calls may overlap, and then
+    share the engine's batch.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        sampling_params: SamplingParams | None = None,
+        *,
+        id_column: str | None = None,
+        prompt_column: str | None = None,
+        image_column: str | None = None,
+        template: str | None = None,
+        system: str | None = None,
+        raw: bool = False,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **engine_settings: Any,
+    ) -> None:
+        self._settings = JobSettings(
+            id_column=id_column,
+            prompt_column=prompt_column,
+            image_column=image_column,
+            template=template,
+            system=system,
+            raw=raw,
+            chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs,
+            sampling_params=sampling_json(sampling_params),
+        )
+        pipeline = open_pipeline(model, engine_settings_of("Predictor", engine_settings))
+        self._answerer = Answerer(pipeline, self._settings)
+        self._answerer.check_settings()
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        columns = {name: batch[name] for name in batch}
+        if missing := self._settings.missing_column(set(map(column_key, columns))):
+            raise bad_input(f"the batch has no column {missing!r}, only {', '.join(columns)}")
+        for name in _RESULT_COLUMNS:
+            if name in columns:
+                raise bad_input(f"the batch already has a column {name!r}. Rename it")
+        cells = zip(*columns.values(), strict=True)
+        rows = [self._row(dict(zip(columns, values, strict=True))) for values in cells]
+        results = [
+            _result(json.loads(answer.line))
+            for answer in answers_in_order(rows, self._answerer, Path())
+        ]
+        return columns | {
+            name: np.array([result[place] for result in results], object)
+            for place, name in enumerate(_RESULT_COLUMNS)
+        }
+
+    def _row(self, fields: Mapping[str, Any]) -> Row:
+        entry = Entry(0, {name: _from_numpy(value) for name, value in fields.items()})
+        row_id = given_id(entry.fields, self._settings.id_column or "id")
+        if row_id is None:  # rows on Ray have no fixed order, so the seed derives from the request
+            asked = read_row(entry, 0, self._settings)
+            row_id = hash_content([asked.raw_prompt, [m["content"] for m in asked.messages]])
+        return read_row(entry, row_id, self._settings)
+
+
+def _result(record: dict[str, Any]) -> list[str]:
+    """Never None, so that a column's type does not change from one block to the next."""
+    del record["input"]
+    if error := record["error"]:
+        del error["line"]
+    texts = [record[name] or "" for name in ("text", "finish_reason", "digest")]
+    reason = f"{error['code']}: {error['message']}" if error else ""
+    return [*texts, reason, json.dumps(record, ensure_ascii=False)]
+
+
+def _from_numpy(value: Any) -> Any:
+    match value:
+        case np.ndarray() if value.dtype == np.uint8 and value.ndim in (2, 3):
+            with contextlib.suppress(TypeError):  # as `ray.data.read_images` gives them
+                return Image.fromarray(value)
+            return value.tolist()
+        case np.ndarray() if value.dtype != object:
+            return value.tolist()
+        case np.ndarray() | list():
+            return [_from_numpy(item) for item in value]
+        case np.generic():
+            return value.item()
+        case dict():
+            return {key: _from_numpy(item) for key, item in value.items()}
+    return value
