@@ -126,7 +126,7 @@ class LLM:
     def render_chat(self, messages: Conversation, **options: Any) -> str:
         """The text that the template makes of one conversation. Takes the options of `chat`."""
         chat_options = ChatOptions.from_keywords("render_chat", options)
-        return self._pipeline.prompts.from_chat(messages, chat_options).text or ""
+        return self._pipeline.chat_prompt(messages, chat_options).text or ""
 
     def tokenize(self, text: str) -> list[int]:
         """The ids that `generate` makes of this text, BOS included where the model uses one."""

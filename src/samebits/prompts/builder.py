@@ -114,11 +114,16 @@ class PromptBuilder:
             raise InvalidRequestError("the prompt is empty: it has 0 tokens", param="prompt")
         if not images or self._tiler is None:
             return Prompt(text, ids)
-        return Prompt(text, ids, self._bind(self._tiler, ids, images))
+        # Ids may include an earlier answer, and a placeholder that was generated is ordinary.
+        return Prompt(text, ids, self._bind(self._tiler, ids, images, allow_surplus=text is None))
 
-    def _bind(self, tiler: Tiler, ids: list[int], images: Sequence[TiledImage]) -> list[ImageSpan]:
+    def _bind(
+        self, tiler: Tiler, ids: list[int], images: Sequence[TiledImage], allow_surplus: bool
+    ) -> list[ImageSpan]:
         slots = np.flatnonzero(np.array(ids) == self._tokenizer.special_ids.get(tiler.slot_token))
         counts = [tiler.expand(image).count(tiler.slot_token) for image in images]
+        if allow_surplus:
+            slots = slots[: sum(counts)]
         if len(slots) != sum(counts):
             raise InvalidRequestError(
                 f"the prompt has {len(slots)} {tiler.slot_token} token(s), "

@@ -1,0 +1,95 @@
+"""Random bfloat16 weights in the shapes of Meta's gated models, written a layer at a time."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+_SHARD_BYTES = 2_000_000_000
+
+_LLAMA3 = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500000.0,
+    "bos_token_id": 128000,
+    "eos_token_id": 128001,
+}
+
+
+def _llama3(layers: int, width: int, inner: int, factor: float, tied: bool) -> dict[str, Any]:
+    bands = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    rope = {"rope_type": "llama3", "factor": factor, "original_max_position_embeddings": 8192}
+    sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": inner}
+    return _LLAMA3 | sizes | {"rope_scaling": rope | bands, "tie_word_embeddings": tied}
+
+
+SHAPES = {
+    "1B": _llama3(16, 2048, 8192, 32.0, tied=True),
+    "8B": _llama3(32, 4096, 14336, 8.0, tied=False),
+}
+
+
+def random_model(config: dict[str, Any], folder: Path) -> Path:
+    """Write a checkpoint for `config`, with a made-up tokenizer, unless `folder` holds one."""
+    index = folder / "model.safetensors.index.json"
+    if index.exists():
+        return folder
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    _write_tokenizer(folder, config.get("text_config", config)["vocab_size"])
+    loaded = transformers.AutoConfig.from_pretrained(folder)
+    has_vision = "vision_config" in config
+    auto = (
+        transformers.AutoModelForImageTextToText
+        if has_vision
+        else transformers.AutoModelForCausalLM
+    )
+    with torch.device("meta"):
+        shapes = {name: p.shape for name, p in auto.from_config(loaded).named_parameters()}
+
+    shards: list[list[str]] = [[]]
+    for name in shapes:
+        if sum(2 * shapes[other].numel() for other in shards[-1]) > _SHARD_BYTES:
+            shards.append([])
+        shards[-1].append(name)
+    files = [
+        f"model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)
+    ]
+    rng = np.random.default_rng(0)
+    for file, names in zip(files, shards, strict=True):
+        tensors = {name: _random_tensor(name, shapes[name], rng) for name in names}
+        save_file(tensors, folder / file, {"format": "pt"})
+    weight_map = {name: file for file, names in zip(files, shards, strict=True) for name in names}
+    index.write_text(json.dumps({"metadata": {}, "weight_map": weight_map}), encoding="utf-8")
+    return folder
+
+
+def _random_tensor(name: str, shape: torch.Size, rng: np.random.Generator) -> torch.Tensor:
+    if len(shape) == 1:
+        return torch.full(shape, 0.0 if name.endswith("bias") else 1.0, dtype=torch.bfloat16)
+    # Drawing billions of values is slow, so a run whose length is prime is repeated instead.
+    run = torch.from_numpy(rng.standard_normal(1_000_003, np.float32) * 0.02).to(torch.bfloat16)
+    return run.repeat(math.ceil(shape.numel() / len(run)))[: shape.numel()].view(shape)
+
+
+def _write_tokenizer(folder: Path, size: int) -> None:
+    """Bytes, and then words that only a model can produce."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    pieces = [*alphabet, *(f"Ġw{index}" for index in range(size - len(alphabet)))]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings), encoding="utf-8")

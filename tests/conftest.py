@@ -1,0 +1,46 @@
+import functools
+from pathlib import Path
+
+import pytest
+
+from samebits import LLM
+
+pytest.register_assert_rewrite("tests.support")
+
+_PUBLISHED = Path(__file__).resolve().parents[2] / "shared" / "published"
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(name)` is the folder of a tiny checkpoint. Copy it before changing it."""
+
+    @functools.cache
+    def folder(name):
+        from tests.support.checkpoints import make_checkpoint
+
+        return make_checkpoint(name, tmp_path_factory.mktemp(name))
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def llms(tiny):
+    """`llms(tiny name or hub id, **settings)` is an `LLM` that tests share, and must not close."""
+    opened = {}
+
+    def llm(name, **settings):
+        key = repr((name, sorted(settings.items())))
+        if key not in opened:
+            opened[key] = LLM(name if "/" in name else tiny(name), **{"device": "cpu"} | settings)
+        return opened[key]
+
+    yield llm
+    for each in opened.values():
+        each.close()
+
+
+@pytest.fixture(scope="session")
+def published():
+    if not _PUBLISHED.is_dir():
+        pytest.skip("needs the gated models' configs and templates in ../shared/published")
+    return _PUBLISHED

@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+
+from samebits import portable_math
+from samebits.backends.cpu.backend import CpuBackend
+from tests.support import twins
+from tests.support.kernel_suite import KernelSuite, Paged, normal
+
+
+@pytest.fixture(scope="module", params=[1, 3], ids=["1 thread", "3 threads"])
+def backend(request):
+    backend = CpuBackend(request.param, full_precision=True)
+    yield backend
+    backend.close()
+
+
+class TestCpu(KernelSuite):
+    def test_activations_over_their_whole_range(self, backend):
+        x = np.append(np.linspace(-12, 12, 4001), [-1e9, -200, -88, 88, 200, 1e9])
+        x, one = x.astype(np.float32)[:, None], np.ones((1, 1), np.float32)
+        for parts, activation in [([one], "gelu"), ([one], "gelu_tanh"), ([one, one], None)]:
+            gated = activation is None
+            matrix = backend.load_matrix(parts, gated=gated)
+            out = backend.to_host(backend.linear(backend.tensor(x), matrix, activation=activation))
+            expected = twins.linear(x, parts, None, gated, activation)
+            np.testing.assert_allclose(out, expected, rtol=1e-6, atol=1e-6)
+
+
+def test_the_default_cache_rounds_to_float16_and_nothing_else_does():
+    queries, keys, values = (normal(50, 24, seed=seed) for seed in range(3))
+    firsts, ends = np.zeros(50, int), np.arange(50) + 1
+    backend = CpuBackend(1)
+    out = Paged(backend, [keys], [values], 2, 12).attend(queries, [0, 50], firsts, ends)
+    rounded = (keys.astype(np.float16), values.astype(np.float16))
+    np.testing.assert_allclose(out, twins.attention(queries, *rounded, firsts, ends, 12), atol=2e-6)
+
+
+def test_portable_math_agrees_with_libm():
+    angles = np.concatenate([normal(5000) * 10, np.abs(normal(5000)) * 1e7])
+    cosines, sines = portable_math.cos_sin(angles)
+    np.testing.assert_allclose(cosines, np.cos(angles.astype(np.float64)), rtol=0, atol=4e-8)
+    np.testing.assert_allclose(sines, np.sin(angles.astype(np.float64)), rtol=0, atol=4e-8)
+    for x in (1e-3, 0.7, 5.0, 5e5):
+        assert portable_math.log(x) == pytest.approx(np.log(x), rel=1e-14)
+        assert portable_math.tanh(-x) == pytest.approx(np.tanh(-x), rel=1e-14)
+        assert portable_math.power(x, 0.3) == pytest.approx(x**0.3, rel=1e-14)

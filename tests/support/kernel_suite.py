@@ -1,0 +1,260 @@
+"""Each operation against its plain twin, and each row's bits against that row computed alone.
+
+Subclass `KernelSuite` beside a `backend` fixture that keeps full float32 precision.
+"""
+
+import functools
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from samebits.backends.protocol import (
+    BLOCK_SIZE,
+    NON_FINITE,
+    NOTHING_ALLOWED,
+    Draw,
+    Penalties,
+    Visibility,
+)
+from tests.support import twins
+
+FORMATS = [ml_dtypes.bfloat16, np.float16, np.float32]
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def weight(outputs, inputs, dtype=np.float32, seed=0):
+    return (normal(outputs, inputs, seed=seed) / np.sqrt(inputs)).astype(dtype)
+
+
+def assert_same_bits(a, b):
+    np.testing.assert_array_equal(a.view(np.uint32), b.view(np.uint32))
+
+
+class Paged:
+    """Sequences whose keys and values lie scattered in a cache that is otherwise all NaN."""
+
+    def __init__(self, backend, keys, values, heads, head_dim):
+        self.backend, self.heads, self.kv_heads = backend, heads, keys[0].shape[1] // head_dim
+        width = -(-max(map(len, keys)) // BLOCK_SIZE)
+        self.tables = np.random.default_rng(0).permutation(len(keys) * width).reshape(-1, width)
+        self.cache = backend.new_cache(self.tables.size, self.kv_heads, head_dim)
+        stale = np.full((self.tables.size * BLOCK_SIZE, keys[0].shape[1]), np.nan, np.float32)
+        self._store(stale, stale, np.arange(len(stale)))
+        for table, own_keys, own_values in zip(self.tables, keys, values, strict=True):
+            block, place = np.divmod(np.arange(len(own_keys)), BLOCK_SIZE)
+            self._store(own_keys, own_values, table[block] * BLOCK_SIZE + place)
+
+    def _store(self, keys, values, slots):
+        ops = self.backend
+        ops.store(self.cache, ops.tensor(keys), ops.tensor(values), ops.indices(slots))
+
+    def attend(self, queries, starts, first_keys, end_keys):
+        ops = self.backend
+        visibility = Visibility(np.array(starts), self.tables, first_keys, end_keys)
+        plan = ops.plan_attention(visibility, self.heads, self.kv_heads)
+        return ops.to_host(ops.attend(ops.tensor(queries), self.cache, plan))
+
+
+class KernelSuite:
+    tolerance = 2e-5  # some 200 float32 roundings, on values near 1
+    linear_shapes = ((1, 1, 1), (5, 33, 17), (16, 72, 104), (31, 1100, 45), (203, 40, 600))
+    attention_cases = ((6, 2, 24, 70), (2, 2, 6, 300), (7, 1, 64, 530), (3, 3, 88, 33))
+    vocabulary = 1003
+    draws_per_case = 40
+
+    def check(self, actual, expected):
+        np.testing.assert_allclose(actual, expected, rtol=self.tolerance, atol=self.tolerance)
+
+    def check_rows(self, backend, run, expected, *inputs):
+        """`run(*tensors)` matches its twin, and gives the last row the same bits alone."""
+        together = backend.to_host(run(*(self.view(backend, x) for x in inputs)))
+        self.check(together, expected)
+        alone = backend.to_host(run(*(backend.tensor(x[-1:]) for x in inputs)))
+        assert_same_bits(alone, together[-1:])
+
+    def view(self, backend, x):
+        """`x` as the middle columns of a wider tensor, with NaN on both sides."""
+        wider = np.pad(x, ((0, 0), (3, 5)), constant_values=np.nan)
+        return backend.columns(backend.tensor(wider), 3, 3 + x.shape[1])
+
+    @pytest.mark.parametrize("dtype", FORMATS)
+    def test_linear(self, backend, dtype):
+        for rows, inputs, outputs in self.linear_shapes:
+            x, parts = normal(rows, inputs), [weight(outputs, inputs, dtype)]
+            run = functools.partial(backend.linear, matrix=backend.load_matrix(parts))
+            self.check_rows(backend, run, twins.linear(x, parts), x)
+
+    @pytest.mark.parametrize("activation", [None, "gelu", "gelu_tanh", "gated"])
+    def test_linear_with_everything_fused(self, backend, activation):
+        gated, activation = activation == "gated", None if activation == "gated" else activation
+        parts = [weight(37, 50), weight(50, 37, seed=1).T]  # the second is input-major
+        x, bias, residual = 3 * normal(9, 50), normal(74), normal(9, 37 if gated else 74)
+        matrix = backend.load_matrix(parts, bias, gated=gated)
+
+        def run(x, residual):
+            return backend.linear(x, matrix, activation=activation, residual=residual, scale=0.3)
+
+        expected = twins.linear(x, parts, bias, gated, activation, residual, 0.3)
+        self.check_rows(backend, run, expected, x, residual)
+
+    @pytest.mark.parametrize("dtype", FORMATS)
+    def test_embed(self, backend, dtype):
+        table, rows = weight(70, 19, dtype), np.array([69, 0, 16, 17, 33, 0])
+        embedded = backend.embed(backend.load_matrix([table]), backend.indices(rows))
+        assert_same_bits(backend.to_host(embedded), table[rows].astype(np.float32))
+
+    def test_moving_values(self, backend):
+        x, y, rows = normal(5, 19), normal(5, 3), np.array([4, 0, 2])
+        joined = backend.join_columns([self.view(backend, x), backend.tensor(y)])
+        taken = backend.take_rows(joined, backend.indices(rows))
+        put = backend.put_rows(backend.zeros(6, 22), backend.indices(rows + 1), taken)
+        expected = np.zeros((6, 22), np.float32)
+        expected[rows + 1] = np.hstack([x, y])[rows]
+        assert_same_bits(backend.to_host(put), expected)
+
+    def test_no_rows(self, backend):
+        none = backend.take_rows(backend.tensor(normal(2, 8)), backend.indices(np.arange(0)))
+        none = backend.rms_norm(none, backend.tensor(normal(1, 8)), 1e-5)
+        logits = backend.linear(none, backend.load_matrix([weight(5, 8)]))
+        assert backend.to_host(logits).shape == (0, 5)
+        assert backend.sample(logits, [], 5) == []
+
+    def test_add_and_scale_rows(self, backend):
+        x, y, factors = normal(7, 37), normal(7, 37, seed=1), normal(7, 1)
+        self.check_rows(backend, lambda x, y: backend.add(x, y, -0.7), x - 0.7 * y, x, y)
+        self.check_rows(backend, backend.scale_rows, x * factors, x, factors)
+
+    @pytest.mark.parametrize(("width", "span"), [(1, 1), (72, 72), (72, 12), (1100, 1100)])
+    def test_rms_norm(self, backend, width, span):
+        x, gain = normal(5, width), normal(1, span)
+        run = functools.partial(backend.rms_norm, weight=backend.tensor(gain), eps=0.01)
+        self.check_rows(backend, run, twins.rms_norm(x, gain, 0.01), x)
+
+    @pytest.mark.parametrize("width", [3, 40, 1100])
+    def test_layer_norm(self, backend, width):
+        x, gain, bias = normal(5, width) + 4, normal(1, width), normal(1, width, seed=1)
+
+        def run(x):
+            return backend.layer_norm(x, backend.tensor(gain), backend.tensor(bias), 0.01)
+
+        self.check_rows(backend, run, twins.layer_norm(x, gain, bias, 0.01), x)
+
+    @pytest.mark.parametrize("head_dim", [2, 24, 88, 128])
+    def test_rope(self, backend, head_dim):
+        x, rotation = normal(5, 3 * head_dim), normal(5, head_dim)
+        self.check_rows(backend, backend.rope, twins.rope(x, rotation), x, rotation)
+
+    @pytest.mark.parametrize("top_k", [1, 2])
+    def test_experts(self, backend, top_k):
+        shapes = [(21, 40), (21, 40), (40, 21)]
+        stored = [[weight(*s, seed=3 * e + i) for i, s in enumerate(shapes)] for e in range(4)]
+        stored[3] = [np.full(shape, np.nan, np.float32) for shape in shapes]  # nobody chooses it
+        loaded = [
+            (backend.load_matrix([gate, up], gated=True), backend.load_matrix([down]))
+            for gate, up, down in stored
+        ]
+        x, residual, logits = normal(11, 40), normal(11, 40, seed=1), normal(11, 4)
+        logits[:, 3], logits[0] = -9, 0.5  # a tie goes to the lower index
+
+        def run(x, logits, residual):
+            return backend.experts(x, logits, loaded, top_k, residual)
+
+        expected = twins.experts(x, logits, stored, top_k, residual)
+        self.check_rows(backend, run, expected, x, logits, residual)
+
+    @pytest.mark.parametrize("reach", ["causal", "chunk", "window", "all"])
+    def test_attention(self, backend, reach):
+        for heads, kv_heads, head_dim, length in self.attention_cases:
+            lengths = (length, 5)
+            queries = 2 * normal(length + 5, heads * head_dim)
+            keys = [normal(n, kv_heads * head_dim, seed=1) for n in lengths]
+            values = [normal(n, kv_heads * head_dim, seed=2) for n in lengths]
+            at = np.concatenate([np.arange(n) for n in lengths])
+            firsts = {"chunk": at // 19 * 19, "window": np.maximum(at - 40, 0)}.get(reach, 0 * at)
+            ends = np.repeat(lengths, lengths) if reach == "all" else at + 1
+            paged = Paged(backend, keys, values, heads, head_dim)
+            together = paged.attend(queries, [0, length, length + 5], firsts, ends)
+            for index, own in enumerate([slice(length), slice(length, None)]):
+                twin = (queries[own], keys[index], values[index], firsts[own], ends[own], head_dim)
+                self.check(together[own], twins.attention(*twin))
+            for own in [slice(length - 1, length), slice(length // 2, length // 2 + 3)]:
+                count = own.stop - own.start
+                alone = paged.attend(queries[own], [0, count, count], firsts[own], ends[own])
+                assert_same_bits(alone, together[own])
+
+    def test_attention_ignores_nan_outside_a_range(self, backend):
+        queries, keys, values = (normal(40, 16, seed=seed) for seed in range(3))
+        at = np.arange(40)
+        ranges = ([0, 40], np.maximum(at - 9, 0), at + 1)
+        clean = Paged(backend, [keys], [values], 2, 8).attend(queries, *ranges)
+        keys[20] = values[20] = np.nan
+        dirty = Paged(backend, [keys], [values], 2, 8).attend(queries, *ranges)
+        sees_it = (at >= 20) & (at < 30)
+        assert np.isnan(dirty[sees_it]).all()
+        assert_same_bits(dirty[~sees_it], clean[~sees_it])
+
+    def test_scores_ranks_and_rivals(self, backend):
+        logits = 3 * normal(3, self.vocabulary)
+        logits[1, [7, 500, 900]] = 20
+        draws = [Draw(0, given=self.vocabulary - 1, num_top=4), Draw(1, given=500, num_top=2)]
+        draws += [Draw(1), Draw(2, banned=[int(logits[2].argmax())], num_top=1)]
+        picks = backend.sample(self.view(backend, logits), draws, self.vocabulary)
+        assert [pick.rank for pick in picks[1:]] == [2, 1, 2]
+        for draw, pick in zip(draws, picks, strict=True):
+            expected = twins.log_softmax(logits[draw.row])
+            order = np.argsort(-logits[draw.row], kind="stable").tolist()
+            assert pick.rank == order.index(pick.token) + 1
+            assert [token for token, _ in pick.top] == order[: draw.num_top]
+            for token, logprob in [(pick.token, pick.logprob), *pick.top]:
+                self.check(logprob, expected[token])
+
+    @pytest.mark.parametrize(
+        "settings",
+        [
+            {"temperature": 0},
+            {"temperature": 1e-40},
+            {"temperature": 1.0},
+            {"temperature": 0.7, "top_k": 5},
+            {"temperature": 1e6, "top_k": 1},
+            {"temperature": 1.3, "top_p": 0.6},
+            {"temperature": 1.0, "top_p": 0.0},
+            {"temperature": 2.0, "top_k": 50, "top_p": 0.9, "min_p": 0.3},
+        ],
+        ids=str,
+    )
+    @pytest.mark.parametrize("edited", [False, True])
+    def test_draws_follow_the_distribution(self, backend, settings, edited):
+        size = self.vocabulary
+        logits = 2 * normal(1, size)
+        if settings["temperature"] > 0.5:
+            logits = np.round(logits * 2) / 2  # many ties
+        logits[0, -2] = 9  # padding, which must never be drawn
+        draw = Draw(0, **settings)
+        if edited:
+            best = np.argsort(-logits[0, :-3])[:6]
+            draw.bias = (np.array([3, 4]), np.array([6, -6], np.float32))
+            draw.penalties = Penalties(
+                np.append(best[:3], 4), np.array([0, 1, 3, 0]), 1.25, 0.5, 0.25
+            )
+            draw.banned = best[3:5].tolist()
+            draw.allowed = np.random.default_rng(0).integers(
+                -(2**31), 2**31, -(-size // 32), np.int32
+            )
+        cumulative = np.cumsum(twins.distribution(logits[0], draw, size - 3))
+        cuts = (np.arange(self.draws_per_case) + 0.37) / self.draws_per_case
+        draws = [replace(draw, uniform=cut) for cut in cuts.tolist()]
+        picks = backend.sample(backend.tensor(logits), draws, size - 3)
+        assert [p.token for p in picks] == np.searchsorted(cumulative, cuts, side="right").tolist()
+
+    def test_sampling_failures_stay_in_their_rows(self, backend):
+        logits = normal(5, 70)
+        logits[0, 69], logits[1, 0], logits[2, 33] = np.nan, np.inf, -np.inf
+        draws = [Draw(0), Draw(1, temperature=1), Draw(2, given=1)]
+        draws += [Draw(3, allowed=np.zeros(3, np.int32)), Draw(4)]
+        tokens = [pick.token for pick in backend.sample(backend.tensor(logits), draws, 70)]
+        assert tokens == [NON_FINITE] * 3 + [NOTHING_ALLOWED, logits[4].argmax()]

@@ -1,0 +1,95 @@
+"""Each back-end operation again, in plain float64 NumPy, written from its definition."""
+
+import math
+
+import numpy as np
+
+
+def sigmoid(x):
+    return 0.5 * (1 + np.tanh(x / 2))
+
+
+def gelu(x):
+    return 0.5 * x * (1 + np.vectorize(math.erf)(x / math.sqrt(2)))
+
+
+def gelu_tanh(x):
+    return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+def linear(x, parts, bias=None, gated=False, activation=None, residual=0.0, scale=1.0):
+    y = x.astype(np.float64) @ np.concatenate([part.astype(np.float64) for part in parts]).T
+    if bias is not None:
+        y = y + bias
+    if gated:
+        gate, up = np.split(y, 2, axis=1)
+        y = gate * sigmoid(gate) * up
+    if activation:
+        y = {"gelu": gelu, "gelu_tanh": gelu_tanh}[activation](y)
+    return residual + scale * y
+
+
+def rms_norm(x, weight, eps):
+    runs = x.astype(np.float64).reshape(len(x), -1, weight.size)
+    return (runs / np.sqrt((runs**2).mean(-1, keepdims=True) + eps) * weight).reshape(x.shape)
+
+
+def layer_norm(x, weight, bias, eps):
+    x = x.astype(np.float64)
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + eps) * weight + bias
+
+
+def rope(x, rotation):
+    cosine, sine = np.split(rotation.astype(np.float64)[:, None], 2, axis=-1)
+    a, b = np.split(x.reshape(len(x), -1, rotation.shape[1]), 2, axis=-1)
+    return np.concatenate([a * cosine - b * sine, b * cosine + a * sine], axis=-1).reshape(x.shape)
+
+
+def experts(x, router_logits, weights, top_k, residual):
+    """`weights` holds (gate, up, down) for each expert."""
+    out = residual.astype(np.float64)
+    for row, logits in enumerate(router_logits):
+        for expert in sorted(range(len(logits)), key=lambda e: -logits[e])[:top_k]:
+            gate, up, down = weights[expert]
+            inner = linear(x[row, None] * sigmoid(float(logits[expert])), [gate, up], gated=True)
+            out[row] += linear(inner, [down])[0]
+    return out
+
+
+def attention(queries, keys, values, first_keys, end_keys, head_dim):
+    """One sequence. `keys` and `values` are [positions, kv_heads * head_dim]."""
+    q, k, v = (a.astype(np.float64).reshape(len(a), -1, head_dim) for a in (queries, keys, values))
+    k, v = (a.repeat(q.shape[1] // a.shape[1], axis=1) for a in (k, v))
+    out = np.empty_like(q)
+    for row, (first, end) in enumerate(zip(first_keys, end_keys, strict=True)):
+        scores = np.einsum("hd,khd->hk", q[row], k[first:end]) / math.sqrt(head_dim)
+        out[row] = np.einsum("hk,khd->hd", np.exp(log_softmax(scores)), v[first:end])
+    return out.reshape(queries.shape)
+
+
+def log_softmax(x):
+    x = x.astype(np.float64) - x.max(-1, keepdims=True)
+    return x - np.log(np.exp(x).sum(-1, keepdims=True))
+
+
+def distribution(logits, draw, vocabulary):
+    """The probability with which `draw` picks each token."""
+    x = logits.astype(np.float64)
+    if draw.bias:
+        x[draw.bias[0]] += draw.bias[1]
+    if penalties := draw.penalties:
+        for token, count in zip(penalties.token_ids, penalties.counts, strict=True):
+            x[token] *= penalties.repetition if x[token] < 0 else 1 / penalties.repetition
+            x[token] -= (count > 0) * penalties.presence + count * penalties.frequency
+    x[list(draw.banned)] = x[vocabulary:] = -np.inf
+    if draw.allowed is not None:
+        x[np.unpackbits(draw.allowed.view(np.uint8), bitorder="little")[: len(x)] == 0] = -np.inf
+    order = np.argsort(-x, kind="stable")
+    if draw.temperature == 0:
+        return (np.arange(len(x)) == order[0]).astype(np.float64)
+    p = np.exp(log_softmax(x / draw.temperature))
+    p[order[draw.top_k or len(x) :]] = 0
+    if draw.top_p < 1:
+        p[order[np.searchsorted(np.cumsum(p[order]), draw.top_p * p.sum()) + 1 :]] = 0
+    p[p < draw.min_p * p.max()] = 0
+    return p / p.sum()
