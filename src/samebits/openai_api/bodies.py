@@ -190,14 +190,10 @@ class GenerationBody(Body):
         return StructuredOutputsParams(**given)
 
 
-class ChatBody(GenerationBody):
-    neutral: ClassVar[dict[str, Any]] = _NEUTRAL | {"add_special_tokens": False}
-
+class ConversationBody(Body):
     messages: SkipValidation[list[dict[str, Any]]] = Field(
         examples=[[{"role": "user", "content": "Name a fruit."}]]
     )
-    logprobs: bool = False
-    top_logprobs: _TopCount | None = None
     tools: list[dict[str, Any]] | None = None
     tool_choice: SkipValidation[Literal["none", "auto", "required"] | dict[str, Any] | None] = None
     parallel_tool_calls: bool = True
@@ -205,6 +201,13 @@ class ChatBody(GenerationBody):
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+
+
+class ChatBody(GenerationBody, ConversationBody):
+    neutral: ClassVar[dict[str, Any]] = _NEUTRAL | {"add_special_tokens": False}
+
+    logprobs: bool = False
+    top_logprobs: _TopCount | None = None
 
     def _logprob_settings(self) -> dict[str, int | None]:
         if self.top_logprobs and not self.logprobs:
@@ -225,6 +228,15 @@ class CompletionBody(GenerationBody):
         if self.echo and self.prompt_logprobs is None:
             return {"logprobs": self.logprobs, "prompt_logprobs": self.logprobs}
         return {"logprobs": self.logprobs}
+
+
+class TokenizeBody(Body):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class DetokenizeBody(Body):
+    tokens: list[int]
 
 
 def _explained(error: ValidationError) -> InvalidRequestError:

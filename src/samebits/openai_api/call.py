@@ -1,28 +1,25 @@
 """From a request body to engine requests, and from their results to a response body."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from samebits.checkpoint.fingerprint import Fingerprint, hash_content
-from samebits.checks import brief, check_text
+from samebits.checks import brief
 from samebits.engine.request import Request
 from samebits.errors import InvalidRequestError
 from samebits.openai_api.bodies import ChatBody, CompletionBody
 from samebits.openai_api.choices import ChatWriter, ChoiceWriter, Json, TextWriter
+from samebits.openai_api.conversation import ImageLoader, read_conversation
+from samebits.openai_api.limits import UNLIMITED, RequestLimits
 from samebits.outputs import RequestOutput
 from samebits.params import SamplingParams
 from samebits.pipeline import Pipeline
-from samebits.prompts.chat import ChatOptions
-from samebits.prompts.images import open_picture, read_image_bytes
-from samebits.prompts.messages import ImagePart, read_messages
+from samebits.prompts.images import read_image_bytes
 from samebits.prompts.tokenizer import Tokenizer
 
 CHAT_URL = "/v1/chat/completions"
 COMPLETIONS_URL = "/v1/completions"
-
-ImageLoader = Callable[[str], bytes]
 
 
 @dataclass(frozen=True)
@@ -97,8 +94,7 @@ def prepare(
     load_image: ImageLoader | None = None,
     default_seed: int | None = None,
     chat_template: str | None = None,
-    max_choices: float = math.inf,
-    max_images: float = math.inf,
+    limits: RequestLimits = UNLIMITED,
 ) -> Call:
     """Check, render and tokenise. This blocks.
 
@@ -111,16 +107,13 @@ def prepare(
     read = ChatBody.read(body) if url == CHAT_URL else CompletionBody.read(body)
     params = read.sampling_params(default_seed)
     prompts = _prompts(read.prompt) if isinstance(read, CompletionBody) else [read.messages]
-    if (choices := len(prompts) * (params.n or 1)) > max_choices:
-        raise InvalidRequestError(
-            f"the request asks for {choices} choices (prompts times n), "
-            f"and the limit is {max_choices}",
-            param="n" if len(prompts) == 1 else "prompt",
-        )
+    limits.check_choices(len(prompts), params.n or 1)
     if isinstance(read, ChatBody):
-        messages = _with_pictures(read.messages, load_image or read_image_bytes, max_images)
-        requests = [pipeline.prepare_chat(messages, params, _chat_options(read, chat_template))]
+        loader = load_image or read_image_bytes
+        messages, options = read_conversation(read, loader, chat_template, limits)
+        requests = [pipeline.prepare_chat(messages, params, options)]
     else:
+        limits.check_text("prompt", prompts)
         requests = [_prepare_prompt(pipeline, prompts, row, params) for row in range(len(prompts))]
     fingerprint = served_fingerprint(pipeline, chat_template)
     return Call(read, requests, read.model or pipeline.name, fingerprint, pipeline.tokenizer)
@@ -171,46 +164,3 @@ def _prepare_prompt(
         if len(prompts) > 1 and error.param == "prompt":
             error.args, error.param = (f"prompt[{row}]: {error}",), f"prompt[{row}]"
         raise
-
-
-def _chat_options(body: ChatBody, chat_template: str | None) -> ChatOptions:
-    variables = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
-    return ChatOptions(
-        tools=body.tools or None,
-        tool_choice=body.tool_choice,
-        parallel_tool_calls=body.parallel_tool_calls,
-        chat_template=chat_template,
-        chat_template_kwargs=variables | (body.chat_template_kwargs or {}),
-        add_generation_prompt=body.add_generation_prompt,
-        continue_final_message=body.continue_final_message,
-    )
-
-
-def _with_pictures(
-    messages: Sequence[Mapping[str, Any]], load_image: ImageLoader, max_images: float
-) -> list[Mapping[str, Any]]:
-    """The pipeline's own reader finds the images, so no form of part can get past `load_image`."""
-    conversation = read_messages(messages)
-    if (count := sum(len(message.images) for message in conversation)) > max_images:
-        raise InvalidRequestError(
-            f"the messages hold {count} images, and the limit is {max_images}", param="messages"
-        )
-    replaced = list(messages)
-    for row, message in enumerate(conversation):
-        if message.images:
-            content = [
-                _loaded(part, load_image, f"messages[{row}].content[{place}]")
-                for place, part in enumerate(message.parts)
-            ]
-            replaced[row] = {**messages[row], "content": content}
-    return replaced
-
-
-def _loaded(part: str | ImagePart, load_image: ImageLoader, where: str) -> Json:
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    try:
-        picture = open_picture(load_image(check_text("an image's URL", part.source)))
-    except InvalidRequestError as error:
-        raise InvalidRequestError(f"{where}: {error}", param=where, code=error.code) from None
-    return {"type": "image", "image": picture}

@@ -1,0 +1,55 @@
+"""A body's conversation as the pipeline takes it, with every image already loaded."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from samebits.checks import check_text
+from samebits.errors import InvalidRequestError
+from samebits.openai_api.bodies import ConversationBody
+from samebits.openai_api.limits import RequestLimits
+from samebits.prompts.chat import ChatOptions
+from samebits.prompts.images import open_picture
+from samebits.prompts.messages import ImagePart, read_messages
+
+ImageLoader = Callable[[str], bytes]
+
+
+def read_conversation(
+    body: ConversationBody,
+    load_image: ImageLoader,
+    chat_template: str | None,
+    limits: RequestLimits,
+) -> tuple[list[Mapping[str, Any]], ChatOptions]:
+    # The pipeline's own reader finds the images, so no form of part can get past `load_image`.
+    conversation = read_messages(body.messages)
+    limits.check_images(sum(len(message.images) for message in conversation))
+    messages: list[Mapping[str, Any]] = list(body.messages)
+    for row, message in enumerate(conversation):
+        if message.images:
+            content = [
+                _loaded(part, load_image, f"messages[{row}].content[{place}]")
+                for place, part in enumerate(message.parts)
+            ]
+            messages[row] = {**messages[row], "content": content}
+    variables = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
+    variables |= body.chat_template_kwargs or {}
+    limits.check_text("messages", [messages, body.tools, variables])
+    return messages, ChatOptions(
+        tools=body.tools or None,
+        tool_choice=body.tool_choice,
+        parallel_tool_calls=body.parallel_tool_calls,
+        chat_template=chat_template,
+        chat_template_kwargs=variables,
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+    )
+
+
+def _loaded(part: str | ImagePart, load_image: ImageLoader, where: str) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    try:
+        picture = open_picture(load_image(check_text("an image's URL", part.source)))
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"{where}: {error}", param=where, code=error.code) from None
+    return {"type": "image", "image": picture}

@@ -1,0 +1,1 @@
+"""The HTTP server: OpenAI's routes and a chat page, over one engine in one process."""

@@ -1,0 +1,95 @@
+"""Who may talk to the server."""
+
+import hashlib
+import hmac
+import ipaddress
+from collections.abc import Awaitable, Callable
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from fastapi import Depends
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from samebits.checks import brief
+from samebits.errors import SamebitsError
+from samebits.server.observation import Visit
+from samebits.server.settings import ServerSettings
+from samebits.server.wire import error_response
+
+_BEARER = HTTPBearer(auto_error=False)
+
+
+class SiteCheck:
+    """Keeps out other web sites, which a browser would otherwise let reach a local port.
+
+    They show in `Origin`, or in `Host` if they have pointed their own name at this machine.
+    """
+
+    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
+        self._app = app
+        self._names = {"localhost", *map(host_name, [settings.host, *settings.allowed_hosts])}
+        self._origins = {origin.lower() for origin in settings.allowed_origins}
+        self._is_public = not is_loopback(settings.host)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if error := self._refusal(Headers(scope=scope)):
+            Visit.of(scope).note_error(error)
+            await error_response(error)(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+    def _refusal(self, headers: Headers) -> SamebitsError | None:
+        host, origin = headers.get("host", "").lower(), headers.get("origin")
+        if not self._knows(host_name(host)):
+            return _forbidden(f"the host {brief(host)}", "--allow-host")
+        is_foreign = origin not in (None, f"http://{host}", f"https://{host}")
+        if is_foreign and self._origins.isdisjoint([origin, "*"]):
+            return _forbidden(f"the origin {brief(origin)}", "--allow-origin")
+        return None
+
+    def _knows(self, name: str) -> bool:
+        if not self._names.isdisjoint([name, "*"]):
+            return True
+        try:  # unlike a name, an address cannot be pointed here by someone else
+            return ipaddress.ip_address(name).is_loopback or self._is_public
+        except ValueError:
+            return False
+
+
+def key_check(api_key: str) -> Callable[..., Awaitable[None]]:
+    expected = hashlib.sha256(api_key.encode()).digest()  # so that not even its length shows
+
+    async def check(
+        bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)],
+    ) -> None:
+        given = hashlib.sha256(bearer.credentials.encode() if bearer else b"").digest()
+        if not hmac.compare_digest(given, expected):
+            raise SamebitsError(
+                "the API key is missing or wrong. Send it as 'Authorization: Bearer KEY'",
+                code="invalid_api_key",
+            )
+
+    return check
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def host_name(host: str) -> str:
+    """Without its port, or the brackets of an IPv6 address."""
+    try:
+        return urlsplit(f"//{host}").hostname or host
+    except ValueError:
+        return host
+
+
+def _forbidden(what: str, flag: str) -> SamebitsError:
+    return SamebitsError(
+        f"{what} is not allowed. The operator can allow it with {flag}", code="forbidden"
+    )

@@ -1,0 +1,172 @@
+"""The routes, and the layers that a request passes on its way to them."""
+
+import time
+from importlib.metadata import version
+from importlib.resources import files
+from pathlib import PurePath
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+
+from samebits.checks import brief
+from samebits.errors import SamebitsError
+from samebits.openai_api import CHAT_URL, COMPLETIONS_URL, bodies
+from samebits.server.access import SiteCheck, key_check
+from samebits.server.metrics import Metrics
+from samebits.server.observation import ErrorsAsJson, Observer, Visit
+from samebits.server.service import Service
+from samebits.server.wire import error_response, json_response
+
+_BODIES = (
+    bodies.ChatBody,
+    bodies.CompletionBody,
+    bodies.ConversationBody,
+    bodies.TokenizeBody,
+    bodies.DetokenizeBody,
+)
+# Not from `mimetypes`, which on Windows may call JavaScript plain text.
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; object-src 'none'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+
+
+def create_app(service: Service) -> FastAPI:
+    settings = service.settings
+    metrics = Metrics(service.pipeline.engine, service.model, service.fingerprint)
+    origins = [origin.lower() for origin in settings.allowed_origins]
+    app = FastAPI(
+        title="samebits",
+        version=version("samebits"),
+        docs_url=None,  # both viewers load their scripts from a CDN
+        redoc_url=None,
+        exception_handlers={HTTPException: _no_such_route},
+        middleware=[
+            Middleware(Observer, metrics),
+            Middleware(SiteCheck, settings),
+            Middleware(CORSMiddleware, origins, ["GET", "POST"], allow_headers=["*"]),
+            Middleware(ErrorsAsJson),
+        ],
+    )
+    keys = [Depends(key_check(settings.api_key))] if settings.api_key else []
+    app.include_router(_api_routes(service, metrics), dependencies=keys)
+    app.include_router(_page_routes(), include_in_schema=False)
+
+    @app.get("/health")
+    async def health() -> Response:
+        """200 while the engine is running, and 503 once it is not."""
+        if not service.pipeline.is_alive:
+            raise SamebitsError("the engine has stopped", code="closed")
+        return json_response({"status": "ok"})
+
+    _, schemas = models_json_schema(
+        [(body, "validation") for body in _BODIES], ref_template="#/components/schemas/{model}"
+    )
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+    return app
+
+
+def _api_routes(service: Service, metrics: Metrics) -> APIRouter:
+    router, pipeline = APIRouter(), service.pipeline
+    card = {
+        "id": service.model,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "samebits",
+        "max_model_len": pipeline.max_model_len,
+        "input_modalities": ["text", "image"] if pipeline.takes_images else ["text"],
+        "system_fingerprint": service.fingerprint,
+    }
+
+    @router.post(CHAT_URL, openapi_extra=_takes(bodies.ChatBody))
+    async def chat_completions(request: Request) -> Response:
+        """Answer a conversation."""
+        return service.generate(request, CHAT_URL)
+
+    @router.post(COMPLETIONS_URL, openapi_extra=_takes(bodies.CompletionBody))
+    async def completions(request: Request) -> Response:
+        """Continue or score raw prompts."""
+        return service.generate(request, COMPLETIONS_URL)
+
+    @router.post("/tokenize", openapi_extra=_takes(bodies.TokenizeBody, bodies.ConversationBody))
+    async def tokenize(request: Request) -> Response:
+        """The token ids that the model would see for a text or a conversation."""
+        return await service.compute(request, service.tokenize)
+
+    @router.post("/detokenize", openapi_extra=_takes(bodies.DetokenizeBody))
+    async def detokenize(request: Request) -> Response:
+        """The text of token ids, special tokens included."""
+        return await service.compute(request, service.detokenize)
+
+    @router.get("/v1/models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    @router.get("/v1/models/{name:path}")
+    async def describe_model(name: str) -> Response:
+        service.check_model(name)
+        return json_response(card)
+
+    @router.get("/metrics", response_class=Response)
+    async def prometheus_metrics() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return router
+
+
+def _page_routes() -> APIRouter:
+    router = APIRouter()
+    assets = {
+        file.name: (file.read_bytes(), _MEDIA_TYPES[suffix])
+        for file in (files("samebits.server") / "page").iterdir()
+        if (suffix := PurePath(file.name).suffix) in _MEDIA_TYPES
+    }
+
+    @router.get("/page/{name}")
+    async def asset(name: str) -> Response:
+        if name not in assets:
+            raise HTTPException(404)
+        content, media_type = assets[name]
+        return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
+
+    @router.api_route("/", methods=["GET", "HEAD"])
+    async def chat_page() -> Response:
+        return await asset("index.html")
+
+    return router
+
+
+def _takes(*forms: type[bodies.Body]) -> dict[str, Any]:
+    """Bodies are read by the service, under its limits, so the spec has to be told of them."""
+    schemas = [{"$ref": f"#/components/schemas/{form.__name__}"} for form in forms]
+    content = {"application/json": {"schema": {"anyOf": schemas} if forms[1:] else schemas[0]}}
+    return {"requestBody": {"required": True, "content": content}}
+
+
+async def _no_such_route(request: Request, refusal: HTTPException) -> Response:
+    path = request.scope["path"]
+    if refusal.status_code == 405:
+        message = f"{brief(path)} does not take {brief(request.method)}"
+        error = SamebitsError(message, code="method_not_allowed")
+    else:
+        message = f"there is no route {brief(path)}. Use {CHAT_URL} or {COMPLETIONS_URL}"
+        error = SamebitsError(message, code="not_found")
+    Visit.of(request.scope).note_error(error)
+    response = error_response(error)
+    response.headers.update(refusal.headers or {})
+    return response

@@ -1,0 +1,94 @@
+"""The port, and starting and stopping on it."""
+
+import asyncio
+import os
+import socket
+import time
+from types import FrameType
+
+import uvicorn
+
+from samebits.errors import InvalidRequestError
+from samebits.pipeline import Pipeline
+from samebits.server.app import create_app
+from samebits.server.observation import log
+from samebits.server.service import Service
+from samebits.server.settings import ServerSettings
+
+_KEEP_ALIVE_SECONDS = 75  # longer than clients' pools, so that it is they who close
+_LAST_WORDS_SECONDS = 2  # for failed requests to send their errors
+_POLL_SECONDS = 0.05
+
+
+def bind(settings: ServerSettings) -> socket.socket:
+    """Claim the port without listening yet, so that a taken one shows before a model loads."""
+    port = None
+    try:
+        found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda one: one[0] != socket.AF_INET)
+        port = socket.socket(family, kind, protocol)
+        if os.name != "nt":  # there, it would let two servers share the port
+            port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        port.bind(address)
+        return port
+    except (OSError, UnicodeError) as error:
+        if port:
+            port.close()
+        reason = getattr(error, "strerror", None) or error
+        raise InvalidRequestError(
+            f"cannot listen on {settings.host} port {settings.port}: {reason}. "
+            "Choose another with --host or --port"
+        ) from None
+
+
+class Listener(uvicorn.Server):
+    """On a signal, open requests get `shutdown_seconds` to finish. A second one cuts that short."""
+
+    def __init__(self, pipeline: Pipeline, settings: ServerSettings, port: socket.socket) -> None:
+        self.service = Service(pipeline, settings)
+        self._port = port
+        self._is_hurried = False
+        host, number = port.getsockname()[:2]
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        self.url = f"http://[{host}]:{number}" if ":" in host else f"http://{host}:{number}"
+        config = uvicorn.Config(
+            create_app(self.service),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        super().__init__(config)
+
+    def serve_until_stopped(self) -> None:
+        try:
+            self.run([self._port])
+        finally:
+            self.service.close()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._is_hurried, self.should_exit = self.should_exit, True
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        log.info("serving %s (fingerprint %s)", self.service.model, self.service.fingerprint)
+        log.info("chat page at %s, API at %s/v1", self.url, self.url)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        ending = asyncio.create_task(self._end_what_is_left())
+        await super().shutdown(sockets)
+        ending.cancel()
+
+    async def _end_what_is_left(self) -> None:
+        seconds = self.service.settings.shutdown_seconds
+        if self.service.queue.used:
+            log.info("stopping: open requests have %g s to finish. Ctrl-C ends them now", seconds)
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and not self._is_hurried:
+            await asyncio.sleep(_POLL_SECONDS)
+        self.service.fail_running()
+        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        for connection in list(self.server_state.connections):  # those that neither read nor send
+            connection.transport.abort()

@@ -1,0 +1,69 @@
+"""Prometheus metrics. Each server has its own registry, so two can live in one process."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Info, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from samebits.engine.core import Engine
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
+
+
+class Metrics:
+    def __init__(self, engine: Engine, model: str, fingerprint: str) -> None:
+        self.registry = registry = CollectorRegistry()
+        self.requests = Counter(
+            "samebits_requests", "Finished HTTP requests.", ["route", "status"], registry=registry
+        )
+        self.prompt_tokens = Counter(
+            "samebits_prompt_tokens", "Prompt tokens of answered requests.", registry=registry
+        )
+        self.cached_tokens = Counter(
+            "samebits_cached_tokens", "Prompt tokens found in the cache.", registry=registry
+        )
+        self.answer_seconds = Histogram(
+            "samebits_answer_seconds",
+            "From a request's arrival to the end of its answer.",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self.first_token_seconds = Histogram(
+            "samebits_first_token_seconds",
+            "From a streamed request's arrival to its first token.",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        served = Info("samebits_model", "What is being served.", registry=registry)
+        served.info({"model": model, "fingerprint": fingerprint})
+        ProcessCollector(registry=registry)
+        registry.register(_EngineCollector(engine))
+
+
+class _EngineCollector(Collector):
+    """Reads the engine's own numbers when asked, which costs a step nothing."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def collect(self) -> Iterator[Metric]:
+        counters, scheduler = self._engine.counters, self._engine.scheduler
+        totals = {
+            "steps": ("Engine steps.", counters.steps),
+            "computed_tokens": ("Tokens run through the model.", counters.computed_tokens),
+            "generated_tokens": ("Tokens generated.", counters.generated_tokens),
+            "drafted_tokens": ("Tokens guessed ahead.", counters.drafted_tokens),
+            "accepted_tokens": ("Guesses that were right.", counters.accepted_tokens),
+            "preemptions": ("Sequences put back for lack of cache.", scheduler.preemptions),
+        }
+        in_use = 1 - scheduler.pool.available / scheduler.pool.size
+        levels = {
+            "running_sequences": ("Sequences in the batch.", len(scheduler.running)),
+            "waiting_sequences": ("Sequences waiting for the batch.", len(scheduler.waiting)),
+            "cache_usage_ratio": ("Share of the cache that running sequences hold.", in_use),
+        }
+        for name, (meaning, total) in totals.items():
+            yield CounterMetricFamily(f"samebits_{name}", meaning, total)
+        for name, (meaning, level) in levels.items():
+            yield GaugeMetricFamily(f"samebits_{name}", meaning, level)

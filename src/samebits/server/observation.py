@@ -1,0 +1,103 @@
+"""One log line and a few measurements for each request. Neither ever holds a prompt's text."""
+
+import logging
+import time
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import quote
+
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from samebits.errors import SamebitsError
+from samebits.openai_api import error_body, error_status
+from samebits.server.metrics import Metrics
+from samebits.server.wire import error_response
+
+CLIENT_LEFT = 499  # nginx's status for it
+
+log = logging.getLogger("samebits.server")
+
+
+@dataclass
+class Visit:
+    """What the layers below learn of one request."""
+
+    started: float = field(default_factory=time.monotonic)
+    status: int | None = None
+    error_code: str | None = None  # not the message, which may quote the request
+    first_token_seconds: float | None = None
+    usage: dict[str, Any] | None = None
+
+    @staticmethod
+    def of(scope: Scope) -> "Visit":
+        visit: Visit = scope.setdefault("samebits.visit", Visit())
+        return visit
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.started
+
+    def note_token(self) -> None:
+        if self.first_token_seconds is None:
+            self.first_token_seconds = self.seconds
+
+    def note_error(self, error: Exception) -> None:
+        self.status, self.error_code = error_status(error), error_body(error)["error"]["code"]
+        if not isinstance(error, SamebitsError):
+            log.error("a request failed unexpectedly", exc_info=error)
+
+
+class ErrorsAsJson:
+    """Answers whatever the layers below raise in OpenAI's shape."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        visit = Visit.of(scope)
+        try:
+            await self._app(scope, receive, send)
+        except ClientDisconnect:
+            visit.status = CLIENT_LEFT
+        except Exception as error:
+            has_begun = visit.status is not None
+            visit.note_error(error)
+            if not has_begun:
+                await error_response(error)(scope, receive, send)
+
+
+class Observer:
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app = app
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        visit = Visit.of(scope)
+
+        async def send_and_note(message: Message) -> None:
+            visit.status = message.get("status", visit.status)
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_and_note)
+        finally:
+            self._record(scope, visit)
+
+    def _record(self, scope: Scope, visit: Visit) -> None:
+        metrics, seconds = self._metrics, visit.seconds
+        route = getattr(scope.get("route"), "path", "other")  # a label must have few values
+        metrics.requests.labels(route, visit.status or CLIENT_LEFT).inc()
+        details = f" {visit.error_code}" if visit.error_code else ""
+        if visit.first_token_seconds is not None:
+            metrics.first_token_seconds.observe(visit.first_token_seconds)
+        if usage := visit.usage:
+            prompt, cached = usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]
+            metrics.answer_seconds.observe(seconds)
+            metrics.prompt_tokens.inc(prompt)
+            metrics.cached_tokens.inc(cached)
+            details += f" prompt={prompt} cached={cached} generated={usage['completion_tokens']}"
+        is_routine = visit.status in (200, 304) and scope["method"] in ("GET", "HEAD")
+        client = (scope.get("client") or "-")[0]
+        line = (client, scope["method"], quote(scope["path"][:100]), visit.status, seconds, details)
+        log.log(logging.DEBUG if is_routine else logging.INFO, "%s %s %s %s %.2fs%s", *line)

@@ -1,0 +1,79 @@
+"""A call's requests in the engine, as seen from the event loop."""
+
+import asyncio
+import contextlib
+import functools
+from collections import deque
+from concurrent.futures import Future
+from typing import Self
+
+from samebits.engine.job import TokenEvent
+from samebits.openai_api import Call
+from samebits.outputs import RequestOutput
+from samebits.pipeline import Pipeline
+
+News = tuple[int, TokenEvent | Future[RequestOutput]]
+"""A prompt's row, and a token or its finished future."""
+
+
+class RunningCall:
+    """Leaving the `with` block, for any reason, frees whatever work is left."""
+
+    def __init__(self, pipeline: Pipeline, call: Call) -> None:
+        self._pipeline = pipeline
+        self._call = call
+        self._loop = asyncio.get_running_loop()
+        self._futures: list[Future[RequestOutput]] = []
+        self._news: deque[News] = deque()
+        self._arrived = asyncio.Event()
+        self._is_waking = False
+        self._unfinished = len(call.requests)
+        self._failure: BaseException | None = None
+
+    def __enter__(self) -> Self:
+        for row, request in enumerate(self._call.requests):
+            post = functools.partial(self._post, row)
+            future = self._pipeline.submit(request, post if self._call.stream else None)
+            future.add_done_callback(post)
+            self._futures.append(future)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for future in self._futures:
+            future.cancel()
+        # Futures and their callbacks refer to each other, and a call may hold megabytes of images.
+        self._futures.clear()
+        self._news.clear()
+
+    def fail(self, error: BaseException) -> None:
+        self._failure = error
+        self._arrived.set()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[tuple[int, TokenEvent | RequestOutput]]:
+        """All that has happened since the last time, so that a busy loop writes less often."""
+        if not self._unfinished:
+            raise StopAsyncIteration
+        await self._arrived.wait()
+        self._arrived.clear()
+        self._is_waking = False  # before the news is taken, so that none is left unannounced
+        if self._failure:
+            raise self._failure
+        news = [self._news.popleft() for _ in range(len(self._news))]
+        self._unfinished -= sum(isinstance(item, Future) for _, item in news)
+        return [(row, item.result() if isinstance(item, Future) else item) for row, item in news]
+
+    def results(self) -> list[RequestOutput]:
+        return [future.result(timeout=0) for future in self._futures]
+
+    def _post(self, row: int, item: TokenEvent | Future[RequestOutput]) -> None:
+        """Runs on the engine's thread."""
+        if isinstance(item, Future) and item.cancelled():
+            return
+        self._news.append((row, item))
+        if not self._is_waking:
+            self._is_waking = True
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._arrived.set)

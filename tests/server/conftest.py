@@ -1,0 +1,12 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.server.running")
+
+from tests.server.running import running  # noqa: E402
+
+
+@pytest.fixture(scope="module")
+def server(llms):
+    """With default settings, over a tiny Llama 3.2 Vision."""
+    with running(llms("mllama")) as started:
+        yield started
