@@ -3,8 +3,11 @@
 import functools
 import itertools
 import json
+import math
+import re
 import threading
-from collections.abc import Callable, Collection, Mapping
+import unicodedata
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -20,6 +23,7 @@ from samebits.prompts.tokenizer import Tokenizer
 T = TypeVar("T")
 
 _CACHED_GRAMMARS = 128
+_LONGEST_FORCED_TEXT = 4096
 _STACK_BYTES = 64 << 20
 _LIMITS = LLParserLimits(verbose_errors=False)  # all of them count work, and none counts time
 _stack_size_lock = threading.Lock()
@@ -42,6 +46,8 @@ class Compiler:
             raise CheckpointError(f"llguidance cannot use this tokenizer: {error}") from None
         is_special = self._tokenizer.is_special_token
         self._head = _Head(head_width, [token for token in end_tokens if not is_special(token)])
+        controls = (tokenizer.decode([t]) for t in range(tokenizer.size) if is_special(t))
+        self._misread = re.compile("|".join(map(re.escape, ["▁", *filter(None, controls)])))
         self._cached = functools.lru_cache(_CACHED_GRAMMARS)(
             functools.partial(_first_state, self._tokenizer)
         )
@@ -49,7 +55,7 @@ class Compiler:
     def compile(self, rules: str, parts: Mapping[str, Form], param: str) -> "CompiledGrammar":
         """`rules` is Lark, and refers to each of `parts` as `@name`."""
         sources = {name: form.source for name, form in parts.items()}
-        may_force = all(form.forces_little for form in parts.values())
+        may_force = all(self._may_force(form.literals) for form in parts.values())
         for form in parts.values():
             form.check(self._cached_fault)
         first_state = self._cached(_definition(rules, sources, may_force))
@@ -66,6 +72,19 @@ class Compiler:
         tokens = self._tokenizer.tokenize_str(text, parse_special=True)
         is_control = len(tokens) == 1 and self._tokenizer.is_special_token(tokens[0])
         return is_control and tokens[0] < self._head.width
+
+    def _may_force(self, literals: Sequence[str] | None) -> bool:
+        """Whether llguidance may narrow the mask to the usual tokens for text that must come next.
+
+        That helps the model and gives drafts. But it tokenises all such text on every step, however
+        long, and as a prompt would be: normalised, and with control tokens recognised.
+        """
+        return literals is not None and all(
+            _stays_short(text)
+            and unicodedata.is_normalized("NFKC", text)
+            and not self._misread.search(text.replace("\\", ""))
+            for text in literals
+        )
 
     def _cached_fault(self, source: dict[str, Any]) -> str:
         return _reason(self._cached(_alone(source)))
@@ -126,6 +145,13 @@ class _Matcher:
     def _check(self) -> None:
         if self._state.is_error():
             raise GenerationError(f"the grammar cannot go on: {_reason(self._state)}")
+
+
+def _stays_short(text: str) -> bool:
+    """Even if it is a regex in which all counted repeats are nested."""
+    repeats = (int(count) or 1 for count in re.findall(r"\{\s*(\d{1,12})", text))
+    limit = _LONGEST_FORCED_TEXT
+    return len(text) <= limit and len(text) * math.prod(repeats) <= limit
 
 
 def _definition(rules: str, sources: Mapping[str, dict[str, Any]], may_force: bool) -> str:

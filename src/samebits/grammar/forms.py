@@ -2,10 +2,8 @@
 
 import bisect
 import json
-import math
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -17,7 +15,7 @@ from samebits.grammar.schema import Keyword, Schema, read_schema
 from samebits.grammar.validation import DECODER, validate
 from samebits.params import StructuredOutputsParams, json_schema_of
 
-WHITESPACE = r" |\n[ \t]{0,32}"
+WHITESPACE = r" |\n( {0,32}|\t{0,8})"
 """Between two tokens of JSON: a space, or a new line with its indent."""
 
 MAX_GRAMMAR = 50_000  # characters
@@ -26,7 +24,6 @@ MAX_CHOICES = 1_000_000  # characters in all
 FindFault = Callable[[dict[str, Any]], str]
 """Compiles one of llguidance's grammars, and returns what is wrong with it or nothing."""
 
-_LONGEST_FORCED_TEXT = 4096
 _STRUCTURAL = {*keywords.SINGLES, "properties", "prefixItems", "allOf", "anyOf", "$ref"}
 # The later a keyword is tried, the more of the others it needs in order to compile or to fail.
 _TRIAL_ORDER = {"type": 0, "required": 1, "oneOf": 3, "minProperties": 3, "maxProperties": 3}
@@ -35,9 +32,8 @@ _TRIAL_ORDER = {"type": 0, "required": 1, "oneOf": 3, "minProperties": 3, "maxPr
 class Form(ABC):
     source: dict[str, Any]
     """The grammar, as llguidance takes it."""
-    forces_little: bool
-    """llguidance writes out all forced text on every step, with no limit. So it may look for
-    forced tokens only where that text is known to be short."""
+    literals: Sequence[str] | None
+    """The strings and patterns that it can force, or None if they are not known."""
 
     @abstractmethod
     def parse(self, text: str) -> Any:
@@ -54,24 +50,22 @@ class Form(ABC):
 def answer_form(structured: StructuredOutputsParams) -> Form:
     if structured.regex is not None:
         _check_length("regex", len(structured.regex), keywords.MAX_REGEX)
-        lark = f"start: {_terminal(structured.regex)}"
-        return TextForm("regex", lark, _are_short([structured.regex]))
+        return TextForm("regex", f"start: {_terminal(structured.regex)}")
     if structured.choice is not None:
         _check_length("choice", sum(len(text) + 1 for text in structured.choice), MAX_CHOICES)
         options = " | ".join(json.dumps(text, ensure_ascii=False) for text in structured.choice)
-        lark = f"start: CHOICE\nCHOICE: {options}"
-        return TextForm("choice", lark, _are_short(structured.choice))
+        return TextForm("choice", f"start: CHOICE\nCHOICE: {options}", structured.choice)
     if structured.grammar is not None:
-        return TextForm("grammar", _as_lark(structured.grammar), forces_little=False)
+        return TextForm("grammar", _as_lark(structured.grammar))
     model = structured.json if isinstance(structured.json, type) else None
     schema = read_schema(json_schema_of(structured), "json")
     return JsonForm(schema, model, structured.whitespace_pattern)
 
 
 class TextForm(Form):
-    def __init__(self, param: str, lark: str, forces_little: bool) -> None:
+    def __init__(self, param: str, lark: str, literals: Sequence[str] | None = None) -> None:
         self.source = {"lark_grammar": lark}
-        self.forces_little = forces_little
+        self.literals = literals
         self._param = param
 
     def parse(self, text: str) -> str:
@@ -87,9 +81,9 @@ class JsonForm(Form):
         self._model = model
         self._own_whitespace = whitespace and whitespace.replace(r"\s", r"[ \t\r\n]")
         _check_length("whitespace_pattern", len(whitespace or ""), keywords.MAX_REGEX)
-        texts = [*_strings(schema.plain), whitespace or ""]
+        self.literals = [*_strings(schema.plain), whitespace or ""]
         # \u could spell a key in a second way, so it is left out unless the schema needs it.
-        needs_u = r"\u" in json.dumps(texts, ensure_ascii=False)
+        needs_u = r"\u" in json.dumps(self.literals, ensure_ascii=False)
         self._options = {
             "whitespace_flexible": False,
             "whitespace_pattern": WHITESPACE
@@ -98,7 +92,6 @@ class JsonForm(Form):
             "json_allowed_escapes": 'nrbtf\\"' + "u" * needs_u,
         }
         self.source = self._source(schema.plain)
-        self.forces_little = _are_short(texts)
 
     def parse(self, text: str) -> Any:
         value = DECODER.decode(text)
@@ -161,16 +154,6 @@ def _strings(value: Any) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
             yield from _strings(item)
-
-
-def _are_short(texts: Iterable[str]) -> bool:
-    """Whether each text stays short even as a regex with all of its counted repeats nested."""
-    return all(
-        len(text) <= _LONGEST_FORCED_TEXT
-        and len(text) * math.prod(int(n) or 1 for n in re.findall(r"\{\s*(\d+)", text))
-        <= _LONGEST_FORCED_TEXT
-        for text in texts
-    )
 
 
 def _terminal(regex: str) -> str:

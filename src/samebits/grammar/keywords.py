@@ -45,7 +45,7 @@ def _is_names(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(name, str) for name in value)
 
 
-_COUNTS = [end + what for what in ("Length", "Items", "Properties") for end in ("min", "max")]
+COUNTS = [end + what for what in ("Length", "Items", "Properties") for end in ("min", "max")]
 
 ENFORCED: dict[str, tuple[Callable[[Any], object], str]] = {
     "type": (_is_types, f"one of {', '.join(TYPES)}, or a list of them"),
@@ -55,7 +55,7 @@ ENFORCED: dict[str, tuple[Callable[[Any], object], str]] = {
     "multipleOf": (lambda value: _is_number(value) and value > 0, "a number above 0"),
     **dict.fromkeys(("$ref", "pattern", "format"), (lambda v: isinstance(v, str), "a string")),
     **dict.fromkeys(UPPER_BOUNDS + LOWER_BOUNDS, (_is_number, "a number")),
-    **dict.fromkeys(_COUNTS, (_is_count, "a whole number from 0 and below 2^31")),
+    **dict.fromkeys(COUNTS, (_is_count, "a whole number from 0 and below 2^31")),
     **dict.fromkeys(LISTS, (lambda v: isinstance(v, list) and v, "a list of one or more schemas")),
     **dict.fromkeys(MAPS, (lambda v: isinstance(v, dict), "an object that holds schemas")),
     **dict.fromkeys(SINGLES, (lambda v: isinstance(v, dict | bool), "a schema")),

@@ -151,7 +151,8 @@ class _Rewriter:
             if problem := keywords.objection(name, value):
                 raise _refusal(self._param, as_written, path, problem)
             if name in keywords.ENFORCED:
-                plain[name], written[name] = value, as_written
+                plain[name] = int(value) if name in keywords.COUNTS else value
+                written[name] = as_written
         if plain.get("minProperties", 0) > max(1, len(set(plain.get("required", ())))):
             problem = "cannot be enforced above 1, unless that many properties are required"
             raise _refusal(self._param, "minProperties", path, problem)

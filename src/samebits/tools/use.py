@@ -36,6 +36,8 @@ class ToolUse:
                 stacklevel=1,
             )
             return answer
+        if not support.shows_tools:  # such a model would repeat its call up to the token limit
+            choice = replace(choice, is_parallel=False)
         if params is not None:
             refuse_length_overrides(params, "tools")
         from samebits.tools.calling import ToolCalling

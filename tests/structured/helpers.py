@@ -1,0 +1,74 @@
+"""Short ways to build constrained requests, and to make a tiny model say a given text."""
+
+import dataclasses
+import functools
+
+import numpy as np
+
+from benchmarks.schema_suite import Speller
+from samebits import SamplingParams, StructuredOutputsParams
+from samebits.prompts.chat import ChatOptions
+from tests.support.pictures import user
+
+_speller = functools.cache(Speller)
+
+
+def shaped(settings=None, /, **constraint):
+    return SamplingParams(
+        structured_outputs=StructuredOutputsParams(**constraint), **settings or {}
+    )
+
+
+def record(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def tool(name, parameters=None):
+    function = {"name": name} | ({} if parameters is None else {"parameters": parameters})
+    return {"type": "function", "function": function}
+
+
+def brief_settings(llm, seed=0, **settings):
+    """A random model closes a string only by chance, so lean on it to finish."""
+    closers = {llm.tokenize(text)[-1]: 4.0 for text in '"}],'}
+    return {"temperature": 1.0, "seed": seed, "max_tokens": 400, "logit_bias": closers} | settings
+
+
+def ask(llm, params=None, text="Hello", **options):
+    return llm.chat([user(text)], params, use_tqdm=False, **options)[0].outputs[0]
+
+
+def prepare(llm, params=None, **options):
+    return llm._pipeline.prepare_chat([user("Hello")], params, ChatOptions(**options))
+
+
+def allows(llm, text, params=None, **options):
+    return _speller(llm._pipeline).spell(prepare(llm, params, **options), text) is not None
+
+
+def say(llm, text, params=None, **options):
+    """The output and streamed events of a model that insists on `text`, which must be allowed."""
+    request, events = prepare(llm, params, **options), []
+    tokens = _speller(llm._pipeline).spell(request, text)
+    assert tokens is not None, f"the masks do not allow {text!r}"
+    scripted = dataclasses.replace(request, grammar=_Script(tokens, llm._pipeline.vocabulary))
+    return llm._pipeline.submit(scripted, events.append).result().outputs[0], events
+
+
+@dataclasses.dataclass
+class _Script:
+    tokens: list
+    width: int
+
+    def start(self):
+        return dataclasses.replace(self)
+
+    def allowed(self):
+        bits = np.arange(-(-self.width // 32) * 32) == self.tokens[0]
+        return np.packbits(bits, bitorder="little").view(np.int32)
+
+    def advance(self, token):
+        self.tokens = self.tokens[1:]
+
+    def forced(self):
+        return self.tokens[:-1]
