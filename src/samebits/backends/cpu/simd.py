@@ -105,14 +105,12 @@ low_bits_as_exponent = _lanewise(_emit_exponent, 1)
 """The float whose sign and exponent fields are the lowest nine bits of the argument."""
 
 
-def _splat(lanes: int) -> Any:
-    def define(_: Any, number: Any) -> Any:
-        def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-            return _as_vector(context, builder, values[0], number, lanes)
+@intrinsic
+def splat(_: Any, number: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return _as_vector(context, builder, values[0], number, LANES)
 
-        return _VectorType(lanes)(number), emit
-
-    return intrinsic(define)
+    return _VectorType(LANES)(number), emit
 
 
 def _load(lanes: int) -> Any:
@@ -140,7 +138,6 @@ def _load(lanes: int) -> Any:
     return intrinsic(define)
 
 
-splat, splat_panel = _splat(LANES), _splat(PANEL)
 load, load_panel = _load(LANES), _load(PANEL)
 
 
@@ -189,15 +186,54 @@ def swap_lanes(_: Any, vector: Any, distance: Any) -> Any:
     return vector(vector, distance), emit
 
 
+# A tile is a tuple of panel-wide vectors, one for each row. Its length is part of its type, so the
+# loops over its rows are unrolled here and it stays in registers.
+
+
+def _rows(builder: Any, tile: Any, pointer: Any, stride: Any) -> list[tuple[Any, Any]]:
+    """Each row of a tile, with the address that goes with it."""
+    rows = cgutils.unpack_tuple(builder, tile)
+    offsets = [builder.mul(stride, stride.type(index)) for index in range(len(rows))]
+    return [(row, builder.gep(pointer, [at])) for row, at in zip(rows, offsets, strict=True)]
+
+
 @intrinsic(prefer_literal=True)
-def panel_registers(_: Any, count: Any) -> Any:
-    """A local array of panel-wide vectors. LLVM keeps it in registers once loops are unrolled."""
-    kind = _VectorType(PANEL)
+def zero_tile(_: Any, rows: Any) -> Any:
+    tile = types.UniTuple(_VectorType(PANEL), rows.literal_value)
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        array = cgutils.alloca_once(
-            builder, ir.ArrayType(context.get_value_type(kind), count.literal_value)
-        )
-        return cgutils.gep_inbounds(builder, array, 0, 0)
+        return context.make_tuple(builder, tile, [_constant(_F32, [0.0] * PANEL)] * len(tile))
 
-    return types.CPointer(kind)(count), emit
+    return tile(rows), emit
+
+
+@intrinsic
+def load_tile(_: Any, like: Any, pointer: Any, stride: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        places = [builder.bitcast(at, row.type.as_pointer()) for row, at in _rows(builder, *values)]
+        return context.make_tuple(builder, like, [builder.load(at, align=4) for at in places])
+
+    return like(like, pointer, types.int64), emit
+
+
+@intrinsic
+def store_tile(_: Any, tile: Any, pointer: Any, stride: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        for row, at in _rows(builder, *values):
+            builder.store(row, builder.bitcast(at, row.type.as_pointer()), align=4)
+
+    return types.void(tile, pointer, types.int64), emit
+
+
+@intrinsic
+def fma_tile(_: Any, tile: Any, pointer: Any, stride: Any, vector: Any) -> Any:
+    """Row i becomes fma(pointer[i * stride], vector, row i)."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        rows = []
+        for row, at in _rows(builder, *values[:3]):
+            factor = _as_vector(context, builder, builder.load(at), types.float32, PANEL)
+            rows.append(_emit_fma(builder, factor, values[3], row))
+        return context.make_tuple(builder, tile, rows)
+
+    return tile(tile, pointer, types.int64, vector), emit

@@ -4,9 +4,11 @@ Each output is one chain of fused multiply-adds over k, ascending. Lanes run acr
 across k, so the tile's shape cannot change a bit. A chain may pause in memory and go on later.
 """
 
+from typing import Any
+
 from samebits.backends.cpu.compiler import inline, routine
 from samebits.backends.cpu.native import Floats, Stored, prefetch
-from samebits.backends.cpu.simd import fma, load_panel, panel_registers, splat_panel, store
+from samebits.backends.cpu.simd import fma_tile, load_panel, load_tile, store_tile, zero_tile
 from samebits.backends.cpu.target import TILE_ROWS
 
 ROW = 1024
@@ -17,27 +19,17 @@ cache line more than a power of two, so that its rows fall in different cache se
 
 
 @inline
-def _multiply_rows(
-    rows: int,
-    sums: Floats,
-    a: Floats,
-    b: Stored,
-    b_stride: int,
-    depth: int,
-    resume: bool,
-    ahead: int,
-    ahead_step: int,
-) -> None:
-    tile = panel_registers(TILE_ROWS)
-    for row in range(rows):
-        tile[row] = load_panel(sums + row * STRIDE) if resume else splat_panel(0.0)
+def _multiply_tile(
+    tile: Any, sums: Floats, a: Floats, ahead: int, shared: tuple[Stored, int, int, bool, int]
+) -> int:
+    b, b_stride, depth, resume, ahead_step = shared
+    if resume:
+        tile = load_tile(tile, sums, STRIDE)
     for k in range(depth):
         prefetch(ahead + k * ahead_step)
-        columns = load_panel(b + k * b_stride)
-        for row in range(rows):
-            tile[row] = fma(a[row * STRIDE + k], columns, tile[row])
-    for row in range(rows):
-        store(sums + row * STRIDE, tile[row])
+        tile = fma_tile(tile, a + k, STRIDE, load_panel(b + k * b_stride))
+    store_tile(tile, sums, STRIDE)
+    return len(tile)
 
 
 @routine
@@ -56,28 +48,21 @@ def multiply(
 
     For each k of each tile it prefetches another `ahead_step` bytes, starting at address `ahead`.
     """
+    shared = (b, b_stride, depth, resume, ahead_step)
     while rows > 0:
-        # Each call has a constant row count, so LLVM unrolls it and keeps the sums in registers.
         if rows >= TILE_ROWS and rows != TILE_ROWS + 4:
-            done = TILE_ROWS
-            _multiply_rows(TILE_ROWS, sums, a, b, b_stride, depth, resume, ahead, ahead_step)
+            done = _multiply_tile(zero_tile(TILE_ROWS), sums, a, ahead, shared)
         elif rows >= 8 and TILE_ROWS > 8:
-            done = 8
-            _multiply_rows(8, sums, a, b, b_stride, depth, resume, ahead, ahead_step)
+            done = _multiply_tile(zero_tile(8), sums, a, ahead, shared)
         elif rows >= 6:
-            done = 6
-            _multiply_rows(6, sums, a, b, b_stride, depth, resume, ahead, ahead_step)
+            done = _multiply_tile(zero_tile(6), sums, a, ahead, shared)
         elif rows >= 4:
-            done = 4
-            _multiply_rows(4, sums, a, b, b_stride, depth, resume, ahead, ahead_step)
+            done = _multiply_tile(zero_tile(4), sums, a, ahead, shared)
         elif rows == 3:
-            done = 3
-            _multiply_rows(3, sums, a, b, b_stride, depth, resume, ahead, ahead_step)
+            done = _multiply_tile(zero_tile(3), sums, a, ahead, shared)
         elif rows == 2:
-            done = 2
-            _multiply_rows(2, sums, a, b, b_stride, depth, resume, ahead, ahead_step)
+            done = _multiply_tile(zero_tile(2), sums, a, ahead, shared)
         else:
-            done = 1
-            _multiply_rows(1, sums, a, b, b_stride, depth, resume, ahead, ahead_step)
+            done = _multiply_tile(zero_tile(1), sums, a, ahead, shared)
         rows, sums, a = rows - done, sums + done * STRIDE, a + done * STRIDE
         ahead += depth * ahead_step

@@ -1,0 +1,64 @@
+"""What this machine can do at best: its float32 FMA rate and its memory bandwidth."""
+
+import time
+
+import numpy as np
+
+from samebits.backends.cpu.compiler import Kernel
+from samebits.backends.cpu.native import Floats, address_of, prefetch
+from samebits.backends.cpu.simd import (
+    LANES,
+    fma_tile,
+    load,
+    load_panel,
+    store,
+    store_tile,
+    zero_tile,
+)
+from samebits.backends.cpu.stream import Stream
+from samebits.backends.cpu.target import PANEL, TILE_ROWS
+
+
+@Kernel
+def _fma_loop(task: int, scratch: Floats, data: Floats, repeats: int) -> None:
+    tile, factor = zero_tile(TILE_ROWS), load_panel(data)
+    for repeat in range(repeats):
+        tile = fma_tile(tile, data + repeat % 16, 16, factor)
+    store_tile(tile, scratch, PANEL)
+
+
+@Kernel
+def _read_loop(task: int, scratch: Floats, data: Floats, count: int, streams: int) -> None:
+    own, total, length = data + task * count, load(data), count // streams
+    for at in range(0, length, LANES):
+        for stream in range(streams):
+            prefetch(address_of(own + stream * length + at) + 2048)
+            total = total + load(own + stream * length + at)
+    store(scratch, total)
+
+
+def _best_seconds(threads: int, kernel: Kernel, *arguments: int) -> float:
+    stream, times = Stream(threads, 1 << 16), []
+    for _ in range(5):
+        stream.launch(kernel.plain, threads, *arguments)
+        start = time.perf_counter()
+        stream.flush()
+        times.append(time.perf_counter() - start)
+    stream.close()
+    return min(times)
+
+
+def fma_peak(threads: int) -> float:
+    """Floating-point operations a second."""
+    data, repeats = np.zeros(256, np.float32), 20_000_000
+    seconds = _best_seconds(threads, _fma_loop, data.ctypes.data, repeats)
+    return threads * repeats * TILE_ROWS * PANEL * 2 / seconds
+
+
+def bandwidth(threads: int) -> float:
+    """Bytes read a second, at the best number of streams for each thread."""
+    count = (1 << 29) // threads // 1024 * 1024
+    data = np.ones(count * threads, np.float32)
+    runs = [_best_seconds(threads, _read_loop, data.ctypes.data, count, s) for s in (1, 2, 4)]
+    print(data.nbytes / np.array(runs) / 1e9)
+    return data.nbytes / min(runs)

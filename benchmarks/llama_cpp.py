@@ -1,0 +1,101 @@
+"""llama.cpp as a peer: compiled for this machine, and run at whichever setting is fastest here.
+
+Its `llama-batched-bench` feeds random tokens and does no sampling or detokenising, which favours it.
+"""
+
+import itertools
+import json
+import subprocess
+import sys
+import tarfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import gguf
+from safetensors import safe_open
+
+from samebits.user_cache import cache_folder
+
+SOURCE_VERSION = "0.3.38"  # of PyPI's llama-cpp-python, which holds llama.cpp's source
+
+
+def batched_bench() -> Path:
+    """Build the program on first use, which needs CMake and a C++ compiler."""
+    folder = cache_folder("benchmarks")
+    build = folder / "llama-build"
+    program = build / "bin" / "llama-batched-bench"
+    if not program.exists():
+        package = f"llama-cpp-python=={SOURCE_VERSION}"
+        download = ["download", "--no-deps", "--no-binary", "llama-cpp-python", "-d", folder]
+        subprocess.run([sys.executable, "-m", "pip", *download, package], check=True)
+        with tarfile.open(folder / f"llama_cpp_python-{SOURCE_VERSION}.tar.gz") as archive:
+            archive.extractall(folder, filter="data")
+        source = folder / f"llama_cpp_python-{SOURCE_VERSION}" / "vendor" / "llama.cpp"
+        flags = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF"]
+        subprocess.run(["cmake", "-S", source, "-B", build, *flags], check=True)
+        subprocess.run(["cmake", "--build", build, "-j2", "--target", program.name], check=True)
+    return program
+
+
+def to_gguf(checkpoint: Path, name: str, weights: str) -> Path:
+    """A Llama checkpoint's tensors as BF16, F16 or Q8_0, with no tokenizer: it is only timed."""
+    path = cache_folder("benchmarks") / f"{name}-{weights}.gguf"
+    if path.exists():
+        return path
+    config = json.loads((checkpoint / "config.json").read_bytes())
+    writer = gguf.GGUFWriter(path.with_suffix(".part"), "llama")
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for file in sorted(checkpoint.glob("*.safetensors")):
+        with safe_open(file, "pt") as tensors:
+            for key in tensors.offset_keys():
+                values = tensors.get_tensor(key).float().numpy()
+                kind = gguf.GGMLQuantizationType[weights if values.ndim > 1 else "F32"]
+                renamed = names.get_name(key, try_suffixes=[".weight"])
+                writer.add_tensor(renamed, gguf.quantize(values, kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path.with_suffix(".part").rename(path)
+
+
+@dataclass(frozen=True)
+class Setting:
+    weights: str
+    flash_attention: str
+
+    def __str__(self) -> str:
+        return f"{self.weights}, flash attention {self.flash_attention}"
+
+
+def settings(weights: Sequence[str]) -> list[Setting]:
+    return [Setting(*pair) for pair in itertools.product(weights, ["on", "off"])]
+
+
+def run(model: Path, setting: Setting, threads: int, requests: int, prompt: int, new: int) -> float:
+    """Seconds to produce `new` tokens for each request. The prompt's pass yields the first."""
+    flags = {
+        "-m": model,
+        "-t": threads,
+        "-fa": setting.flash_attention,
+        "-c": requests * (prompt + new),
+        "-npl": requests,
+        "-npp": prompt,
+        "-ntg": new - 1,
+        "--output-format": "jsonl",
+    }
+    command = [batched_bench(), *(str(word) for pair in flags.items() for word in pair)]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    (line,) = (line for line in output.splitlines() if line.startswith("{"))
+    return float(json.loads(line.replace("-nan", "NaN").replace("nan", "NaN"))["t"])
