@@ -1,17 +1,101 @@
-"""The devices that can run a model."""
+"""The devices that can run a model. Each back end is imported only once it has been chosen."""
 
+import ctypes
+import importlib
+import os
+import re
+import sys
+from collections.abc import Sequence
+
+from samebits import progress
 from samebits.backends.protocol import Backend
 from samebits.checks import brief
 from samebits.errors import InvalidRequestError
 from samebits.settings import EngineSettings
 
+_GPU_NAME = re.compile(r"(?:cuda:)?([0-9]{1,4})|cuda")
+
 
 def open_backend(settings: EngineSettings, weight_bytes: int) -> Backend:
     """The back end that `settings.device` asks for, for a model of this size."""
-    if settings.device not in ("auto", "cpu"):
-        raise InvalidRequestError(
-            f"device must be 'auto' or 'cpu', not {brief(settings.device)}", param="device"
+    if settings.device == "cpu":
+        return _open_cpu(settings)
+    if settings.device == "auto":
+        return _open_best(settings, weight_bytes)
+    indices = _gpu_indices(settings.device)
+    if not _interpreter_requested() and not count_gpus():
+        raise _refusal(
+            f"device={brief(settings.device)} needs an NVIDIA GPU, but none was found. Check "
+            "nvidia-smi and CUDA_VISIBLE_DEVICES, or use device='cpu'"
         )
-    from samebits.backends.cpu.backend import CpuBackend  # importing Numba takes a while
+    _require_extra()
+    from samebits.backends.cuda import gpus, opening
+
+    return opening.open_gpus(gpus.named_gpus(indices), settings.full_precision)
+
+
+def count_gpus() -> int:
+    """Ask the driver itself, since importing torch takes seconds."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int(0)
+    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return 0 if failed else count.value
+
+
+def _open_cpu(settings: EngineSettings) -> Backend:
+    from samebits.backends.cpu.backend import CpuBackend
 
     return CpuBackend(settings.threads, settings.full_precision)
+
+
+def _open_best(settings: EngineSettings, weight_bytes: int) -> Backend:
+    if _interpreter_requested() or not count_gpus():
+        progress.note("running on the CPU")
+        return _open_cpu(settings)
+    try:
+        _require_extra()
+        from samebits.backends.cuda import gpus, opening
+
+        chosen = gpus.gpus_for(weight_bytes)
+    except InvalidRequestError as obstacle:
+        progress.note(f"running on the CPU, although this machine has a GPU: {obstacle}")
+        return _open_cpu(settings)
+    names = ", ".join(str(gpu.device) for gpu in chosen)
+    progress.note(f"running on {names} ({chosen[0].name})")
+    return opening.open_gpus(chosen, settings.full_precision)
+
+
+def _gpu_indices(device: object) -> list[int]:
+    names = device if isinstance(device, Sequence) and not isinstance(device, str) else [device]
+    matches = [_GPU_NAME.fullmatch(str(name).strip()) for name in names]
+    if not matches or not all(matches):
+        raise _refusal(
+            "device must be 'auto', 'cpu', 'cuda', 'cuda:N' or a list of GPUs such as "
+            f"['cuda:0', 'cuda:1'], not {brief(device)}"
+        )
+    indices = [int(match[1] or 0) for match in matches if match]
+    if len(set(indices)) < len(indices):
+        raise _refusal(f"device names a GPU twice: {brief(device)}")
+    return indices
+
+
+def _require_extra() -> None:
+    for module in ("torch", "triton"):
+        try:
+            importlib.import_module(module)
+        except (ImportError, OSError) as error:
+            raise _refusal(
+                f"a GPU needs the cuda extra, but {module} cannot be imported ({error}). "
+                "Run: pip install 'samebits[cuda]'"
+            ) from error
+
+
+def _interpreter_requested() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def _refusal(message: str) -> InvalidRequestError:
+    return InvalidRequestError(message, param="device")

@@ -1,0 +1,93 @@
+"""The work of one attention call, as tables of integers.
+
+Keys are split at every multiple of `SPLIT` positions. Each query gets one partial result for each
+split that its range touches, and those are merged in ascending order. That is so for one query or
+thousands: the plan decides only which queries share a program.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from samebits.arrays import IntArray
+from samebits.backends.protocol import Visibility
+
+SPLIT = 512
+
+
+@dataclass(frozen=True)
+class Wave:
+    """Consecutive rows, whose partial results are held at once.
+
+    A lane is one query head of one row: lane `row * group + i` is the row's i-th head among those
+    that share a key head. A program takes consecutive lanes of one sequence through one split.
+    """
+
+    first_row: int
+    end_row: int
+    first_partial: int
+    end_partial: int
+    programs: IntArray  # [programs, 5]: sequence, first lane, end lane, first key, end key
+
+
+@dataclass(frozen=True)
+class Work:
+    ranges: IntArray  # [rows, 4]: first key, end key, first partial, end partial
+    waves: list[Wave]
+
+
+def divide_work(visibility: Visibility, group: int, lanes: int, wave_partials: int) -> Work:
+    """`lanes` is the most in a program. A wave exceeds `wave_partials` by at most one row's."""
+    first_keys, end_keys = visibility.first_keys, visibility.end_keys
+    partials = np.concatenate([[0], np.cumsum(_splits_touched(first_keys, end_keys))])
+    ranges = np.stack([first_keys, end_keys, partials[:-1], partials[1:]], axis=1)
+    waves = [
+        Wave(
+            start,
+            stop,
+            int(partials[start]),
+            int(partials[stop]),
+            _programs(visibility, start, stop, group, lanes),
+        )
+        for start, stop in _runs(partials[:-1] // wave_partials)
+    ]
+    return Work(ranges.astype(np.int64), waves)
+
+
+def _programs(visibility: Visibility, start: int, stop: int, group: int, lanes: int) -> IntArray:
+    edges = np.clip(visibility.query_starts, start, stop).astype(np.int64) * group
+    sequence, tile = _count_off(-(-np.diff(edges) // lanes))
+    first_lane = edges[sequence] + tile * lanes
+    end_lane = np.minimum(first_lane + lanes, edges[sequence + 1])
+    # The tiles cover the wave's lanes without a gap, which is what `reduceat` needs.
+    cuts = first_lane - start * group
+    first_key = np.minimum.reduceat(visibility.first_keys[start:stop].repeat(group), cuts)
+    end_key = np.maximum.reduceat(visibility.end_keys[start:stop].repeat(group), cuts)
+
+    tile, nth = _count_off(_splits_touched(first_key, end_key))
+    split_start = (first_key[tile] // SPLIT + nth) * SPLIT
+    columns = [
+        sequence[tile],
+        first_lane[tile],
+        end_lane[tile],
+        np.maximum(first_key[tile], split_start),
+        np.minimum(end_key[tile], split_start + SPLIT),
+    ]
+    return np.stack(columns, axis=1).astype(np.int32)
+
+
+def _splits_touched(first_keys: IntArray, end_keys: IntArray) -> IntArray:
+    return (end_keys - 1) // SPLIT - first_keys // SPLIT + 1
+
+
+def _count_off(sizes: IntArray) -> tuple[IntArray, IntArray]:
+    """For groups of these sizes laid end to end: each member's group, and its place in it."""
+    owner = np.repeat(np.arange(len(sizes)), sizes)
+    return owner, np.arange(len(owner)) - (np.cumsum(sizes) - sizes)[owner]
+
+
+def _runs(labels: IntArray) -> Iterator[tuple[int, int]]:
+    """The start and stop of each run of equal labels, which ascend."""
+    starts = np.unique(labels, return_index=True)[1].tolist()
+    return zip(starts, [*starts[1:], len(labels)], strict=False)

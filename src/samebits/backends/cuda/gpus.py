@@ -1,0 +1,125 @@
+"""Which GPUs to use, and where on them each part of a model goes."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from samebits import machine
+from samebits.backends.cuda.runtime import INTERPRETED
+from samebits.errors import InvalidRequestError
+
+_WORKING_BYTES = 1 << 30  # of each GPU, kept for the activations of a step
+_HEADROOM = 1.15  # "auto" takes another GPU rather than leave a cache less than this allows
+
+
+@dataclass(frozen=True)
+class Gpu:
+    device: torch.device
+    name: str
+    capability: tuple[int, int]
+
+    def free_memory(self) -> int:
+        if INTERPRETED:
+            return machine.free_memory()
+        with torch.cuda.device(self.device):
+            torch.cuda.empty_cache()
+        return max(torch.cuda.mem_get_info(self.device)[0] - _WORKING_BYTES, 0)
+
+    def synchronize(self) -> None:
+        if not INTERPRETED:
+            torch.cuda.synchronize(self.device)
+
+
+class Layout:
+    """Consecutive layers on each GPU, in proportion to the memory that it had free at the start."""
+
+    def __init__(self, gpus: Sequence[Gpu]) -> None:
+        self.gpus = gpus
+        sizes = [max(gpu.free_memory(), 1) for gpu in gpus]
+        self._shares = [size / sum(sizes) for size in sizes]
+        self._borders = list(itertools.accumulate(self._shares[:-1]))
+
+    def device_at(self, depth: float) -> torch.device:
+        return self.gpus[bisect.bisect_right(self._borders, depth)].device
+
+    def free_memory(self) -> int:
+        """What can still be spread over the depths evenly, before one GPU is full."""
+        pairs = zip(self.gpus, self._shares, strict=True)
+        return int(min(gpu.free_memory() / share for gpu, share in pairs))
+
+
+def named_gpus(indices: Sequence[int]) -> list[Gpu]:
+    if INTERPRETED:
+        return [Gpu(torch.device("cpu"), "Triton interpreter", (0, 0)) for _ in indices]
+    visible = _visible_gpus()
+    if max(indices) >= len(visible):
+        present = ", ".join(f"{gpu.device} ({gpu.name})" for gpu in visible)
+        raise unusable(f"there is no cuda:{max(indices)}, only {present}")
+    gpus = [visible[index] for index in indices]
+    for gpu in gpus:
+        if not _is_supported(gpu):
+            raise _too_old(gpu)
+        if gpu.name != gpus[0].name:
+            raise unusable(
+                f"{gpus[0].device} ({gpus[0].name}) and {gpu.device} ({gpu.name}) are of different "
+                "types, so results would depend on where each layer fell"
+            )
+    return gpus
+
+
+def gpus_for(weight_bytes: int) -> list[Gpu]:
+    """The fewest GPUs of one type that hold the model and a useful cache, or at least the model."""
+    visible = _visible_gpus()
+    free = {gpu: gpu.free_memory() for gpu in visible if _is_supported(gpu)}
+    if not free:
+        raise _too_old(visible[0])
+    roomiest = sorted(free, key=lambda gpu: -free[gpu])
+    choices = [  # each GPU with the roomier ones of its type
+        [gpu for gpu in roomiest[: place + 1] if gpu.name == last.name]
+        for place, last in enumerate(roomiest)
+    ]
+    room = [sum(free[gpu] for gpu in choice) for choice in choices]
+    if weight_bytes > max(room):
+        raise unusable(
+            f"the weights take {machine.gigabytes(weight_bytes)}, but only "
+            f"{machine.gigabytes(max(room))} is free on GPUs of one type"
+        )
+    wanted = min(weight_bytes * _HEADROOM, max(room))
+    fewest = min((c for c, size in zip(choices, room, strict=True) if size >= wanted), key=len)
+    return [gpu for gpu in visible if gpu in fewest]
+
+
+def unusable(reason: str) -> InvalidRequestError:
+    return InvalidRequestError(reason, param="device")
+
+
+def _visible_gpus() -> list[Gpu]:
+    if torch.version.cuda is None:
+        raise unusable(
+            f"torch {torch.__version__} was built without CUDA. Install a CUDA build of torch"
+        )
+    if not torch.cuda.is_available():
+        raise unusable(
+            f"torch {torch.__version__} cannot reach the GPU. Check that the NVIDIA driver "
+            f"supports CUDA {torch.version.cuda}"
+        )
+    found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return [
+        Gpu(torch.device("cuda", index), gpu.name, (gpu.major, gpu.minor))
+        for index, gpu in enumerate(found)
+    ]
+
+
+def _is_supported(gpu: Gpu) -> bool:
+    return gpu.capability >= (8, 0)
+
+
+def _too_old(gpu: Gpu) -> InvalidRequestError:
+    major, minor = gpu.capability
+    return unusable(
+        f"{gpu.device} ({gpu.name}) has compute capability {major}.{minor}, and bfloat16 tensor "
+        "cores need 8.0 (Ampere) or later"
+    )

@@ -1,0 +1,42 @@
+"""From a choice of GPUs to a back end that has passed its self-test."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from samebits.backends.cuda import self_test
+from samebits.backends.cuda.backend import CudaBackend
+from samebits.backends.cuda.gpus import Gpu
+from samebits.backends.cuda.runtime import INTERPRETED
+from samebits.errors import CapacityError, SamebitsError
+
+
+def open_gpus(gpus: Sequence[Gpu], full_precision: bool) -> CudaBackend:
+    if INTERPRETED:
+        return CudaBackend(gpus, torch.float32 if full_precision else torch.float16)
+    dtype = torch.float32 if full_precision else torch.bfloat16
+    for gpu in gpus:
+        require_self_test(gpu, dtype)
+    return CudaBackend(gpus, dtype)
+
+
+@functools.cache
+def require_self_test(gpu: Gpu, dtype: torch.dtype) -> None:
+    """A pass is remembered for the life of the process."""
+
+    def refusal(cause: str) -> SamebitsError:
+        return SamebitsError(
+            f"{gpu.device} ({gpu.name}) failed its self-test: {cause}. Use device='cpu', and "
+            "please report this with your versions of torch, Triton and the driver",
+            code="self_test_failed",
+        )
+
+    try:
+        faults = self_test.find_faults(CudaBackend([gpu], dtype), dtype)
+    except CapacityError:
+        raise
+    except Exception as error:  # Triton has many ways to fail, such as finding no C compiler
+        raise refusal(f"a kernel could not run ({type(error).__name__}: {error})") from error
+    if faults:
+        raise refusal("; ".join(faults))

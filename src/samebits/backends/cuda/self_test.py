@@ -1,0 +1,191 @@
+"""Each kernel family against plain torch on the host, and each row alone against a batch.
+
+Shapes are small, but aligned as real models' are, so that the same kinds of binary run.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from samebits.arrays import FloatArray, IntArray
+from samebits.backends.cuda import matmul
+from samebits.backends.cuda.attention_plan import SPLIT
+from samebits.backends.protocol import BLOCK_SIZE, Backend, Draw, Visibility
+
+_WIDTH = 256
+
+
+@dataclass(frozen=True)
+class _Case:
+    name: str
+    run: Callable[[IntArray], FloatArray]  # the results for some of the rows
+    expected: torch.Tensor
+    rounds: bool = True  # whether the result passes through the type of products
+
+
+def find_faults(ops: Backend, dtype: torch.dtype) -> list[str]:
+    faults = []
+    inputs = _Inputs()
+    for family in _FAMILIES:
+        for case in family(ops, inputs):
+            rows = np.arange(len(case.expected))
+            together, expected = case.run(rows), case.expected.numpy()
+            # float32 gets room for long sums, but TF32, at 2^-11, would still be caught.
+            bound = max(2 * torch.finfo(dtype).eps if case.rounds else 0, 2**-16)
+            error = np.abs(together - expected).max() / np.abs(expected).max()
+            if not error <= bound:
+                faults.append(f"{case.name} differs from torch by {error:.1e} (limit {bound:.1e})")
+            for row in (0, len(rows) // 2, len(rows) - 1):
+                alone = case.run(rows[row : row + 1])[0]
+                if count := np.count_nonzero(alone.view(np.int32) != together[row].view(np.int32)):
+                    faults.append(
+                        f"{case.name} changes {count} of the {len(alone)} values of row {row} "
+                        f"between a batch of 1 and one of {len(rows)}"
+                    )
+                    break
+    return faults
+
+
+class _Inputs:
+    def __init__(self) -> None:
+        self._random = np.random.default_rng(0)
+
+    def normal(self, *shape: int, scale: float = 1.0) -> FloatArray:
+        return self._random.standard_normal(shape, np.float32) * np.float32(scale)
+
+    def weight(self, outputs: int, inputs: int) -> FloatArray:
+        return self.normal(outputs, inputs, scale=inputs**-0.5)
+
+
+def _exact(values: FloatArray) -> torch.Tensor:
+    return torch.from_numpy(values).double()
+
+
+def _gated(x: torch.Tensor, gate: FloatArray, up: FloatArray) -> torch.Tensor:
+    return functional.silu(x @ _exact(gate).T) * (x @ _exact(up).T)
+
+
+def _products(ops: Backend, inputs: _Inputs) -> Iterator[_Case]:
+    # The whole batch is just large enough for the wide tile, and one row takes the narrow one.
+    count, outputs = 4 * matmul.WIDE.rows - 1, matmul.WIDE_PROGRAMS // 4 * matmul.WIDE.columns
+    x, residual = inputs.normal(count, _WIDTH), inputs.normal(count, outputs)
+    weight = inputs.weight(outputs, _WIDTH)
+    gate, up = np.split(weight, 2)
+    plain, gated = ops.load_matrix([weight]), ops.load_matrix([gate, up], gated=True)
+
+    def run(rows: IntArray) -> FloatArray:
+        added = ops.tensor(residual[rows])
+        return ops.to_host(ops.linear(ops.tensor(x[rows]), plain, residual=added))
+
+    yield _Case("matmul", run, _exact(residual) + _exact(x) @ _exact(weight).T)
+    yield _Case(
+        "gated matmul",
+        lambda rows: ops.to_host(ops.linear(ops.tensor(x[rows]), gated)),
+        _gated(_exact(x), gate, up),
+    )
+
+
+def _experts(ops: Backend, inputs: _Inputs) -> Iterator[_Case]:
+    count, experts, inner = 300, 4, matmul.WIDE_PROGRAMS // 8 * matmul.WIDE.columns
+    x, logits = inputs.normal(count, _WIDTH), inputs.normal(count, experts)
+    scores, chosen = _exact(logits).max(dim=1)
+    expected, scaled = _exact(x), _exact(x) * scores.sigmoid()[:, None]
+    matrices = []
+    for expert in range(experts):
+        gate, up = np.split(inputs.weight(2 * inner, _WIDTH), 2)
+        down = inputs.normal(_WIDTH, inner, scale=4 * inner**-0.5)  # to outweigh the residual
+        matrices.append((ops.load_matrix([gate, up], gated=True), ops.load_matrix([down])))
+        expected[chosen == expert] += _gated(scaled[chosen == expert], gate, up) @ _exact(down).T
+
+    def run(rows: IntArray) -> FloatArray:
+        own = ops.tensor(x[rows])
+        return ops.to_host(ops.experts(own, ops.tensor(logits[rows]), matrices, 1, own))
+
+    yield _Case("the experts' matmul", run, expected)
+
+
+def _norms(ops: Backend, inputs: _Inputs) -> Iterator[_Case]:
+    x, weight, bias = (inputs.normal(count, _WIDTH) for count in (37, 1, 1))
+    gain, shift = ops.tensor(weight), ops.tensor(bias)
+    yield _Case(
+        "RMS norm",
+        lambda rows: ops.to_host(ops.rms_norm(ops.tensor(x[rows]), gain, 1e-5)),
+        functional.rms_norm(_exact(x), [_WIDTH], _exact(weight[0]), 1e-5),
+    )
+    yield _Case(
+        "layer norm",
+        lambda rows: ops.to_host(ops.layer_norm(ops.tensor(x[rows]), gain, shift, 1e-5)),
+        functional.layer_norm(_exact(x), [_WIDTH], _exact(weight[0]), _exact(bias[0]), 1e-5),
+    )
+
+
+def _rope(ops: Backend, inputs: _Inputs) -> Iterator[_Case]:
+    x, rotation = inputs.normal(37, 128), inputs.normal(37, 128)
+    turned = torch.complex(*_exact(x).chunk(2, 1)) * torch.complex(*_exact(rotation).chunk(2, 1))
+    yield _Case(
+        "rope",
+        lambda rows: ops.to_host(ops.rope(ops.tensor(x[rows]), ops.tensor(rotation[rows]))),
+        torch.cat([turned.real, turned.imag], dim=1),
+        rounds=False,
+    )
+
+
+def _attention(ops: Backend, inputs: _Inputs) -> Iterator[_Case]:
+    """A prompt's last rows, which straddle a split, against each of them decoded."""
+    heads, kv_heads, head_dim, length = 32, 8, 128, SPLIT + BLOCK_SIZE
+    ends = np.arange(SPLIT - 9, SPLIT + 6)
+    queries = inputs.normal(len(ends), heads * head_dim)
+    keys, values = (inputs.normal(length, kv_heads * head_dim) for _ in range(2))
+    table = np.arange(length // BLOCK_SIZE)[::-1]
+    slots = (table[:, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)).ravel()
+    cache = ops.new_cache(len(table), kv_heads, head_dim)
+    ops.store(cache, ops.tensor(keys), ops.tensor(values), ops.indices(slots))
+
+    def run(rows: IntArray) -> FloatArray:
+        seen = Visibility(np.array([0, len(rows)]), table[None], np.zeros_like(rows), ends[rows])
+        plan = ops.plan_attention(seen, heads, kv_heads)
+        return ops.to_host(ops.attend(ops.tensor(queries[rows]), cache, plan))
+
+    by_head = [
+        _exact(a).unflatten(1, (-1, head_dim)).transpose(0, 1) for a in (queries, keys, values)
+    ]
+    mask = torch.from_numpy(np.arange(length) < ends[:, None])
+    expected = functional.scaled_dot_product_attention(
+        by_head[0], by_head[1], by_head[2], mask, enable_gqa=True
+    )
+    yield _Case("attention", run, expected.transpose(0, 1).flatten(1))
+
+
+def _sampling(ops: Backend, inputs: _Inputs) -> Iterator[_Case]:
+    """Even tokens only, less the best of them; then top-k, top-p, and a cut of what is left."""
+    count, width, top_k, top_p, cut = 3, 4800, 50, 0.8, 0.6
+    logits = inputs.normal(count, width, scale=2)
+    allowed = np.full(width // 32, 0x55555555, np.int32)
+    banned = 2 * logits[:, ::2].argmax(axis=1)
+
+    def run(rows: IntArray) -> FloatArray:
+        draws = [
+            Draw(i, banned=[banned[row]], allowed=allowed, temperature=1.0, uniform=cut)
+            for i, row in enumerate(rows)
+        ]
+        for draw in draws:
+            draw.top_k, draw.top_p = top_k, top_p
+        picks = ops.sample(ops.tensor(logits[rows]), draws, width)
+        # The token is scaled to weigh about as much as the others in the comparison.
+        return np.array([[p.token / width, p.logprob, p.rank] for p in picks], np.float32)
+
+    expected = []
+    for row in _exact(logits):
+        order = 2 * row[::2].argsort(descending=True)[1 : top_k + 1]
+        reached = row[order].softmax(0).cumsum(0)
+        kept = order[: int((reached < top_p).sum()) + 1].sort().values
+        token = int(kept[int((row[kept].softmax(0).cumsum(0) <= cut).sum())])
+        rank = int((row > row[token]).sum()) + 1
+        expected.append([token / width, float(row.log_softmax(0)[token]), rank])
+    yield _Case("sampling", run, torch.tensor(expected), rounds=False)
+
+
+_FAMILIES = (_products, _experts, _norms, _rope, _attention, _sampling)
