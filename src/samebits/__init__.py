@@ -10,12 +10,14 @@ from samebits.errors import (
     InvalidRequestError,
     SamebitsError,
 )
+from samebits.jobs import BatchSummary, run_batch
 from samebits.llm import LLM
 from samebits.outputs import CompletionOutput, Delta, Logprob, RequestOutput
 from samebits.params import SamplingParams, StructuredOutputsParams
 
 __all__ = [
     "LLM",
+    "BatchSummary",
     "CapacityError",
     "CheckpointError",
     "CompletionOutput",
@@ -27,4 +29,5 @@ __all__ = [
     "SamebitsError",
     "SamplingParams",
     "StructuredOutputsParams",
+    "run_batch",
 ]

@@ -118,13 +118,13 @@ class LLM:
     def stream(
         self, messages: Conversation, sampling_params: SamplingParams | None = None, **options: Any
     ) -> Stream:
-        """Answer one conversation as a closable iterator of `Delta`. Takes the options of `chat`."""
+        """Answer one conversation as a closable iterator of `Delta`. Options as for `chat`."""
         chat_options = ChatOptions.from_keywords("stream", options)
         request = self._pipeline.prepare_chat(messages, sampling_params, chat_options)
         return Stream(self._pipeline, request)
 
     def render_chat(self, messages: Conversation, **options: Any) -> str:
-        """The text that the template makes of one conversation. Takes the options of `chat`."""
+        """The text that the template makes of one conversation. Options as for `chat`."""
         chat_options = ChatOptions.from_keywords("render_chat", options)
         return self._pipeline.chat_prompt(messages, chat_options).text or ""
 

@@ -1,7 +1,10 @@
 """Every architecture is right, and gives the same bits in any company."""
 
+import numpy as np
 import pytest
 
+from samebits import LLM
+from samebits.backends.cpu.backend import CpuBackend
 from tests.support import conformance
 from tests.support.checkpoints import MODELS, VISION_MODELS
 from tests.support.reference import Reference
@@ -25,3 +28,28 @@ def test_digests_equal_the_solo_run(tiny, name, dtype):
 def test_scoring_returns_the_generated_logprobs(llms, name):
     chat = conformance.conversations(name in VISION_MODELS)[1]
     conformance.check_scoring_equals_generation(llms(name), chat)
+
+
+@pytest.mark.parametrize("name", VISION_MODELS)
+def test_preemption_inside_an_image_changes_nothing(llms, name):
+    conformance.check_preemption_inside_an_image(llms(name)._pipeline)
+
+
+def test_an_order_dependent_kernel_is_caught(tiny, monkeypatch):
+    """Like a library's matmul, this one splits its sum differently when there are many rows."""
+    linear = CpuBackend.linear
+
+    def regrouped(self, x, matrix, **options):
+        if x.rows < 8 or matrix.gated or options or matrix.bias:
+            return linear(self, x, matrix, **options)
+        whole = self.to_host(x)
+        left = whole * (np.arange(x.width) < x.width // 2)
+        first_half = linear(self, self.tensor(left), matrix)
+        return linear(self, self.tensor(whole - left), matrix, residual=first_half)
+
+    monkeypatch.setattr(CpuBackend, "linear", regrouped)
+    conformance.check_truth(tiny("llama"), Reference(tiny("llama")))  # it is still accurate
+    with pytest.raises(AssertionError, match="Limits"):
+        conformance.check_invariance(tiny("llama"))
+    with LLM(tiny("llama"), device="cpu", dtype="float32") as llm, pytest.raises(AssertionError):
+        conformance.check_scoring_equals_generation(llm, conformance.conversations(False)[0])

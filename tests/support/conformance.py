@@ -14,11 +14,11 @@ from samebits.prompts.chat import ChatOptions
 from samebits.settings import EngineSettings
 from tests.support.pictures import noise, user
 
-_WORDS = "the red bread is in a blue square of water and you are one two three café ?".split()
+_WORDS = "the red bread is in a blue square of water and you are one two three café ?"
 
 
 def words(count, seed=0):
-    return " ".join(random.Random(seed).choices(_WORDS, k=count))
+    return " ".join(random.Random(seed).choices(_WORDS.split(), k=count))
 
 
 def conversations(takes_images):
@@ -90,7 +90,7 @@ def random_requests(pipeline, rng, count, longest):
     shared = words(longest // 2, seed=1)
     pictures = [noise(45, 14, 1), noise(17, 40, 2), noise(9, 7, 3)] if pipeline.takes_images else []
     requests = []
-    for _ in range(count):
+    for index in range(count):
         parts = [shared] * rng.randint(0, 1) + rng.sample(
             pictures, rng.randint(0, len(pictures[1:]))
         )
@@ -106,12 +106,12 @@ def random_requests(pipeline, rng, count, longest):
             "stop": rng.choice([None, ["e ", "an"]]),
         }
         # A choice among a few tokens repeats itself, so that drafts both hit and miss.
-        repetitive = {"temperature": 1.0, "logit_bias": {70: 12, 71: 11}, "frequency_penalty": 0.05}
+        repetitive = {"temperature": 1.0, "logit_bias": {70: 22, 71: 20}, "frequency_penalty": 0.05}
         params = SamplingParams(
             seed=rng.getrandbits(64),
             max_tokens=rng.randint(longest // 3, longest),
             prompt_logprobs=rng.choice([None, None, 1]),
-            **rng.choice([{"temperature": 0}, sampled, repetitive]),
+            **[sampled, {"temperature": 0}, repetitive][index % 3],
         )
         requests.append(pipeline.prepare_chat([user(*parts)], params, ChatOptions()))
     return requests
@@ -211,3 +211,19 @@ def check_scoring_equals_generation(llm, chat, max_tokens=40):
     }
     (scored,) = llm.generate(prompt, SamplingParams(max_tokens=0, prompt_logprobs=3))
     assert scored.prompt_logprobs[-max_tokens:] == output.logprobs
+
+
+def check_preemption_inside_an_image(pipeline):
+    """An older request outgrows its block while a newer one is part way through an image."""
+    params = SamplingParams(
+        temperature=1, seed=1, max_tokens=12, ignore_eos=True, prompt_logprobs=0
+    )
+    older = pipeline.prepare_raw({"prompt_token_ids": [5] * (BLOCK_SIZE - 6)}, params)
+    newer = pipeline.prepare_chat([user(noise(45, 40), words(20))], params, ChatOptions())
+    requests, (span,) = [older, newer], newer.prompt.spans
+    solo = [run_by_steps(pipeline, new_engine(pipeline), [r], [0])[0] for r in requests]
+    blocks, coverage = 1 + -(-len(newer.prompt.token_ids) // BLOCK_SIZE), Coverage()
+    for chunk in range(2, 4 + int(span.positions[-1]) // 6):
+        engine = new_engine(pipeline, cache_blocks=blocks, batched_tokens=chunk, draft_tokens=0)
+        assert digests(run_by_steps(pipeline, engine, requests, [0, 0], coverage)) == digests(solo)
+    assert coverage.preemptions_in_images

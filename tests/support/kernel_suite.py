@@ -1,6 +1,6 @@
 """Each operation against its plain twin, and each row's bits against that row computed alone.
 
-Subclass `KernelSuite` beside a `backend` fixture that keeps full float32 precision.
+Subclass `KernelSuite` beside a `backend` fixture, with a `tolerance` that suits its formats.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""Tiny byte-level tokenizers, with each family's control tokens and a chat template in its style."""
+"""Tiny byte-level tokenizers, with each family's control tokens and a template in its style."""
 
 import json
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ _CHATML = (
     "</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-# Like SmolVLM's first template, this one prints nothing of a content that is a plain string.
+# Like SmolVLM's first template, this one prints nothing of a plain string.
 _UTTERANCES = (
     "<|im_start|>{% for m in messages %}{{ m.role | capitalize }}: {% for part in m.content %}"
     "{% if part.type == 'text' %}{{ part.text }}{% elif part.type == 'image' %}<image>{% endif %}"

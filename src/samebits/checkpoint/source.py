@@ -1,4 +1,4 @@
-"""A model's files, from a folder or the hub. Weights are fetched last, once they are known to fit."""
+"""A model's files, from a folder or the hub. Weights come last, once they are known to fit."""
 
 import contextlib
 import json

@@ -27,7 +27,7 @@ _CHECKPOINT_NAMES = {
 
 
 def end_tokens(configs: Iterable[Config]) -> set[int]:
-    """Configs often disagree, and a missed end token means a run-on answer, so all of them count."""
+    """Configs often disagree, and a missed end token means a run-on answer, so all count."""
     values = [config.values.get("eos_token_id") for config in configs]
     listed = [token for v in values for token in (v if isinstance(v, list) else [v])]
     return {token for token in listed if isinstance(token, int)}

@@ -88,12 +88,14 @@ class Job:
 
     def _result(self) -> RequestOutput:
         prompt, first = self.request.prompt, self.choices[0]
-        scores = first.prompt_picks
-        scored = None if scores is None else [pick.logprob for pick in scores if pick]
+        entries = scored = None
+        if picks := first.prompt_picks:
+            entries = [self.logprobs(pick) if pick else None for pick in picks]
+            scored = [pick.logprob for pick in picks if pick]
         return RequestOutput(
             prompt=prompt.text,
             prompt_token_ids=list(prompt.token_ids),
-            prompt_logprobs=scores and [pick and self.logprobs(pick) for pick in scores],
+            prompt_logprobs=entries,
             outputs=[choice.result(scored) for choice in self.choices],
             num_cached_tokens=first.cached_at_start or 0,
             seed=self.request.sampling.seed,

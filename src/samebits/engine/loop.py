@@ -32,7 +32,7 @@ class EngineLoop:
         return not self._closed and self._thread.is_alive()
 
     def submit(self, jobs: list[Job]) -> None:
-        """The jobs arrive together. Cancelling a job's future frees its work before the next step."""
+        """The jobs arrive together. Cancelling a job's future frees its work after this step."""
         if os.getpid() != self._process:
             raise SamebitsError(
                 "an LLM cannot be used in a forked process, where its threads do not exist. "

@@ -32,10 +32,10 @@ def frequencies(settings: Config, head_dim: int) -> FloatArray:
     theta = settings.number("rope_theta")
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
     periods = [portable_math.power(theta, float(exponent)) for exponent in exponents]
-    plain = np.reciprocal(np.array(periods, np.float32))
+    plain: FloatArray = np.reciprocal(np.array(periods, np.float32))
     match settings.text("rope_type"):
         case "linear":
-            return plain / np.float32(settings.number("factor"))
+            return np.divide(plain, settings.number("factor"), dtype=np.float32)
         case "llama3":
             return np.array([_llama3(float(value), settings) for value in plain], np.float32)
     return plain

@@ -138,7 +138,7 @@ class ChatRenderer:
                 parts.extend({"type": "image"} for _ in run)
         if only_parts or (message.images and not inline_images):
             return parts
-        return "".join(part.get("text", self._placeholder) for part in parts)
+        return "".join(part.get("text", self._placeholder or "") for part in parts)
 
     def _takes_strings(self, template: str) -> bool:
         """Some vision templates loop over the content, and print nothing of a plain string."""

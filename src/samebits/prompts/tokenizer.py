@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import tokenizers
-from tokenizers import normalizers, pre_tokenizers
+from tokenizers import AddedToken, normalizers, pre_tokenizers
 
 from samebits.checkpoint.source import Source
 from samebits.errors import CheckpointError
@@ -63,8 +63,8 @@ class Tokenizer:
         special = {id_: token for id_, token in self._added.items() if token.special}
         for token in special.values():
             if token.normalized:
-                token.normalized = False
-                inner.add_special_tokens([token])
+                edges = {"lstrip": token.lstrip, "rstrip": token.rstrip}
+                inner.add_special_tokens([AddedToken(token.content, normalized=False, **edges)])
         self.special_ids = {token.content: id_ for id_, token in special.items()}
         self._special = frozenset(special)
         self.size: int = max([inner.get_vocab_size(False), *(id_ + 1 for id_ in self._added)])
@@ -108,7 +108,7 @@ class Tokenizer:
         return token_id in self._special
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What the token adds to a text. It may be part of a character, and padding adds nothing."""
+        """What the token adds to a text. It may be part of a character. Padding adds nothing."""
         if token_id in self._added:
             return str(self._added[token_id].content).encode()
         piece: str = self._inner.id_to_token(token_id) or ""

@@ -202,7 +202,7 @@ def _choose(
     # Gaps are not negative, so their bits sort as they do: the lower, the likelier.
     gaps, count = as_words(logits), 0
     for token in range(size):
-        weight = np.int64(ratios[token] * _FULL_WEIGHT)
+        weight = int(ratios[token] * _FULL_WEIGHT)
         gaps[count], tokens[count], weights[count] = gaps[token] & 0x7FFFFFFF, token, weight
         count += weight > 0
 
@@ -210,14 +210,14 @@ def _choose(
     if 0 < top_k < count:
         count = _keep_likeliest(gaps, tokens, weights, count, buckets, top_k, False)
     if top_p < 1:
-        mass = max(1, np.int64(np.ceil(top_p * _total(weights, count))))
+        mass = max(1, int(np.ceil(top_p * _total(weights, count))))
         count = _keep_likeliest(gaps, tokens, weights, count, buckets, mass, True)
-    least = np.int64(min_p * _FULL_WEIGHT)
+    least = int(min_p * _FULL_WEIGHT)
     for index in range(count if least else 0):
         weights[index] *= weights[index] >= least
 
     total = _total(weights, count)
-    cut, index = min(np.int64(uniform * total), total - 1), 0
+    cut, index = min(int(uniform * total), total - 1), 0
     while cut >= weights[index]:
         cut, index = cut - weights[index], index + 1
     chosen: int = tokens[index]

@@ -16,7 +16,7 @@ from samebits.backends.cpu.stream import Stream
 from samebits.backends.cpu.target import PANEL
 
 GROUP = 2 * LANES
-"""Columns are padded to whole groups. A gated group is LANES gate columns, then their up columns."""
+"""Columns are padded to whole groups. A gated one is LANES gate columns, then their up columns."""
 
 _DEPTH_AT_ONCE = 256  # of a panel while packing, so that it stays in the first-level cache
 
@@ -98,4 +98,4 @@ def _column_order(count: int, gated: bool) -> IntArray:
         return np.minimum(np.arange(-(-count // GROUP) * GROUP), count)
     half = count // 2
     gate = np.arange(-(-half // LANES) * LANES).reshape(-1, 1, LANES)
-    return np.where(gate < half, gate + [[0], [half]], count).ravel()
+    return np.where(gate < half, gate + np.array([[0], [half]]), count).ravel()

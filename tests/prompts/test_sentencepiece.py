@@ -1,0 +1,38 @@
+"""Llama 2's kind of tokenizer: spaces as ▁, bytes as fallback tokens, and BOS from a setting."""
+
+import pytest
+import transformers
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
+
+from samebits.checkpoint.source import Source
+from samebits.prompts.tokenizer import Tokenizer as OurTokenizer
+from tests.support.checkpoints import write_json
+
+
+@pytest.fixture(params=[True, False], ids=["legacy", "current"])
+def folder(request, tmp_path):
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    pieces += [*"▁Hi[]/s<>", "▁H", "▁Hi"]
+    vocabulary, merges = {p: i for i, p in enumerate(pieces)}, [("▁", "H"), ("▁H", "i")]
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+    tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in pieces[:3]])
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    names = {"bos_token": {"__type": "AddedToken", "content": "<s>"}, "eos_token": "</s>"}
+    settings = {"tokenizer_class": "LlamaTokenizer", "legacy": request.param}
+    write_json(tmp_path / "tokenizer_config.json", names | settings)
+    return tmp_path
+
+
+def test_ids_match_transformers_and_decode_back(folder):
+    ours = OurTokenizer(Source("model", folder))
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    for text in ["Hi", " Hi  Hi", "<s>[Hi] é🍞</s><s>Hi", "Hi</s> Hi"]:
+        assert ours.encode(text) == theirs.encode(text, add_special_tokens=False)
+    assert (ours.bos_id, ours.end_ids) == (1, {2})
+    assert ours.decode(ours.encode(ours.as_plain_text("Hi é🍞 </s>"))) == " Hi é🍞 </s>"
+    assert 2 not in ours.encode(ours.as_plain_text("Hi </s>"))
