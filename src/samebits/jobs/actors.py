@@ -39,6 +39,7 @@ _PARCEL_ROWS = 16
 _LINGER_SECONDS = 0.02  # for more rows to join a parcel
 _SEQUENCES = {False: 48, True: 256}  # a guess at an engine's batch, without and with GPUs
 _CLOSING_SECONDS = 5
+_START = b"start"
 
 
 class Actors:
@@ -66,18 +67,18 @@ class Actors:
         # On the driver's node, where only the driver's own death can take them.
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         self._feed = Queue(actor_options={"num_cpus": 0, "label_selector": here})
+        self._feed.put_nowait(_START)
         folder = Path(model).expanduser()
         name = str(folder.resolve()) if folder.is_dir() else model
         with _streaming_context():
             self._results = (
-                ray.data.range(1, override_num_blocks=1)
+                ray.data.from_items([0])  # reading would need a CPU, and the actors take them all
                 .map_batches(
                     functools.partial(_drain, self._feed),
                     batch_size=None,
                     batch_format="pyarrow",
                     num_cpus=0,
                     label_selector=here,
-                    max_retries=0,  # a second attempt would not see what the first one took
                 )
                 .map_batches(
                     JobActor,
@@ -215,6 +216,8 @@ def open_pipeline(model: str | os.PathLike[str], settings: EngineSettings) -> Pi
 
 
 def _drain(feed: Queue, _: object) -> Iterator[Any]:
+    if feed.empty() or feed.get() != _START:  # this is a retry, which would miss what was taken
+        raise RuntimeError("the task that feeds the actors died")
     while (parcel := feed.get()) is not None:
         yield _pack(parcel)
 
@@ -235,6 +238,8 @@ def _streaming_context() -> Iterator[None]:
     context.target_max_block_size = 1  # each parcel moves on at once, as a block of its own
     context.execution_options.preserve_order = False
     context.enable_progress_bars = context.print_on_execution_start = False
-    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    for handler in logging.getLogger("ray.data").handlers:
+        if handler.name == "console":  # Ray's log files still get everything
+            handler.setLevel(logging.CRITICAL)
     with ray.data.DataContext.current(context):
         yield

@@ -42,14 +42,15 @@ def connect(address: str) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
-    try:
-        if address == "local":
-            _start_local()
-        else:
-            _join(address)
-        yield
-    finally:
-        ray.shutdown()
+    with mock.patch.dict(os.environ, _LOCAL_ENVIRONMENT if address == "local" else {}):
+        try:
+            if address == "local":
+                _start_local()
+            else:
+                _join(address)
+            yield
+        finally:
+            ray.shutdown()
 
 
 def _start_local() -> None:
@@ -59,7 +60,6 @@ def _start_local() -> None:
     # Even with the dashboard and usage statistics off, Ray starts an API server, whose one task
     # then is to query the metadata addresses of three clouds. No option leaves it out.
     with (
-        mock.patch.dict(os.environ, _LOCAL_ENVIRONMENT),
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         mock.patch("ray._private.node.Node.start_api_server"),
     ):

@@ -7,7 +7,7 @@ from typing import Any
 
 from samebits import openai_api
 from samebits.engine.request import Request
-from samebits.errors import SamebitsError
+from samebits.errors import InvalidRequestError, SamebitsError
 from samebits.jobs.images import ImageFile
 from samebits.jobs.rows import Row
 from samebits.jobs.settings import JobSettings
@@ -86,6 +86,8 @@ class OpenAiExchange(Exchange):
             default_seed=self._settings.seed_for(row.id),
             chat_template=self._settings.chat_template,
         )
+        if self._call.stream:
+            raise InvalidRequestError("stream must be false in a batch file", param="stream")
         return self._call.requests
 
     def record(self, results: Sequence[RequestOutput]) -> Record:

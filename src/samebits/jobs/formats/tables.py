@@ -39,11 +39,19 @@ def find_header(head: Sequence[str], suits: Callable[[set[str]], bool]) -> Heade
     ]
     candidates = [_without_padding(header, head) for header in candidates]
     candidates.sort(key=lambda header: (header.line, -len(header.names)))
-    for header in candidates:
-        if suits({column_key(name) for name in header.names}):
-            return header
     shapes = Counter((header.separator, header.width) for header in candidates if header.width > 1)
-    return max(candidates, key=lambda header: shapes[header.separator, header.width], default=None)
+
+    def rows_like(header: Header) -> int:
+        return shapes[header.separator, header.width]
+
+    suited = [header for header in candidates if suits(set(map(column_key, header.names)))]
+    if not suited:
+        return max(candidates, key=rows_like, default=None)
+    first = suited[0]
+    if first.width == 1:  # perhaps only a title, such as "Prompt", above a wider header
+        below = min((header.line for header in candidates if header.line > first.line), default=0)
+        return next((h for h in suited if h.line == below and rows_like(h) > 1), first)
+    return first
 
 
 def check_header(header: Header, file_name: str) -> None:

@@ -1,0 +1,177 @@
+"""Files as people save them read as clean ones do, or are refused with the cause."""
+
+import json
+import tracemalloc
+
+import pytest
+
+from samebits import InvalidRequestError
+from samebits.jobs.dataset import Dataset
+from samebits.jobs.formats import json_rows
+from samebits.jobs.settings import JobSettings
+from tests.jobs.files import cli, numbered, write_rows
+
+ROWS = [("007", "Café, “thé”; tea"), ("8", 'Two\nlines and a "quote"'), ("x", "Plain")]
+OBJECTS = [{"id": row_id, "prompt": prompt} for row_id, prompt in ROWS]
+CSV = 'id,prompt\n007,"Café, “thé”; tea"\n8,"Two\nlines and a ""quote"""\nx,Plain\n'
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in OBJECTS)
+
+
+def separated(separator):
+    return (
+        CSV.replace(',"', f'{separator}"')
+        .replace(",p", f"{separator}p")
+        .replace(",P", f"{separator}P")
+    )
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Each row's id, and its prompt or else the line of its error."""
+
+    def rows(name, content, **settings):
+        (path := tmp_path / name).write_bytes(
+            content.encode() if isinstance(content, str) else content
+        )
+        dataset = Dataset(path, JobSettings(**settings))
+        found = [dataset.row(*pair) for pair in dataset.entries()]
+        return [
+            (row.id, row.line if row.error else row.messages[-1]["content"][-1]) for row in found
+        ]
+
+    return rows
+
+
+SAVED = {
+    "bom.csv": CSV.encode("utf-8-sig"),
+    "crlf.csv": CSV.replace("\n", "\r\n"),
+    "cr.csv": CSV.replace("\n", "\r"),
+    "utf-16.csv": CSV.encode("utf-16"),
+    "utf-16-unmarked.csv": CSV.encode("utf-16-be"),
+    "utf-32.csv": CSV.encode("utf-32"),
+    "windows.csv": CSV.encode("cp1252"),
+    "semicolons.csv": separated(";"),
+    "tabs.csv": separated("\t"),
+    "excel-unicode.txt": separated("\t").encode("utf-16"),
+    "commas.tsv": CSV,
+    "padded.csv": separated(", "),
+    "header.CSV": CSV.replace("id,prompt", " ID ,Prompt\xa0"),
+    "blank-rows.csv": "\n" + CSV.replace("x,", "\n,\n  \nx,") + ",\n",
+    "title.csv": 'Prompts, for "May\nExported today,\n\n' + CSV,
+    "sep-line.csv": "sep=;\n" + separated(";"),
+    "trailing-separator.csv": CSV.replace("prompt\n", "prompt,\n").replace("Plain", "Plain,"),
+    "spaces-after-quotes.csv": CSV.replace('"\n', '"  \n'),
+    "joined.csv": CSV.replace("x,", "\ufeffid,prompt\nx,"),
+    "no-final-newline.csv": CSV.rstrip(),
+    "bom.jsonl": JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+    "utf-16.jsonl": JSONL.encode("utf-16"),
+    "keys.jsonl": JSONL.replace('"prompt"', '"Prompt "'),
+    "lines.json": JSONL,
+    "lines": JSONL,
+    "array.jsonl": json.dumps(OBJECTS),
+    "array.json": json.dumps(OBJECTS, indent=2),
+    "trailing-comma.json": json.dumps(OBJECTS)[:-1] + ",]",
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in OBJECTS),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_reads_as_a_clean_one(read, name):
+    assert read(name, SAVED[name]) == ROWS
+
+
+@pytest.mark.parametrize("piece", [1, 2, 7])
+def test_an_array_is_read_in_pieces(read, monkeypatch, piece):
+    monkeypatch.setattr(json_rows, "_PIECE", piece)
+    assert read("a.json", json.dumps([*OBJECTS, 12345, "é😀"], indent=1)) == [
+        *ROWS,
+        (4, 14),
+        (5, "é😀"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.txt", "Hi, you\n\n  \nid\tthere \n", [(1, "Hi, you"), (2, "id\tthere")]),
+        ("a.csv", 'prompt\nHi, you; me\n"a, b"\n', [(1, "Hi, you; me"), (2, "a, b")]),
+        ("a.csv", "Prompt\n\nid,prompt\na,One\nb,Two\n", [("a", "One"), ("b", "Two")]),
+        ("a.tsv", 'id\tprompt\na\t"Hi," she said\n', [("a", '"Hi," she said')]),
+        ("a.csv", 'id,prompt\na,"Open\nb,Next\nc,"Last"\n', [(1, 2), ("b", "Next"), ("c", "Last")]),
+        ("a.csv", 'id,prompt\na,"x\ny"\nb,One, two\n', [("a", "x\ny"), ("b", 4)]),
+        ("a.csv", "id,prompt,image\na,Short\n", [("a", "Short")]),
+        ("a.csv", b"id,prompt\na,\xc3\xa9\xc3\xa9\nb,cut \xc3\n", [("a", "éé"), ("b", 3)]),
+        ("a.csv", "id,prompt\n2,One\n,Two\n", [("2", "One"), ("row-2", "Two")]),
+        ("a.jsonl", '{"id": 3.0, "prompt": "a"}\n{"id": 3, "prom\n', [(3, "a"), (2, 2)]),
+        ("a.csv", "prompt\n" + "long " * 50_000, [(1, "long " * 50_000)]),
+    ],
+    ids=range(11),
+)
+def test_odd_rows(read, name, content, expected):
+    assert read(name, content) == expected
+
+
+def test_a_named_encoding_is_used(read):
+    assert read("a.txt", "Привет".encode("cp1251"), encoding="cp1251") == [(1, "Привет")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", b"prompt\nHi\n" + "Привет".encode("cp1251"), "see line 3.*--encoding"),
+        ("a.csv", "prompt\nこんにちは".encode("shift_jis"), "--encoding"),
+        ("a.csv", "id,prompt\n7,a\n8,b\n7,c\n", "'7' on line 2 and again on line 4"),
+        ("a.jsonl", '{"id": 7, "prompt": "a"}\n{"id": "7", "prompt": "b"}', "again on line 2"),
+        ("a.csv", "Title\nsku;text\n1;a\n2;b\n", "no column 'prompt', only 'sku', 'text'"),
+        ("a.csv", "prompt,Prompt\na,b\n", "one column twice"),
+        ("a.json", '[\n{"prompt": "a"},\n{"prompt" "b"}\n]', "not valid JSON at line 3"),
+        ("a.json", '[{"prompt": "a"},', "not valid JSON"),
+        ("a.jsonl", "prompt\nHi\n", "no row of a.jsonl can be read"),
+        ("a.csv", "id,prompt\n", "has no rows"),
+        ("a.jsonl", "", "has no rows"),
+        ("a.csv", b"PK\x03\x04", "Save the table as CSV"),
+        ("a.parquet", "prompt\nHi\n", "as Parquet"),
+    ],
+    ids=range(13),
+)
+def test_a_file_is_refused_with_the_cause(read, name, content, message):
+    with pytest.raises(InvalidRequestError, match=message):
+        read(name, content)
+
+
+def test_the_input_is_checked_before_the_model_loads(source, target, capsys):
+    job = ("batch", "no such model", "-i", write_rows(source, numbered(2) * 2), "-o", target)
+    assert cli(*job) == 2
+    assert "duplicate ids" in capsys.readouterr().err
+    assert cli(*job, "--template", "Rate {review}") == 2
+    assert "no column 'review'" in capsys.readouterr().err
+    assert [path.name for path in source.parent.iterdir()] == [source.name]
+
+
+def test_a_job_says_which_columns_it_uses(tmp_path):
+    path = write_rows(tmp_path / "a.csv", ["Shop", "SKU;Photo;Title;Price", "1;a.png;Mug;3"])
+    settings = JobSettings(id_column="sku", image_column="photo", template="Label {title}")
+    assert Dataset(path, settings).describe() == (
+        "a.csv has 1 row (table separated by ';', header on line 2). "
+        "id from 'SKU'; prompt from 'Title'; images from 'Photo'; only copied: 'Price'"
+    )
+
+
+def test_an_input_that_changes_under_a_job_stops_it(source):
+    entries = Dataset(write_rows(source, numbered(3)), JobSettings()).entries()
+    next(entries)
+    write_rows(source, numbered(4))
+    with pytest.raises(InvalidRequestError, match="changed while the job was reading it"):
+        next(entries)
+
+
+@pytest.mark.parametrize("as_array", [False, True])
+def test_rows_are_streamed(source, as_array):
+    rows = [{"id": index, "prompt": "word " * 2000} for index in range(1000)]
+    write_rows(source, [rows] if as_array else rows)
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in Dataset(source, JobSettings()).entries()) == 1000
+        assert tracemalloc.get_traced_memory()[1] < source.stat().st_size / 5
+    finally:
+        tracemalloc.stop()

@@ -1,0 +1,111 @@
+"""A real local cluster, shared by the tests of this file."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+import ray.data
+
+from samebits import CheckpointError, InvalidRequestError, SamplingParams
+from samebits.jobs.cluster import Placement, connect, place
+from samebits.ray import Predictor
+from samebits.settings import EngineSettings
+from tests.jobs.files import MIXED, SAMPLED, numbered, records, run, wait_for_rows, write_rows
+from tests.support import pictures
+
+pytestmark = pytest.mark.xdist_group("ray")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """Gives the command line of each process that this one has started."""
+
+    def processes():
+        children = {child.pid for child in psutil.Process().children(recursive=True)}
+        listed = psutil.process_iter(["cmdline"])
+        return {p: " ".join(p.info["cmdline"] or ()) for p in listed if p.pid in children}
+
+    with connect("local"):
+        yield processes
+
+
+def test_a_local_cluster_keeps_to_loopback_and_has_no_api_server(cluster):
+    assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+    assert any("raylet" in line for line in cluster().values())
+    assert not any("dashboard.py" in line for line in cluster().values())
+
+
+def test_two_actors_give_the_same_bytes_although_one_is_killed(cluster, tiny, mixed_job, target):
+    source, expected = mixed_job
+    run(tiny("mllama"), source, target, MIXED, device="cpu", limit=10)  # Ray resumes this
+    options = {"ray": "local", "ray_actors": 2, "device": "cpu", "max_num_seqs": 2}
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(run, tiny("mllama"), source, target, MIXED, **options)
+        wait_for_rows(target, 70, lambda: not job.done() or not job.result())
+        actors = {process: line for process, line in cluster().items() if "JobActor" in line}
+        assert len(actors) == 2
+        max(actors, key=lambda actor: sum(actor.cpu_times()[:2])).kill()
+        assert len(target.read_bytes()) < len(expected)
+        assert job.result().computed_rows == 190
+    assert target.read_bytes() == expected
+
+
+def test_an_actor_must_match_the_manifest(cluster, llms, tiny, source, target):
+    run(llms("llama"), write_rows(source, numbered(4)), target, limit=2)
+    with pytest.raises(InvalidRequestError, match="dtype was 'auto' and is 'float32'"):
+        run(tiny("llama"), source, target, ray="local", device="cpu", dtype="float32")
+    assert len(records(target)) == 2
+
+
+def test_a_model_that_an_actor_cannot_load_is_reported_plainly(cluster, tiny, source, target):
+    broken = shutil.copytree(tiny("llama"), source.parent / "broken")
+    (broken / "config.json").write_text("{")
+    with pytest.raises(CheckpointError, match=r"config\.json .* is not valid JSON"):
+        run(broken, write_rows(source, numbered(1)), target, ray="local", device="cpu")
+
+
+def test_predictor_in_a_pipeline_answers_as_a_job_does(cluster, llms, tiny, source, target):
+    rows = [*numbered(12), {"id": "bad", "prompt": " "}]
+    run(llms("llama"), write_rows(source, rows), target)
+    answered = ray.data.from_items(rows, override_num_blocks=3).map_batches(
+        Predictor,
+        fn_constructor_args=[tiny("llama"), SAMPLED],
+        fn_constructor_kwargs={"device": "cpu"},
+        batch_size=4,
+        compute=ray.data.ActorPoolStrategy(size=1),
+    )
+    by_id = {row["id"]: row for row in answered.take_all()}
+    for record in records(target):
+        assert by_id[record["id"]]["digest"] == (record["digest"] or "")
+    assert by_id["bad"]["error"] == "invalid_row: prompt is empty"
+
+
+def test_predictor_takes_pixel_arrays_and_rows_without_ids(llms, tiny):
+    predictor = Predictor(tiny("mllama"), SAMPLED, template="Name this {kind}.", device="cpu")
+    shown = [pictures.noise(30, 20, seed) for seed in (1, 2)]
+    batch = {"kind": np.array(["cat", "dog"]), "image": np.stack(shown)}
+    forward = predictor(batch)
+    backward = predictor({name: column[::-1] for name, column in batch.items()})
+    assert forward["digest"].tolist() == backward["digest"].tolist()[::-1]
+    seed = json.loads(forward["record"][1])["seed"]
+    params = SamplingParams(**vars(SAMPLED) | {"seed": seed})
+    [alone] = llms("mllama").chat([pictures.user(shown[1], "Name this dog.")], params)
+    assert forward["digest"][1] == alone.outputs[0].digest
+
+
+@pytest.mark.parametrize(
+    ("settings", "actors", "nodes", "expected"),
+    [
+        ({}, None, [{"CPU": 16}, {"CPU": 8}, {}], Placement(2, 8, 0)),
+        ({}, 4, [{"CPU": 2}], Placement(4, 0.5, 0)),
+        ({"threads": 2}, 3, [{"CPU": 16}], Placement(3, 2, 0)),
+        ({}, None, [{"CPU": 8, "GPU": 4}, {"CPU": 8}], Placement(4, 0, 1)),
+        ({"device": "cpu"}, None, [{"CPU": 8, "GPU": 4}], Placement(1, 8, 0)),
+        ({"device": ["cuda:0", "cuda:1"]}, None, [{"GPU": 3}, {"GPU": 4}], Placement(3, 0, 2)),
+    ],
+)
+def test_placement(settings, actors, nodes, expected):
+    assert place(EngineSettings(**settings), actors, nodes) == expected
