@@ -96,7 +96,8 @@ def test_every_finished_sample_passes_jsonschema(llms):
         for output in outputs:
             value = json.loads(output.text)
             jsonschema.validate(value, schema, format_checker=jsonschema.FormatChecker())
-            assert output.parsed == value
+            overflows = "Infinity" in json.dumps(value)  # such as 1e999, which no float holds
+            assert output.parsed == (None if overflows else value)
         finished += len(outputs)
     assert finished >= 500
 
@@ -104,7 +105,7 @@ def test_every_finished_sample_passes_jsonschema(llms):
 def check_mixed_batch(llm, settings):
     """Returns the parsed objects. `settings(row)` gives each row's sampling settings."""
     models = [Description, None, Figure, Scene, Folder, Description]
-    question = "Describe this picture in one short sentence."
+    question = "What colour is the shape?"
     circle, square = shape("circle", "red"), shape("square", "blue")
     chats = [[user(p, question)] for p in (circle, square, square, circle, circle)]
     chats.append([user("Name one fruit.")])
@@ -128,8 +129,11 @@ def test_images_give_valid_objects_in_a_mixed_batch(llms, name):
 
 def test_a_real_vision_model_describes_a_picture(llms):
     llm = llms(SMOLVLM, mm_processor_kwargs={"do_image_splitting": False})
-    parsed = check_mixed_batch(llm, lambda _: {"temperature": 0, "max_tokens": 200})
+    no_children = {llm.tokenize(" []")[-1]: 8}  # or so small a model nests folders for ever
+    settings = {"temperature": 0, "max_tokens": 120, "logit_bias": no_children}
+    parsed = check_mixed_batch(llm, lambda _: settings)
     assert "red" in parsed[0].description.lower()
+    assert parsed[2].colour is Colour.BLUE
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2"])
@@ -180,18 +184,30 @@ def test_a_huge_forced_run_is_not_written_out(llms):
         assert ask(llms("llama"), shaped({"max_tokens": 4}, **constraint)).text
 
 
-def test_whitespace_is_bounded_but_natural(llms):
+@pytest.mark.parametrize("favoured", ["\n", " "])
+@pytest.mark.parametrize("pattern", [None, r" |\n {0,16}"])
+def test_whitespace_is_bounded_but_natural(llms, favoured, pattern):
+    """Field case 25."""
+    llm, schema = llms("llama"), record(tags={"type": "array", "items": {"enum": ["oak", "elm"]}})
+    settings = brief_settings(llm)
+    settings["logit_bias"][llm.tokenize(favoured)[-1]] = 100
+    params = shaped(settings, json=schema, whitespace_pattern=pattern)
+    output = ask(llm, params, "List three trees.")
+    assert (output.finish_reason, output.text[-1]) == ("stop", "}")
+    assert favoured * 2 not in output.text
+    assert output.parsed == json.loads(output.text)
+    assert allows(llm, '{"tags": ["oak", "elm"]}', params)
+    assert allows(llm, json.dumps({"tags": ["oak"]}, indent=2), params) == bool(pattern)
+
+
+def test_a_real_model_that_craves_new_lines_still_ends(llms):
     """Field case 25."""
     llm, schema = llms(SMOLLM), record(tags={"type": "array", "items": STRING})
-    settings = {"logit_bias": {llm.tokenize("\n")[0]: 100}, "max_tokens": 150}
+    settings = {"logit_bias": {llm.tokenize("\n")[0]: 100}, "temperature": 0.8, "seed": 0}
+    settings["max_tokens"] = 150
     output = ask(llm, shaped(settings, json=schema), "List three trees.")
-    assert output.finish_reason == "stop"
-    assert output.text.endswith("}")
-    assert "\n\n" not in output.text
+    assert (output.finish_reason, output.text[-1]) == ("stop", "}")
     assert output.parsed == json.loads(output.text)
-    for indent in (None, 2, 4, "\t"):
-        assert allows(llm, json.dumps({"tags": ["oak", "elm"]}, indent=indent), shaped(json=schema))
-    assert not allows(llm, '{"tags":  []}', shaped(json=schema))
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,8 @@ from samebits.grammar.schema import Keyword, Schema, read_schema
 from samebits.grammar.validation import DECODER, validate
 from samebits.params import StructuredOutputsParams, json_schema_of
 
-WHITESPACE = r" |\n( {0,32}|\t{0,8})"
-"""Between two tokens of JSON: a space, or a new line with its indent."""
+WHITESPACE = " "
+"""What may stand between two tokens of JSON. Indents would cost tokens and add nothing."""
 
 MAX_GRAMMAR = 50_000  # characters
 MAX_CHOICES = 1_000_000  # characters in all
@@ -157,7 +157,7 @@ def _strings(value: Any) -> Iterator[str]:
 
 
 def _terminal(regex: str) -> str:
-    return f"/{regex_to_lark(regex)}/" if regex else '""'
+    return f"/{regex_to_lark(regex, 'd')}/" if regex else '""'
 
 
 def _as_lark(grammar: str) -> str:

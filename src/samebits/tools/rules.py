@@ -29,7 +29,7 @@ def call_rules(
     else:  # Llama 4's template puts both marks before the calls, and its models put one each side
         opening = f"{opener} {closer and closer + '?'}"
         closing = closer and f"{closer}?"
-        call, separator = f"marked | bare {closing}", '";"? SPACE?'
+        call, separator = f"marked | bare {closing}", '";"? (SPACE | "\\n")?'
     numbers = range(len(choice.tools))
     names = [_string(tool.name) for tool in choice.tools]
     named = (f'{names[i]} SPACE? "," SPACE? {_string(call_format.key)} rest_{i}' for i in numbers)
