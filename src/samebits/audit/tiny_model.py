@@ -25,8 +25,13 @@ _WIDTH, _DENSE_INNER, _EXPERT_INNER, _EXPERTS = 72, 104, 40, 5
 _LAYERS, _HEADS, _KV_HEADS, _HEAD_DIM = 4, 6, 2, 20
 _VISION_WIDTH, _VISION_INNER, _VISION_LAYERS, _ADAPTER = 40, 56, 2, 52
 _SPECIAL = [
-    f"<|{name}|>"
-    for name in "eot image_start image_end tile_x_separator tile_y_separator image patch".split()
+    "<|eot|>",
+    "<|image_start|>",
+    "<|image_end|>",
+    "<|tile_x_separator|>",
+    "<|tile_y_separator|>",
+    "<|image|>",
+    "<|patch|>",
 ]
 _VOCABULARY = 256 + len(_SPECIAL)
 

@@ -1,0 +1,139 @@
+"""Responses of OpenAI-compatible servers, which agree on little beyond the text."""
+
+import json
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from samebits.audit.answers import Answer, Token, TokenKey
+
+_NO_VALUE = -9999.0  # OpenAI's mark for a token too unlikely to be scored
+
+
+class _Scored(BaseModel):
+    token: str = ""
+    logprob: float | None = None  # JSON has no minus infinity
+    spelling: list[int] | None = Field(default=None, alias="bytes")
+    top_logprobs: list["_Scored"] | None = None
+
+    @property
+    def key(self) -> bytes:
+        """Parts of characters can share a text, but not their bytes."""
+        return bytes(self.spelling) if self.spelling else self.token.encode(errors="replace")
+
+    @property
+    def value(self) -> float:
+        return _NO_VALUE if self.logprob is None else max(self.logprob, _NO_VALUE)
+
+
+class _Logprobs(BaseModel):
+    content: list[_Scored] | None = None
+    # The older form, which /completions uses.
+    tokens: list[str] | None = None
+    token_logprobs: list[float | None] | None = None
+    top_logprobs: list[dict[str, float | None] | None] | None = None
+
+    def entries(self) -> list[_Scored]:
+        if self.content or not self.tokens or not self.token_logprobs:
+            return self.content or []
+        tops = self.top_logprobs or [None] * len(self.tokens)
+        return [
+            _Scored(
+                token=token,
+                logprob=logprob,
+                top_logprobs=[_Scored(token=t, logprob=value) for t, value in (top or {}).items()],
+            )
+            for token, logprob, top in zip(self.tokens, self.token_logprobs, tops, strict=True)
+        ]
+
+
+class _ToolCall(BaseModel):
+    function: Any = None  # the id beside it is often random
+
+
+class _Message(BaseModel):
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    content: str | None = None
+    refusal: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+
+    def whole_text(self) -> str:
+        """A reasoning model may spend all its tokens before `content` begins."""
+        parts = [self.reasoning or self.reasoning_content, self.content, self.refusal]
+        calls = [json.dumps(call.function) for call in self.tool_calls or []]
+        return "".join(filter(None, [*parts, *calls]))
+
+
+class _Choice(BaseModel):
+    text: str | None = None
+    message: _Message | None = None
+    logprobs: _Logprobs | None = None
+    finish_reason: str | None = None
+    digest: str | None = None
+
+
+class _Details(BaseModel):
+    cached_tokens: int | None = None
+
+
+class _Usage(BaseModel):
+    prompt_tokens_details: _Details | None = None
+
+
+class _Completion(BaseModel):
+    choices: list[_Choice] = Field(min_length=1)
+    system_fingerprint: str | None = None
+    usage: _Usage | None = None
+
+
+class _Model(BaseModel):
+    id: str
+
+
+class _Models(BaseModel):
+    data: list[_Model]
+
+
+def read_model_ids(body: object) -> list[str]:
+    """Raises `ValueError` if the body has another shape, as `read_answer` does."""
+    return [model.id for model in _Models.model_validate(body).data]
+
+
+def read_answer(body: object) -> Answer:
+    completion = _Completion.model_validate(body)
+    choice, details = (
+        completion.choices[0],
+        completion.usage and completion.usage.prompt_tokens_details,
+    )
+    text = choice.message.whole_text() if choice.message else choice.text or ""
+    tokens = [_token(entry) for entry in choice.logprobs.entries()] if choice.logprobs else []
+    # Some servers score after applying the temperature, which at 0 leaves only certainties.
+    informative = any(v not in (0, _NO_VALUE) for t in tokens for v in t.logprobs.values())
+    return Answer(
+        text,
+        tokens if informative or not (tokens or text) else None,
+        choice.finish_reason,
+        choice.digest,
+        completion.system_fingerprint,
+        details.cached_tokens if details else None,
+    )
+
+
+def read_error(body: object) -> str | None:
+    match body:
+        case (
+            {"error": {"message": str(message)} | str(message)}
+            | {"message": str(message)}
+            | {"detail": str(message)}
+        ):
+            return message
+    return None
+
+
+def _token(entry: _Scored) -> Token:
+    logprobs: dict[TokenKey, float] = {entry.key: entry.value}
+    for rival in entry.top_logprobs or []:
+        if rival.value != _NO_VALUE:
+            logprobs.setdefault(rival.key, rival.value)
+    return Token(entry.key, entry.token, logprobs)
