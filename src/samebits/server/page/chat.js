@@ -176,8 +176,8 @@ function sentence(message) {
 async function showModel({ quietly = false } = {}) {
   try {
     const model = await describeModel(apiKey());
-    $("model").textContent = model.id;
-    $("model").title = `Fingerprint ${model.system_fingerprint}`;
+    $("model").textContent = model.id.split(/[\\/]/).findLast(Boolean);
+    $("model").title = `${model.id}, fingerprint ${model.system_fingerprint}`;
     composer.takesImages = model.input_modalities.includes("image");
     if (quietly) showError(null);
   } catch (error) {
