@@ -66,6 +66,10 @@ SAVED = {
     "bom.jsonl": JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "utf-16.jsonl": JSONL.encode("utf-16"),
     "keys.jsonl": JSONL.replace('"prompt"', '"Prompt "'),
+    "fenced.csv": f"```csv\n{CSV}```\n",
+    "fenced.json": f"```json\n{json.dumps(OBJECTS, indent=2)}\n```",
+    "remarks.jsonl": "// exported today\n"
+    + JSONL.replace("}\n", ",}\n", 1).replace('"}\n', '"},\n'),
     "lines.json": JSONL,
     "lines": JSONL,
     "array.jsonl": json.dumps(OBJECTS),

@@ -56,6 +56,12 @@ def test_a_batch_file_is_answered_in_openais_format(llms, tiny, source, target, 
     assert cli("replay", tiny("mllama"), "-i", source, "-o", target, "--device", "cpu") == 0
 
 
+def test_a_table_with_a_body_column_is_not_a_batch_file(llms, source, target):
+    write_rows(source, [{"custom_id": "a", "body": "Dear Sir"}])
+    run(llms("llama"), source, target, id_column="custom_id", prompt_column="body")
+    assert records(target)[0]["id"] == "a"
+
+
 def test_job_wide_sampling_is_refused_by_name(source, target):
     write_rows(source, [line("a", messages=[user("Hello")])])
     with pytest.raises(InvalidRequestError, match="cannot set temperature"):

@@ -51,6 +51,8 @@ def test_two_actors_give_the_same_bytes_although_one_is_killed(cluster, tiny, mi
         assert len(target.read_bytes()) < len(expected)
         assert job.result().computed_rows == 190
     assert target.read_bytes() == expected
+    left = [process for process, line in cluster().items() if "JobActor" in line]
+    assert psutil.wait_procs(left, timeout=60)[1] == []
 
 
 def test_an_actor_must_match_the_manifest(cluster, llms, tiny, source, target):

@@ -109,7 +109,7 @@ def test_rows_get_what_llm_gives(llms, source, target):
         {"prompt": "Hi", "system": "Row", "image": "a.png"},
         {"messages": [*own, {"role": "user", "content": ["What?", by_path]}]},
         {"messages": [user("What?")], "images": [pictures.data_url(picture)]},
-        {"prompt": "Hi", "sampling_params": {"seed": 3, "max_tokens": 2, "prompt_logprobs": 0}},
+        {"prompt": "Hi", "sampling_params": {"seed": 3, "max_tokens": 2.0, "prompt_logprobs": 0}},
     ]
     run(llm, write_rows(source, rows), target, system="Job")
     job, row = ({"role": "system", "content": text} for text in ("Job", "Row"))

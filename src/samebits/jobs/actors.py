@@ -6,6 +6,7 @@ to the actors, and repeats those of an actor that dies. The driver matches what 
 
 import contextlib
 import functools
+import gc
 import itertools
 import logging
 import math
@@ -13,10 +14,11 @@ import os
 import pickle
 import queue
 import threading
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import pyarrow
 import ray
@@ -43,6 +45,8 @@ _START = b"start"
 
 
 class Actors:
+    """`Engines` on a cluster that this process has joined."""
+
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -51,7 +55,7 @@ class Actors:
         count: int | None,
     ) -> None:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-        placement = place(settings, count, nodes)
+        self.placement = placement = place(settings, count, nodes)
         sequences = settings.max_num_seqs or _SEQUENCES[placement.gpus > 0]
         self._parcel_rows = min(_PARCEL_ROWS, sequences)
         parcels = -(-2 * sequences // self._parcel_rows)  # at each actor at once
@@ -102,13 +106,12 @@ class Actors:
         for thread in self._threads:
             thread.start()
 
-    def when_ready(self) -> Self:
-        """Wait for the first engine to load."""
+    def wait_until_ready(self) -> None:
+        """Until the first engine has loaded."""
         while not self._is_ready.wait(POLL_SECONDS):
             pass
         if self._failure:
             raise self._failure
-        return self
 
     def start(self, task: Task, deliver: Deliver) -> None:
         self._waiting.put((task, deliver))
@@ -119,6 +122,8 @@ class Actors:
         for thread in self._threads:
             thread.join(_CLOSING_SECONDS)
         self._feed.shutdown(force=True)
+        del self._results  # Ray ends an actor, and frees its GPU, once nothing refers to it
+        gc.collect()
 
     def _send(self) -> None:
         self._feed.put(pickle.dumps((0, [])))  # an empty parcel asks for the fingerprint
@@ -234,7 +239,9 @@ def _unpack(table: Any) -> list[Any]:
 def _streaming_context() -> Iterator[None]:
     """A dataset copies the context that it is made under, so the caller's own is left alone."""
     callers = ray.data.DataContext.get_current()
-    context = callers.copy()
+    with warnings.catch_warnings():  # copying touches Ray's deprecated fields
+        warnings.simplefilter("ignore", DeprecationWarning)
+        context = callers.copy()
     context.target_max_block_size = 1  # each parcel moves on at once, as a block of its own
     context.execution_options.preserve_order = False
     context.enable_progress_bars = context.print_on_execution_start = False

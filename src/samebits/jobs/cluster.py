@@ -25,6 +25,10 @@ class Placement:
     cpus: float  # for each actor
     gpus: int
 
+    def __str__(self) -> str:
+        share = f"{self.gpus} GPU(s)" if self.gpus else f"{self.cpus:g} CPU(s)"
+        return f"{self.actors} Ray actor(s), each with {share}"
+
 
 @contextlib.contextmanager
 def connect(address: str) -> Iterator[None]:

@@ -11,7 +11,7 @@ import numpy as np
 from samebits.checks import brief
 from samebits.jobs.formats import InputFile
 from samebits.jobs.formats.entry import Entry, bad_input, column_key
-from samebits.jobs.rows import Row, RowId, given_id, read_openai_row, read_row
+from samebits.jobs.rows import Row, RowId, given_id, is_openai_line, read_openai_row, read_row
 from samebits.jobs.settings import SCHEMA_FIELD, JobSettings
 
 _MAX_COLUMNS = 10_000
@@ -30,7 +30,7 @@ class Dataset:
             raise bad_input(f"cannot read {path}: {error.strerror}") from None
         self._file = InputFile(path, settings.encoding, settings.suits)
         first = next((entry for entry in self._file.entries() if entry.fields), Entry(0))
-        self.is_openai = {"custom_id", "body"} <= set(map(column_key, first.fields))
+        self.is_openai = is_openai_line(first)
         self._id_column = "custom_id" if self.is_openai else settings.id_column or "id"
 
         self.count = 0

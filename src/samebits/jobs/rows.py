@@ -92,6 +92,13 @@ def read_row(entry: Entry, row_id: RowId, settings: JobSettings) -> Row:
     return row
 
 
+def is_openai_line(entry: Entry) -> bool:
+    """A table of letters may well have the columns `custom_id` and `body`, but not these."""
+    fields = {column_key(name): value for name, value in entry.fields.items()}
+    has_request = isinstance(fields.get("body"), Mapping) or {"method", "url"} <= fields.keys()
+    return "custom_id" in fields and has_request
+
+
 def read_openai_row(entry: Entry, row_id: RowId) -> Row:
     row, cells = Row(row_id, entry.line, is_openai=True), Cells(entry.fields)
     try:
@@ -131,11 +138,9 @@ def as_json(value: Any, depth: int = 0) -> Any:
 
 
 def _read_id(cells: Cells, column: str) -> RowId | None:
-    match value := cells.filled(column):
+    match value := _whole(cells.filled(column)):
         case None:
             return None
-        case float() if value.is_integer():  # as pandas saves integers beside a missing value
-            return int(value)
         case bool() | bytes() | list() | Mapping():
             raise _fault(f"{column} must be text or a number, not {brief(value)}")
         case int():
@@ -148,7 +153,15 @@ def _read_params(cells: Cells, row_id: RowId, settings: JobSettings) -> Sampling
     if not isinstance(own, Mapping | None):
         raise _fault(f'sampling_params must look like {{"temperature": 0}}, not {brief(own)}')
     given = {**settings.sampling_params, "seed": settings.seed_for(row_id)}
-    return SamplingParams(**given | _without_nulls(own or {}))
+    for name, value in _without_nulls(own or {}).items():
+        given[name] = _whole(value)
+    return SamplingParams(**given)
+
+
+def _whole(value: Any) -> Any:
+    """pandas turns a column of integers into floats as soon as one is missing."""
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole else value
 
 
 def _read_request(row: Row, cells: Cells, settings: JobSettings) -> None:

@@ -48,6 +48,10 @@ class RunOptions:
             if self.ray is None:
                 raise InvalidRequestError("ray_actors needs ray, such as --ray local", param="ray")
 
+    def note(self, message: str) -> None:
+        if self.show_progress:
+            progress.note(message)
+
 
 def run_job(
     model: Model,
@@ -57,7 +61,7 @@ def run_job(
     settings: JobSettings,
     options: RunOptions,
 ) -> BatchSummary:
-    note = progress.note if options.show_progress else lambda _: None
+    note = options.note
     if isinstance(model, LLM):
         if options.ray or engine_settings != EngineSettings():
             message = "a loaded LLM takes neither ray nor engine settings. Pass the model's name"
@@ -112,7 +116,10 @@ def open_engines(
             from samebits.jobs.actors import Actors
 
             actors = Actors(model, engine_settings, dataset, options.ray_actors)
-            yield stack.enter_context(contextlib.closing(actors)).when_ready()
+            stack.callback(actors.close)
+            options.note(f"starting {actors.placement}")
+            actors.wait_until_ready()
+            yield actors
             return
         if isinstance(model, LLM):
             pipeline = model._pipeline

@@ -11,6 +11,8 @@ from samebits.jobs.formats.text import BOM, UNDECODABLE, UNDECODABLE_ROW
 
 _PIECE = 1 << 16
 _SEPARATORS = re.compile(r"[\s,\ufeff]*")
+_REMARKS = ("//", "#", "```")  # starts of lines that are no rows
+_TRAILING_COMMA = re.compile(r",\s*(?=}$)|,$")
 _PLAIN_FIELD = re.compile(r'\s*"([^"\\]*)"\s*:\s*("[^"\\]*"|0|-?[1-9][0-9]{0,30})\s*,')
 _DECODER = json.JSONDecoder(strict=False)  # a tab typed inside a string has only one meaning
 
@@ -18,11 +20,15 @@ _DECODER = json.JSONDecoder(strict=False)  # a tab typed inside a string has onl
 def read_json(stream: TextIO, name: str) -> Iterator[Entry]:
     """The content decides between the forms, since either is often saved under the other's name."""
     start = stream.tell()
-    head = [line for line in stream.read(_PIECE).split("\n") if line.strip()]
+    head = [line for line in stream.read(_PIECE).split("\n") if _is_content(line)]
     stream.seek(start)
     if _has_a_value_a_line(head):
         return _read_lines(stream)
     return _read_values(_Cursor(stream, name))
+
+
+def _is_content(line: str) -> bool:
+    return bool(line.strip()) and not line.lstrip().startswith(_REMARKS)
 
 
 def _has_a_value_a_line(head: list[str]) -> bool:
@@ -35,13 +41,20 @@ def _has_a_value_a_line(head: list[str]) -> bool:
 
 def _read_lines(stream: TextIO) -> Iterator[Entry]:
     for number, line in enumerate(stream, 1):
-        if not (text := line.lstrip(BOM).strip()):  # files that were joined keep their marks
+        if not _is_content(text := line.lstrip(BOM).strip()):  # joined files keep their marks
             continue
         try:
-            yield _entry(number, _DECODER.decode(text), text)
+            yield _entry(number, _decode_line(text), text)
         except (ValueError, RecursionError) as error:
             # Python's own wording changes between versions, and a record's bytes must not.
             yield Entry(number, problem=f"the line {_fault(error)}", legible=_first_fields(text))
+
+
+def _decode_line(text: str) -> object:
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError:
+        return _DECODER.decode(_TRAILING_COMMA.sub("", text))
 
 
 def _read_values(cursor: "_Cursor") -> Iterator[Entry]:
@@ -64,12 +77,18 @@ class _Cursor:
         self._text, self._at, self._line = "", 0, 1
 
     def peek(self) -> str:
-        """The next character after spaces and commas, or nothing at the end."""
+        """The next character after spaces, commas and remarks, or nothing at the end."""
         while True:
             separators = _SEPARATORS.match(self._text, self._at)
             self.skip(len(separators[0]) if separators else 0)
-            if self._at < len(self._text) or not self._read_more():
+            if len(self._text) - self._at < 3 and self._read_more():
+                continue
+            if not self._text.startswith(_REMARKS, self._at):
                 return self._text[self._at : self._at + 1]
+            if (end := self._text.find("\n", self._at)) >= 0:
+                self.skip(end - self._at)
+            elif not self._read_more():
+                return ""
 
     def skip(self, count: int) -> None:
         self._line += self._text.count("\n", self._at, self._at + count)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from samebits.jobs.formats.entry import Entry, bad_input, column_key
-from samebits.jobs.formats.text import BOM, UNDECODABLE, UNDECODABLE_ROW
+from samebits.jobs.formats.text import BOM, FENCE, UNDECODABLE, UNDECODABLE_ROW
 
 HEADER_SEARCH_LINES = 50
 _SEPARATORS = ",;\t|"
@@ -76,6 +76,8 @@ def read_table(lines: Iterable[str], header: Header) -> Iterator[Entry]:
             continue
         trimmed = [cell.strip() for cell in cells]
         if not any(trimmed) or (header.width > 1 and trimmed == names):  # files that were joined
+            continue
+        if len(cells) == 1 and FENCE.fullmatch(trimmed[0]):
             continue
         if any(UNDECODABLE in cell for cell in cells):
             yield Entry(line, problem=UNDECODABLE_ROW, legible={names[0]: cells[0]})

@@ -9,6 +9,8 @@ from samebits.checks import brief
 from samebits.jobs.formats.entry import bad_input
 
 BOM = "\ufeff"
+FENCE = re.compile(r"```\w*")
+"""The line before and after a file that was pasted from Markdown."""
 UNDECODABLE = "\udcff"
 """Stands for bytes that the encoding cannot decode. No valid text holds a lone surrogate."""
 UNDECODABLE_ROW = "the row has bytes that are not text in the file's encoding"

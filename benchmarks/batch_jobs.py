@@ -1,0 +1,123 @@
+"""What a batch job costs beyond its engine.
+
+python -m benchmarks.batch_jobs throughput   # run_batch beside LLM.chat on the same prompts
+python -m benchmarks.batch_jobs memory       # peak memory as the input grows
+"""
+
+import argparse
+import contextlib
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from benchmarks.common import SMOLLM, alternate
+from samebits import LLM, SamplingParams
+from samebits.jobs import run_batch
+
+_TOPICS = ("tides", "bread", "chess", "glaciers", "violins", "bees", "bridges", "comets", "tea")
+
+
+def make_rows(count: int, max_tokens: int) -> list[dict]:
+    """Answers differ in length, so that rows finish out of order."""
+    rng = random.Random(0)
+    return [
+        {
+            "id": f"sku-{index}",
+            "prompt": f"Note {index}: compare {' and '.join(rng.sample(_TOPICS, 2))}.",
+            "sampling_params": {
+                "seed": index,
+                "temperature": 0.8,
+                "max_tokens": rng.randint(1, max_tokens),
+            },
+        }
+        for index in range(count)
+    ]
+
+
+def write_rows(path: Path, rows: list[dict]) -> Path:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def throughput(arguments: argparse.Namespace, folder: Path) -> None:
+    rows = make_rows(arguments.rows, arguments.max_tokens)
+    source, target = write_rows(folder / "in.jsonl", rows), folder / "out.jsonl"
+    results = []
+
+    def chat(llm: LLM) -> None:
+        conversations = [[{"role": "user", "content": row["prompt"]}] for row in rows]
+        params = [SamplingParams(**row["sampling_params"]) for row in rows]
+        results[:] = llm.chat(conversations, params, use_tqdm=False)
+
+    def job(llm: LLM) -> None:
+        target.unlink(missing_ok=True)
+        run_batch(llm, source, target, use_tqdm=False)
+
+    def timed(work: Callable[[LLM], None]) -> float:
+        """On an engine of its own, so that no run finds another's prefixes in the cache."""
+        with LLM(arguments.model, device=arguments.device) as llm:
+            llm.generate("Warm up", SamplingParams(max_tokens=2), use_tqdm=False)
+            start = time.perf_counter()
+            work(llm)
+            return time.perf_counter() - start
+
+    contenders = {"LLM.chat": lambda: timed(chat), "run_batch": lambda: timed(job)}
+    seconds = alternate(contenders, arguments.rounds)
+    stored = [json.loads(line)["digest"] for line in target.read_bytes().splitlines()]
+    assert stored == [result.outputs[0].digest for result in results], "the answers differ"
+    tokens = sum(len(result.outputs[0].token_ids) for result in results)
+    for name, median in seconds.items():
+        print(f"{name}: {median:.2f} s, {tokens / median:.1f} tokens/s")
+    print(
+        f"run_batch has {seconds['LLM.chat'] / seconds['run_batch']:.1%} of LLM.chat's throughput"
+    )
+
+
+def memory(arguments: argparse.Namespace, folder: Path) -> None:
+    """With a tiny model, whose weights and cache cannot hide what the job itself holds."""
+    from tests.support.checkpoints import make_checkpoint
+
+    (model := folder / "model").mkdir()
+    make_checkpoint("llama", model)
+    for index, count in enumerate([1, *arguments.rows]):  # the first run compiles the kernels
+        source = write_rows(folder / f"in-{index}.jsonl", make_rows(count, max_tokens=2))
+        command = [sys.executable, "-m", "samebits", "batch", model, "--raw", "--device", "cpu"]
+        command += ["--kv-cache-tokens", "4096", "-i", source, "-o", folder / f"out-{index}.jsonl"]
+        with psutil.Popen(command, stderr=subprocess.DEVNULL) as process:
+            peak = 0
+            while process.poll() is None:
+                with contextlib.suppress(psutil.Error):
+                    peak = max(peak, process.memory_info().rss)
+                time.sleep(0.02)
+        assert process.returncode == 0, "the job failed"
+        if index:
+            print(f"{count:,} rows: {peak / 1e6:.1f} MB at most", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    measures = parser.add_subparsers(required=True)
+    speed = measures.add_parser("throughput")
+    speed.add_argument("--model", default=SMOLLM)
+    speed.add_argument("--device", default="cpu")
+    speed.add_argument("--rows", type=int, default=200)
+    speed.add_argument("--max-tokens", type=int, default=32)
+    speed.add_argument("--rounds", type=int, default=3)
+    speed.set_defaults(measure=throughput)
+    size = measures.add_parser("memory")
+    size.add_argument("--rows", type=int, nargs="+", default=[10_000, 100_000])
+    size.set_defaults(measure=memory)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        arguments.measure(arguments, Path(folder))
+
+
+if __name__ == "__main__":
+    main()
