@@ -60,5 +60,4 @@ def bandwidth(threads: int) -> float:
     count = (1 << 29) // threads // 1024 * 1024
     data = np.ones(count * threads, np.float32)
     runs = [_best_seconds(threads, _read_loop, data.ctypes.data, count, s) for s in (1, 2, 4)]
-    print(data.nbytes / np.array(runs) / 1e9)
     return data.nbytes / min(runs)

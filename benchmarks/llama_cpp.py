@@ -5,10 +5,10 @@ Its `llama-batched-bench` feeds random tokens and does no sampling or detokenisi
 
 import itertools
 import json
+import re
 import subprocess
 import sys
 import tarfile
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -79,8 +79,7 @@ class Setting:
         return f"{self.weights}, flash attention {self.flash_attention}"
 
 
-def settings(weights: Sequence[str]) -> list[Setting]:
-    return [Setting(*pair) for pair in itertools.product(weights, ["on", "off"])]
+SIXTEEN_BIT = [Setting(*pair) for pair in itertools.product(["BF16", "F16"], ["on", "off"])]
 
 
 def run(model: Path, setting: Setting, threads: int, requests: int, prompt: int, new: int) -> float:
@@ -96,6 +95,8 @@ def run(model: Path, setting: Setting, threads: int, requests: int, prompt: int,
         "--output-format": "jsonl",
     }
     command = [batched_bench(), *(str(word) for pair in flags.items() for word in pair)]
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    (line,) = (line for line in output.splitlines() if line.startswith("{"))
-    return float(json.loads(line.replace("-nan", "NaN").replace("nan", "NaN"))["t"])
+    for _ in range(5):  # its logging thread sometimes loses the result as the program exits
+        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        if seconds := re.search(r'"t": ([\d.]+)', output):
+            return float(seconds[1])
+    raise RuntimeError(f"llama-batched-bench printed no result:\n{output}")

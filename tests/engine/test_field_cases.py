@@ -3,9 +3,10 @@
 import pytest
 
 from samebits import LLM, InvalidRequestError, SamplingParams
+from samebits.audit.stepping import new_engine
 from samebits.prompts.chat import ChatOptions
 from tests.support.checkpoints import edited_copy
-from tests.support.conformance import digests, new_engine, run_by_steps, words
+from tests.support.conformance import digests, run_by_steps, words
 from tests.support.pictures import user
 
 

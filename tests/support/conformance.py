@@ -2,13 +2,13 @@
 
 import contextlib
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from samebits import LLM, SamplingParams
+from samebits.audit.stepping import new_engine, steps
 from samebits.backends.protocol import BLOCK_SIZE
-from samebits.engine.core import Engine
 from samebits.pipeline import Pipeline
 from samebits.prompts.chat import ChatOptions
 from samebits.settings import EngineSettings
@@ -119,18 +119,12 @@ def random_requests(pipeline, rng, count, longest):
 
 def run_by_steps(pipeline, engine, requests, arrivals, coverage=None):
     """Drive an engine on this thread, so that each request arrives at exactly its step."""
-    jobs, step = [pipeline.new_job(request) for request in requests], 0
-    while step <= max(arrivals) or engine.is_busy:
-        for job, arrival in zip(jobs, arrivals, strict=True):
-            if arrival == step:
-                engine.add(job)
-        cut = [choice for choice in engine.scheduler.running if _is_cut_in_an_image(choice)]
-        if engine.is_busy:
-            engine.step()
+    jobs, cut = [pipeline.new_job(request) for request in requests], []
+    for _ in steps(engine, jobs, arrivals):
         if coverage:
-            coverage.cuts_in_images += len(cut)
             coverage.preemptions_in_images += sum(c in engine.scheduler.waiting for c in cut)
-        step += 1
+            cut = [choice for choice in engine.scheduler.running if _is_cut_in_an_image(choice)]
+            coverage.cuts_in_images += len(cut)
     assert engine.scheduler.pool.available == engine.scheduler.pool.size
     return [job.future.result(timeout=0) for job in jobs]
 
@@ -140,12 +134,6 @@ def _is_cut_in_an_image(choice):
     edge, spans = choice.computed, choice.request.prompt.spans
     in_prompt = edge < len(choice.request.prompt.token_ids)
     return in_prompt and any(len(span.uses(edge - 1, edge + 1)[0]) == 2 for span in spans)
-
-
-def new_engine(pipeline, **limits):
-    """Another engine over the pipeline's model. Use it only while the pipeline is idle."""
-    engine = pipeline.engine
-    return Engine(engine.model, replace(engine.limits, **limits), pipeline.tokenizer.size)
 
 
 def digests(results):

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 
 from samebits.backends.protocol import NON_FINITE, NOTHING_ALLOWED, Pick
 from samebits.engine.drafts import Drafter
-from samebits.engine.request import Request
+from samebits.engine.request import Request, Spelling
 from samebits.engine.sampler import Sampler
 from samebits.engine.scheduler import TokenSequence
 from samebits.engine.text import TextBuilder
 from samebits.errors import GenerationError
 from samebits.outputs import CompletionOutput, Logprob, RequestOutput, result_digest
-from samebits.prompts.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +55,7 @@ class Job:
         self,
         request: Request,
         listener: Listener | None,
-        tokenizer: Tokenizer,
+        tokenizer: Spelling,
         vocabulary: int,
         fingerprint: str,
     ) -> None:

@@ -1,6 +1,6 @@
 """What the engine is asked to do, with every default filled in and every value checked."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -67,6 +67,16 @@ class Sampling:
     logprobs: int | None
     prompt_logprobs: int | None
     skip_special_tokens: bool
+
+
+class Spelling(Protocol):
+    """What the engine needs of a tokenizer."""
+
+    def token_bytes(self, token_id: int) -> bytes: ...
+
+    def is_special(self, token_id: int) -> bool: ...
+
+    def decode(self, token_ids: Iterable[int]) -> str: ...
 
 
 class Matcher(Protocol):

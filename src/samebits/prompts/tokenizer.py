@@ -1,6 +1,5 @@
 """Text to token ids, and token ids to bytes."""
 
-import json
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -68,10 +67,10 @@ class Tokenizer:
         self.special_ids = {token.content: id_ for id_, token in special.items()}
         self._special = frozenset(special)
         self.size: int = max([inner.get_vocab_size(False), *(id_ + 1 for id_ in self._added)])
-        self._byte_level = "ByteLevel" in _state(inner.decoder)
+        self._byte_level = "ByteLevel" in repr(inner.decoder)
         self.bos_id = self._find_bos()
 
-        self._match_sentencepiece()
+        self._split_as_transformers_does()
         steps = [normalizers.Replace(_MARK, ""), *filter(None, [inner.normalizer])]
         inner.normalizer = normalizers.Sequence(steps)
         self._markable = re.compile(
@@ -127,17 +126,18 @@ class Tokenizer:
             return self.special_ids.get(self.named_tokens.get("bos_token", ""))
         return None
 
-    def _match_sentencepiece(self) -> None:
-        """transformers rebuilds Llama 2's pipeline, whose stored form puts a space after every
-        special token. Fine-tunes expect its ids."""
-        is_llama2 = str(self.settings.get("tokenizer_class")).startswith("LlamaTokenizer")
-        if not is_llama2 or self._byte_level:
-            return
-        scheme = "always" if self.settings.get("legacy") else "first"
-        if self.settings.get("add_prefix_space") is False:
-            scheme = "never"
-        self._inner.normalizer = None
-        self._inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    def _split_as_transformers_does(self) -> None:
+        """For two tokenizer classes it ignores the stored pipeline, and people expect its ids."""
+        kind, inner = str(self.settings.get("tokenizer_class")), self._inner
+        prefix_space = self.settings.get("add_prefix_space")
+        if kind.startswith("LlamaTokenizer") and not self._byte_level:
+            scheme = "always" if self.settings.get("legacy") else "first"
+            scheme = "never" if prefix_space is False else scheme
+            inner.normalizer = None
+            inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        elif kind.startswith("GPT2Tokenizer"):
+            inner.normalizer = None
+            inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
 
 
 def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
@@ -145,7 +145,3 @@ def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
     values = {name: value for name, value in settings.items() if name.endswith("_token")}
     texts = {name: v.get("content") if isinstance(v, dict) else v for name, v in values.items()}
     return {name: text for name, text in texts.items() if isinstance(text, str)}
-
-
-def _state(component: Any) -> str:
-    return "" if component is None else json.dumps(json.loads(component.__getstate__()))
