@@ -42,7 +42,8 @@ def routine(function: F) -> F:
 
 @dataclass(frozen=True)
 class Compiled:
-    address: native.Address
+    name: str
+    address: int
     pack: Callable[..., bytes]  # a command's header and arguments, as eight-byte words
     words: int
     _code: Any  # keeps the address valid
@@ -86,7 +87,7 @@ class Kernel:
         entry.__qualname__ = f"{self._function.__name__}_{format_name}"
         code = _compile_cached(entry)
         layout = struct.Struct("=4q" + "".join("d" if a is float else "q" for a in declared))
-        return Compiled(code.address, layout.pack, layout.size // 8, code)
+        return Compiled(entry.__qualname__, code.address, layout.pack, layout.size // 8, code)
 
 
 def _entry(task: int, scratch: native.Floats, words: native.Ints) -> None:

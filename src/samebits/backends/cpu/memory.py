@@ -13,16 +13,24 @@ from numpy.typing import NDArray
 
 _LINE = 64
 _SLACK = 256  # kernels read whole vectors, so they may read a little past the end
+_HUGE_PAGE = 2 << 20
+_SLAB = 64 << 20
 _MAX_IDLE_BYTES = 256 << 20
 
 Bytes = NDArray[np.uint8]
 
 
-def aligned_bytes(size: int) -> Bytes:
+def aligned_bytes(size: int, alignment: int = _LINE) -> Bytes:
     """Untouched memory, which costs nothing until it is written."""
-    raw = np.empty(size + _LINE + _SLACK, np.uint8)
-    start = -raw.ctypes.data % _LINE
+    raw = np.empty(size + alignment + _SLACK, np.uint8)
+    start = -raw.ctypes.data % alignment
     return raw[start : start + size]
+
+
+def huge_pages(size: int) -> Bytes:
+    """On Linux, NumPy asks for huge pages from 4 MB up. They spare the TLB, and map evenly onto the
+    processor's caches."""
+    return aligned_bytes(max(size, 2 * _HUGE_PAGE), _HUGE_PAGE)[:size]
 
 
 class Buffer:
@@ -39,6 +47,7 @@ class Memory:
     def __init__(self) -> None:
         self._idle: defaultdict[int, list[tuple[Any, int]]] = defaultdict(list)  # by size
         self._dropped: list[tuple[Any, int]] = []
+        self._slab = aligned_bytes(0)
 
     def recycled(self, size: int) -> Buffer:
         """For a kernel's output. Queued kernels may still use it, so Python must not write it."""
@@ -52,6 +61,15 @@ class Memory:
 
     def fresh(self, size: int) -> Buffer:
         return self.holding(aligned_bytes(size))
+
+    def lasting(self, size: int) -> Buffer:
+        """For weights. Small ones share a slab, so that they too lie in huge pages."""
+        if size > _SLAB // 8:
+            return self.fresh(size)
+        if size > len(self._slab):
+            self._slab = huge_pages(_SLAB)
+        array, self._slab = self._slab[:size], self._slab[size + -size % _LINE :]
+        return self.holding(array)
 
     def holding(self, array: NDArray[Any]) -> Buffer:
         """Keep an array alive for as long as queued kernels may use it."""

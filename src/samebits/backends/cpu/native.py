@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, Protocol, Self, TypeAlias
+from typing import Any, Protocol, Self
 
 from llvmlite import ir
 from numba import types
@@ -33,9 +33,6 @@ class Ints(Pointer, Protocol):
 
 class Stored(Pointer, Protocol):
     """To the storage format that the kernel was compiled for."""
-
-
-Address: TypeAlias = int
 
 
 def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:

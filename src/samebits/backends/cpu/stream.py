@@ -14,7 +14,7 @@ import numpy as np
 
 from samebits.backends.cpu import native
 from samebits.backends.cpu.compiler import Compiled, Kernel, inline
-from samebits.backends.cpu.memory import aligned_bytes
+from samebits.backends.cpu.memory import huge_pages
 from samebits.backends.cpu.native import Floats, Ints
 from samebits.errors import SamebitsError
 
@@ -76,7 +76,7 @@ class Stream:
         self._run_program = _run_program_type(_work.plain.address)
         self._yield = _yield_function()
         self._stop = np.zeros(1, np.int64)
-        self._scratch = [aligned_bytes(scratch_bytes) for _ in range(threads)]
+        self._scratch = [huge_pages(scratch_bytes) for _ in range(threads)]
         self._commands: list[bytes] = []
         self._tasks = self._barrier = 0
         self._inboxes: list[queue.SimpleQueue[Any]] = [
@@ -102,7 +102,7 @@ class Stream:
 
     def need_scratch(self, size: int) -> None:
         if size > len(self._scratch[0]):
-            self._scratch = [aligned_bytes(size) for _ in range(self.threads)]
+            self._scratch = [huge_pages(size) for _ in range(self.threads)]
 
     def flush(self) -> None:
         """Run what is queued, and return when it is done."""

@@ -76,7 +76,7 @@ def pack(
     sources = np.concatenate([*addresses, [zero.ctypes.data]])[stored_order]
     source_steps = np.concatenate([*steps, [0]])[stored_order]
 
-    panels = memory.fresh(len(order) * inputs * dtype.itemsize)
+    panels = memory.lasting(len(order) * inputs * dtype.itemsize)
     arguments = (panels.address, sources.ctypes.data, source_steps.ctypes.data, inputs)
     stream.launch(_pack[dtype.type], len(order) // PANEL, *arguments)
     stream.flush()
