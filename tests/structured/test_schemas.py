@@ -207,7 +207,9 @@ def chain(length, link):
         ({"json": "[" * 100_000}, "not valid JSON"),
         ({"json": {"description": "a" * 1_000_000}}, "limit is 1,000,000"),
         ({"json": {"prefixItems": [{}] * 5000}}, "limit of 5,000"),
-        ({"json": record(**dict.fromkeys(map(str, range(1001)), True))}, "limit is 1,000"),
+        ({"json": record(**dict.fromkeys(map(str, range(501)), True))}, "limit is 500"),
+        ({"json": {"patternProperties": {f"^{i}$": {} for i in range(33)}}}, "limit is 32"),
+        ({"grammar": 'root ::= "a"\n' * 501}, "limit of 500"),
         ({"json": {"pattern": "a" * 10_001}}, "limit of 10,000"),
         ({"json": {}, "whitespace_pattern": "[ ,]?"}, "only spaces"),
         ({"json": {}, "whitespace_pattern": "["}, "cannot be compiled"),
@@ -231,6 +233,11 @@ def test_long_chains_of_references_do_not_overflow_the_stack(llm):
     assert allows(llm, "[[[]]]", shaped(json=schema))
     rules = "".join(f'r{i}:"a"|r{i + 1}\n' for i in range(3000))
     assert allows(llm, "a", shaped(grammar=f'start: "a" | "b" r0\n{rules}r3000: "a"'))
+
+
+def test_the_widest_object_can_be_written(llm):
+    schema = {"type": "object", "properties": {f"p{i}": INTEGER for i in range(500)}}
+    assert allows(llm, '{"p0": 1, "p250": 2, "p499": 3}', shaped(json=schema))
 
 
 def test_checking_does_not_take_exponential_time(llm):

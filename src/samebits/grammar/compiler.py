@@ -25,7 +25,8 @@ T = TypeVar("T")
 _CACHED_GRAMMARS = 128
 _LONGEST_FORCED_TEXT = 4096
 _STACK_BYTES = 64 << 20
-_LIMITS = LLParserLimits(verbose_errors=False)  # all of them count work, and none counts time
+# These count work, never time. A row takes about four items for each optional property.
+_LIMITS = LLParserLimits(max_items_in_row=25_000, step_max_items=200_000, verbose_errors=False)
 _stack_size_lock = threading.Lock()
 
 

@@ -19,6 +19,7 @@ WHITESPACE = " "
 """What may stand between two tokens of JSON. Indents would cost tokens and add nothing."""
 
 MAX_GRAMMAR = 50_000  # characters
+MAX_GBNF_RULES = 500  # their conversion takes quadratic time, under the GIL
 MAX_CHOICES = 1_000_000  # characters in all
 
 FindFault = Callable[[dict[str, Any]], str]
@@ -164,6 +165,9 @@ def _as_lark(grammar: str) -> str:
     _check_length("grammar", len(grammar), MAX_GRAMMAR)
     if max(map(len, grammar.split("\n"))) > keywords.MAX_REGEX:
         message = f"grammar has a line longer than the limit of {keywords.MAX_REGEX:,} characters"
+        raise InvalidRequestError(message, param="grammar")
+    if grammar.count("::=") > MAX_GBNF_RULES:
+        message = f"grammar has more GBNF rules than the limit of {MAX_GBNF_RULES}"
         raise InvalidRequestError(message, param="grammar")
     try:
         return any_to_lark(grammar)

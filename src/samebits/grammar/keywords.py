@@ -5,7 +5,8 @@ from typing import Any
 
 from samebits.checks import brief
 
-MAX_PROPERTIES = 1000  # of one object: the time to compile grows with their square
+# For one object. The time to compile grows with the square of each.
+MAX_MEMBERS = {"properties": 500, "required": 500, "patternProperties": 32}
 MAX_REGEX = 10_000  # characters
 MAX_EXACT = 2**53 - 1  # llguidance holds numbers as float64
 
@@ -96,8 +97,8 @@ def objection(keyword: str, value: Any) -> str | None:
         return f"must be {expected}, not {brief(value)}"
     if keyword == "format" and value not in FORMATS:
         return f"cannot be enforced for {brief(value)}, only for {', '.join(FORMATS)}"
-    if keyword in ("properties", "required") and len(value) > MAX_PROPERTIES:
-        return f"has {len(value):,} names, and the limit is {MAX_PROPERTIES:,}"
+    if keyword in MAX_MEMBERS and len(value) > MAX_MEMBERS[keyword]:
+        return f"has {len(value):,} entries, and the limit is {MAX_MEMBERS[keyword]}"
     patterns = {"pattern": [value], "patternProperties": value}.get(keyword, ())
     if any(len(pattern) > MAX_REGEX for pattern in patterns):
         return f"is longer than the limit of {MAX_REGEX:,} characters"

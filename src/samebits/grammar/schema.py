@@ -146,7 +146,8 @@ class _Rewriter:
     def _enforced(self, node: dict[str, Any], path: str) -> tuple[dict[str, Any], dict[str, str]]:
         """The keywords that count, and the names under which they were written."""
         self._dialect_of(node, path)
-        plain, written = {}, {}
+        plain: dict[str, Any] = {}
+        written: dict[str, str] = {}
         for name, (as_written, value) in keywords.in_current_dialect(node).items():
             if problem := keywords.objection(name, value):
                 raise _refusal(self._param, as_written, path, problem)
