@@ -24,6 +24,8 @@ from samebits.backends.cuda.runtime import (
 )
 from samebits.backends.protocol import BLOCK_SIZE, Visibility
 
+TILE = 64  # lanes in a program, and keys in each of its steps
+FLOAT32_TILE = TILE if INTERPRETED else 32  # without tensor cores, no more fit in registers
 WAVE_HEADS = 1 << 19  # partial results held at once, counted by head: 268 MB at a head size of 128
 _BLOCK_SIZE, _SPLIT = tl.constexpr(BLOCK_SIZE), tl.constexpr(SPLIT)
 _HEADS_TOGETHER = tl.constexpr(256 if INTERPRETED else 16)  # in a program that stores or merges
@@ -45,9 +47,10 @@ class _Tables:
 
 
 class Plan:
-    def __init__(self, visibility: Visibility, heads: int, kv_heads: int, dtype: torch.dtype):
-        # Lanes and keys in a tile. Without tensor cores, large tiles do not fit in registers.
-        self.tile = 32 if dtype == torch.float32 and not INTERPRETED else 64
+    def __init__(
+        self, visibility: Visibility, heads: int, kv_heads: int, dtype: torch.dtype
+    ) -> None:
+        self.tile = FLOAT32_TILE if dtype == torch.float32 else TILE
         self.work = divide_work(visibility, heads // kv_heads, self.tile, WAVE_HEADS // heads)
         self._block_tables = visibility.block_tables.astype(np.int32)
         self._tables: dict[torch.device, _Tables] = {}
@@ -95,8 +98,9 @@ def attend(queries: torch.Tensor, cache: Cache, plan: Plan) -> torch.Tensor:
             math.log2(math.e) / math.sqrt(head_dim),
             KV_HEADS=kv_heads, TILE=plan.tile, num_stages=2, **sizes,
         )  # fmt: skip
+        results = (wave.end_row - wave.first_row) * heads
         launch(
-            _merge_splits, (blocks((wave.end_row - wave.first_row) * heads, _HEADS_TOGETHER.value),),
+            _merge_splits, (blocks(results, _HEADS_TOGETHER.value),),
             out, sums, scales, tables.ranges, wave.first_row, wave.end_row, wave.first_partial,
             **sizes,
         )  # fmt: skip

@@ -73,7 +73,7 @@ def named_gpus(indices: Sequence[int]) -> list[Gpu]:
 def gpus_for(weight_bytes: int) -> list[Gpu]:
     """The fewest GPUs of one type that hold the model and a useful cache, or at least the model."""
     visible = _visible_gpus()
-    free = {gpu: gpu.free_memory() for gpu in visible if _is_supported(gpu)}
+    free = {gpu: _room_on(gpu) for gpu in visible if _is_supported(gpu)}
     if not free:
         raise _too_old(visible[0])
     roomiest = sorted(free, key=lambda gpu: -free[gpu])
@@ -111,6 +111,13 @@ def _visible_gpus() -> list[Gpu]:
         Gpu(torch.device("cuda", index), gpu.name, (gpu.major, gpu.minor))
         for index, gpu in enumerate(found)
     ]
+
+
+def _room_on(gpu: Gpu) -> int:
+    try:
+        return gpu.free_memory()
+    except RuntimeError:  # another process has filled it, or holds it exclusively
+        return 0
 
 
 def _is_supported(gpu: Gpu) -> bool:

@@ -1,4 +1,4 @@
-"""Floats and their positions as integer keys, so that "best, with ties to the lower index" is `max`.
+"""Floats and their indices as integer keys: `max` finds the best, with ties to the lower index.
 
 Keys are distinct and totally ordered even among NaNs, and comparing them involves no rounding.
 """

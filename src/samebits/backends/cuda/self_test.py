@@ -24,6 +24,7 @@ class _Case:
     run: Callable[[IntArray], FloatArray]  # the results for some of the rows
     expected: torch.Tensor
     rounds: bool = True  # whether the result passes through the type of products
+    mixed_units: bool = False  # whether each column has a scale of its own
 
 
 def find_faults(ops: Backend, dtype: torch.dtype) -> list[str]:
@@ -35,7 +36,8 @@ def find_faults(ops: Backend, dtype: torch.dtype) -> list[str]:
             together, expected = case.run(rows), case.expected.numpy()
             # float32 gets room for long sums, but TF32, at 2^-11, would still be caught.
             bound = max(2 * torch.finfo(dtype).eps if case.rounds else 0, 2**-16)
-            error = np.abs(together - expected).max() / np.abs(expected).max()
+            sizes = np.abs(expected).max(axis=0 if case.mixed_units else None)
+            error = (np.abs(together - expected) / sizes).max()
             if not error <= bound:
                 faults.append(f"{case.name} differs from torch by {error:.1e} (limit {bound:.1e})")
             for row in (0, len(rows) // 2, len(rows) - 1):
@@ -174,8 +176,7 @@ def _sampling(ops: Backend, inputs: _Inputs) -> Iterator[_Case]:
         for draw in draws:
             draw.top_k, draw.top_p = top_k, top_p
         picks = ops.sample(ops.tensor(logits[rows]), draws, width)
-        # The token is scaled to weigh about as much as the others in the comparison.
-        return np.array([[p.token / width, p.logprob, p.rank] for p in picks], np.float32)
+        return np.array([[p.token, p.logprob, p.rank] for p in picks], np.float32)
 
     expected = []
     for row in _exact(logits):
@@ -184,8 +185,8 @@ def _sampling(ops: Backend, inputs: _Inputs) -> Iterator[_Case]:
         kept = order[: int((reached < top_p).sum()) + 1].sort().values
         token = int(kept[int((row[kept].softmax(0).cumsum(0) <= cut).sum())])
         rank = int((row > row[token]).sum()) + 1
-        expected.append([token / width, float(row.log_softmax(0)[token]), rank])
-    yield _Case("sampling", run, torch.tensor(expected), rounds=False)
+        expected.append([token, float(row.log_softmax(0)[token]), rank])
+    yield _Case("sampling", run, torch.tensor(expected), rounds=False, mixed_units=True)
 
 
 _FAMILIES = (_products, _experts, _norms, _rope, _attention, _sampling)

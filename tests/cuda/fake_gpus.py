@@ -1,0 +1,113 @@
+"""GPUs that exist only as descriptions. Tensors on them have shapes and devices but no values."""
+
+import contextlib
+import warnings
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+triton = pytest.importorskip("triton", reason="Triton is made for Linux only")
+if triton.knobs.runtime.interpret:
+    pytest.skip("needs Triton's compiler: unset TRITON_INTERPRET", allow_module_level=True)
+
+from samebits import backends  # noqa: E402
+from samebits.backends.cuda import gpus, opening, sampling  # noqa: E402
+
+
+@dataclass
+class Card:
+    name: str = "NVIDIA H100"
+    free: float = 80e9
+    major: int = 9
+    minor: int = 0
+
+
+@dataclass
+class Launch:
+    kernel: triton.JITFunction
+    args: tuple
+    named: dict
+    grid: tuple
+    device: torch.device  # the thread's current one, on which Triton would launch
+
+
+@dataclass
+class Machine:
+    """The part of `torch.cuda` that the back end uses, and a record of what reached it."""
+
+    cards: list[Card]
+    current: torch.device | None = None
+    launches: list[Launch] = field(default_factory=list)
+    downloads: list[torch.Size] = field(default_factory=list)
+    self_tested: list[torch.device] = field(default_factory=list)
+
+    def is_available(self):
+        return bool(self.cards)
+
+    def device_count(self):
+        return len(self.cards)
+
+    def get_device_properties(self, index):
+        return self.cards[index]
+
+    def mem_get_info(self, device):
+        if not self.cards[device.index].free:
+            raise RuntimeError("CUDA error: out of memory")
+        return int(self.cards[device.index].free), 0
+
+    def empty_cache(self):
+        pass
+
+    def synchronize(self, device):
+        pass
+
+    @contextlib.contextmanager
+    def device(self, device):
+        self.current = device
+        yield
+        self.current = None
+
+
+def install(monkeypatch, cards, cuda_version="12.8"):
+    machine = Machine(list(cards))
+    stand_in = SimpleNamespace(
+        cuda=machine,
+        device=torch.device,
+        version=SimpleNamespace(cuda=cuda_version),
+        __version__=torch.__version__,
+    )
+    monkeypatch.setattr(gpus, "torch", stand_in)
+    monkeypatch.setattr(backends, "count_gpus", lambda: len(cards))
+    monkeypatch.setattr(
+        opening, "require_self_test", lambda gpu, dtype: machine.self_tested.append(gpu.device)
+    )
+    return machine
+
+
+@contextlib.contextmanager
+def running(cards):
+    """Kernel launches on this thread are recorded instead of run. Downloads give zeros."""
+    with pytest.MonkeyPatch.context() as monkeypatch, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")
+        machine = install(monkeypatch, cards)
+
+        def record(kernel, *args, grid, warmup, **named):
+            machine.launches.append(Launch(kernel, args, named, grid, machine.current))
+
+        def download(x):
+            machine.downloads.append(x.shape)
+            return np.zeros(x.shape, np.int32)
+
+        monkeypatch.setattr(torch.cuda, "device", machine.device)
+        monkeypatch.setattr(triton.JITFunction, "run", record)
+        monkeypatch.setattr(sampling, "download", download)
+        # The method asks for the CUDA runtime before it dispatches; the operator does not.
+        monkeypatch.setattr(
+            FakeTensor, "copy_", lambda *args, **named: torch.ops.aten.copy_(*args, **named)
+        )
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            yield machine

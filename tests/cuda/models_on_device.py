@@ -1,0 +1,99 @@
+"""The conformance suite, on a GPU or under the interpreter. See `test_interpreter.py`.
+
+The interpreter is slow, so it gets the fewest cases that reach each feature.
+"""
+
+import functools
+
+import numpy as np
+import pydantic
+import pytest
+import torch
+
+from samebits import SamplingParams, StructuredOutputsParams
+from samebits.backends.cuda.backend import CudaBackend
+from samebits.backends.cuda.runtime import INTERPRETED
+from tests.support import conformance
+from tests.support.checkpoints import MODELS, VISION_MODELS
+from tests.support.pictures import noise, user
+from tests.support.reference import Reference
+
+ARCHITECTURES = [name for name in MODELS if not (INTERPRETED and name == "llama4_text")]
+ROUNDOFF = 2**-11 if INTERPRETED else 2**-8  # of dtype="auto": float16 there, bfloat16 on a GPU
+
+
+@pytest.fixture(scope="module")
+def references(tiny):
+    return functools.cache(lambda name: Reference(tiny(name)))
+
+
+def chats(name):
+    if not INTERPRETED:
+        return conformance.conversations(name in VISION_MODELS)
+    # Long enough to cross the chunk, the window and the temperature's floor.
+    return [[user(noise(20, 9, 1), "What?") if name in VISION_MODELS else user("Hi, and you?")]]
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_float32_matches_the_reference(llms, references, name):
+    llm, tokens = llms(name, device="cuda", dtype="float32"), 2 if INTERPRETED else 40
+    assert llm.fingerprint.parts["backend"] == "cuda"
+    assert conformance.largest_error(llm, references(name), chats(name), tokens) < 1e-3
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_half_precision_is_as_close_as_its_format_allows(llms, references, name):
+    """Near-ties may fall the other way, among tokens or experts, so the median is what is held."""
+    llm, reference, gaps = llms(name, device="cuda"), references(name), []
+    params = SamplingParams(max_tokens=0, prompt_logprobs=0)
+    for chat, result in zip(chats(name), llm.chat(chats(name), params), strict=True):
+        expected = reference.logprobs(reference.encode(chat), [])
+        for row, entries in zip(expected, result.prompt_logprobs[1:], strict=False):
+            gaps += [entry.logprob - row[token] for token, entry in (entries or {}).items()]
+    assert np.median(np.abs(gaps)) < 16 * ROUNDOFF
+
+
+@pytest.mark.parametrize("dtype", ["auto"] if INTERPRETED else ["auto", "float32"])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_digests_equal_the_solo_run(tiny, name, dtype, monkeypatch):
+    # With this seed the two requests share steps, and the longer prompts come in chunks.
+    size = {"trials": 1, "count": 2, "longest": 3, "chunks": [33], "seed": 9} if INTERPRETED else {}
+    layouts = [{"device": "cuda"}]
+    if torch.cuda.device_count() > 1:
+        layouts += [{"device": [0, 1]}, {"device": [1, 0]}]
+    plan, company = CudaBackend.plan_attention, []
+
+    def counting(backend, visibility, *heads):
+        company.append(len(visibility.block_tables))
+        return plan(backend, visibility, *heads)
+
+    monkeypatch.setattr(CudaBackend, "plan_attention", counting)
+    conformance.check_invariance(tiny(name), variants=layouts, dtype=dtype, **size)
+    assert max(company) > 1
+
+
+@pytest.mark.parametrize("name", ["llama"] if INTERPRETED else ARCHITECTURES)
+def test_scoring_returns_the_generated_logprobs(llms, name):
+    llm = llms(name, device="cuda")
+    conformance.check_scoring_equals_generation(llm, chats(name)[0], 3 if INTERPRETED else 40)
+
+
+class Answer(pydantic.BaseModel):
+    a: bool
+
+
+@pytest.mark.parametrize("name", VISION_MODELS)
+def test_an_image_with_a_json_schema(llms, name):
+    llm = llms(name, device="cuda")
+    batch = [[user(noise(9, 7, seed), "Is it?")] for seed in range(1 if INTERPRETED else 5)]
+    params = SamplingParams(
+        temperature=0.8,
+        seed=1,
+        repetition_penalty=1.2,
+        max_tokens=40,
+        structured_outputs=StructuredOutputsParams(json=Answer),
+    )
+    together = llm.chat(batch, params)
+    assert all(isinstance(result.outputs[0].parsed, Answer) for result in together)
+    alone = [llm.chat(chat, params)[0] for chat in batch[1:]]
+    assert conformance.digests(alone) == conformance.digests(together[1:])

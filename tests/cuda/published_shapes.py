@@ -1,0 +1,74 @@
+"""Models with the published widths, cut to one layer of each kind, whose weights are all zero."""
+
+import ml_dtypes
+import numpy as np
+
+from benchmarks.random_model import SHAPES
+from samebits.checkpoint.config import Config
+from samebits.models import find_architecture
+from samebits.models.batch import TiledImage
+from samebits.models.weights import Weights
+
+_8B = SHAPES["8B"] | {"num_hidden_layers": 2}
+_11B = {
+    "model_type": "mllama",
+    "text_config": _8B | {"cross_attention_layers": [0]},
+    "vision_config": {
+        "hidden_size": 1280,
+        "intermediate_size": 5120,
+        "attention_heads": 16,
+        "image_size": 560,
+        "patch_size": 14,
+        "num_hidden_layers": 1,
+        "num_global_layers": 1,
+        "intermediate_layers_indices": [0] * 5,
+    },
+}
+_SCOUT = {
+    "model_type": "llama4",
+    "text_config": {
+        "vocab_size": 202048,
+        "hidden_size": 5120,
+        "intermediate_size": 8192,
+        "num_attention_heads": 40,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "num_local_experts": 16,
+        "num_hidden_layers": 2,
+        "no_rope_layers": [1, 0],
+    },
+    "vision_config": {
+        "hidden_size": 1408,
+        "intermediate_size": 5632,
+        "num_attention_heads": 16,
+        "image_size": 336,
+        "patch_size": 14,
+        "num_hidden_layers": 1,
+        "projector_input_dim": 4096,
+        "projector_output_dim": 4096,
+    },
+}
+CONFIGS = {"8B": _8B, "11B": _11B, "Scout": _SCOUT}
+
+
+class _Zeros:
+    """Stands in for `TensorFiles`, and takes no memory."""
+
+    def __contains__(self, name):
+        return True
+
+    def has_prefix(self, prefix):
+        return True
+
+    def read(self, name, shape):
+        return np.broadcast_to(np.zeros((), ml_dtypes.bfloat16), shape)
+
+
+def load(name, backend):
+    config = Config(CONFIGS[name], "config.json")
+    return find_architecture(config)(config, Weights(_Zeros(), backend))
+
+
+def image(name):
+    side = CONFIGS[name]["vision_config"]["image_size"]
+    return TiledImage(b"", (1, 1), 1, lambda: np.zeros((1, 3, side, side), np.float32))

@@ -1,0 +1,139 @@
+"""The launches of the published models, compiled for A100 and H100 by Triton's own machinery."""
+
+import collections
+import re
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.cuda import fake_gpus  # first, since it skips this file where Triton is absent
+
+# isort: split
+import triton
+from triton.backends.compiler import GPUTarget
+
+from samebits.backends import open_backend
+from samebits.backends.cuda import matmul
+from samebits.backends.protocol import BLOCK_SIZE, Draw
+from samebits.models.batch import Batch, ImageUse
+from samebits.settings import EngineSettings
+from tests.cuda import published_shapes
+
+ARCHITECTURES = [80, 90]
+SHARED_MEMORY = 99 * 1024  # the least of any supported GPU; an A100 allows 163 KB, an H100 227 KB
+BATCHES = [(1, 1), (16, 3), (17, 16), (2048, 33)]  # rows, and where they start, in blocks
+TILE_SETTINGS = {"ROWS", "COLUMNS", "num_warps", "num_stages"}
+
+
+def step(model, caches, encoding, rows, first_block):
+    positions = np.arange(rows) + first_block * BLOCK_SIZE
+    table = np.arange(positions[-1] // BLOCK_SIZE + 1)[None]
+    uses = [] if encoding is None else [ImageUse(encoding, np.arange(rows), 0 * positions)]
+    starts, outputs = np.array([0, rows]), np.arange(rows)
+    batch = Batch(0 * positions, positions, positions, starts, table, outputs, uses)
+    logits = model.logits(model.forward(batch, caches))
+    draws = [Draw(row, banned=[0], num_top=rows % 20) for row in range(min(rows, 64))]
+    model.backend.sample(logits, draws, model.shape.vocabulary)
+
+
+def trace(name, dtype="auto", batches=BATCHES):
+    """The launches of encoding an image, and those of each batch."""
+    with fake_gpus.running([fake_gpus.Card()]) as machine, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(matmul, "_PIECE", 1 << 40)
+        patch.setattr(matmul, "upload", unread)
+        model = published_shapes.load(name, open_backend(EngineSettings(dtype=dtype), 0))
+        caches = model.new_caches(1 << 17)  # 2^32 values each
+        encoding = model.vision and model.vision.encode([published_shapes.image(name)])
+        traces = [machine.launches]
+        for rows, first_block in batches:
+            machine.launches = []
+            step(model, caches, encoding, rows, first_block)
+            traces.append(machine.launches)
+    return traces
+
+
+def unread(values, device):
+    return torch.empty(values.shape, dtype=getattr(torch, values.dtype.name), device=device)
+
+
+def compile_launch(launch, architecture):
+    driver = SimpleNamespace(
+        get_current_device=lambda: architecture,  # Triton keeps its binaries by device
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+    )
+    args = [pointer(arg) if isinstance(arg, torch.Tensor) else arg for arg in launch.args]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(triton.runtime.driver, "_active", driver)
+        return launch.kernel.run(*args, grid=launch.grid, warmup=True, **launch.named)
+
+
+def pointer(tensor):
+    """All that Triton asks of a tensor. torch's allocations are aligned to 512 bytes."""
+    address = 512 + tensor.storage_offset() * tensor.element_size()
+    return SimpleNamespace(dtype=tensor.dtype, data_ptr=lambda: address)
+
+
+def instructions(binary, pattern):
+    return set(re.findall(pattern, binary.asm["ptx"]))
+
+
+def check_binary(binary):
+    assert binary.asm["cubin"].startswith(b"\x7fELF")
+    assert binary.metadata.shared <= SHARED_MEMORY, binary.name
+    assert not binary.metadata.enable_fp_fusion
+    assert not instructions(binary, r"\s(?:atom|red)\.|\.tf32"), binary.name
+
+
+@pytest.fixture(scope="module")
+def traces():
+    return {name: trace(name) for name in published_shapes.CONFIGS}
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("name", published_shapes.CONFIGS)
+def test_every_launch_compiles_and_fits(traces, name, architecture):
+    launches = [launch for launches in traces[name] for launch in launches]
+    assert all(max(launch.grid[1:], default=1) < 2**16 for launch in launches)
+    for binary in {compile_launch(launch, architecture) for launch in launches}:
+        check_binary(binary)
+        if binary.name in ("_linear", "_grouped_linear", "_attend_split"):
+            # One kind of tensor-core instruction, whatever the tile: bfloat16 in, float32 out.
+            used = instructions(binary, r"\s(\w*mma)\S*\.m\d+n\d+(k\d+\S*)")
+            expected = {
+                80: ("mma", "k16.row.col.f32.bf16.bf16.f32"),
+                90: ("wgmma", "k16.f32.bf16.bf16"),
+            }
+            assert used == {expected[architecture]}, binary.name
+
+
+@pytest.mark.parametrize("name", published_shapes.CONFIGS)
+def test_the_batch_selects_nothing_but_the_tile(traces, name):
+    for same_call in zip(*traces[name][1:], strict=True):
+        by_tile = collections.defaultdict(set)
+        for launch in same_call:
+            settings = launch.named.items()
+            rest = {pair for pair in settings if pair[0] not in TILE_SETTINGS}
+            assert rest <= set(same_call[0].named.items())
+            tile = frozenset(settings) if "linear" in launch.kernel.__name__ else None
+            by_tile[tile].add(compile_launch(launch, 90))
+        assert all(len(binaries) == 1 for binaries in by_tile.values()), same_call[0].kernel
+
+
+def test_the_traces_reach_every_kernel(traces):
+    launched = {each.kernel for model in traces.values() for step in model for each in step}
+    modules = [m for name, m in sys.modules.items() if name.startswith("samebits.backends.cuda.")]
+    defined = {f for m in modules for f in vars(m).values() if isinstance(f, triton.JITFunction)}
+    for function in defined - launched:
+        assert any(f"{function.__name__}(" in other.src for other in defined - {function})
+
+
+def test_float32_uses_no_tensor_cores():
+    _, launches = trace("Scout", "float32", BATCHES[:1])
+    for kernel in ("_linear", "_grouped_linear", "_attend_split"):
+        binary = compile_launch(next(x for x in launches if x.kernel.__name__ == kernel), 90)
+        check_binary(binary)
+        assert not instructions(binary, r"mma\.")

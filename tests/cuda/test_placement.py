@@ -1,0 +1,70 @@
+"""Every kernel argument lies on the GPU that runs the kernel."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+from samebits import SamplingParams, StructuredOutputsParams
+from samebits.pipeline import Pipeline
+from samebits.prompts.chat import ChatOptions
+from samebits.settings import EngineSettings
+from tests.cuda import fake_gpus
+from tests.support.checkpoints import VISION_MODELS
+from tests.support.conformance import run_by_steps
+from tests.support.pictures import noise, user
+
+SCHEMA = {"type": "object", "properties": {"colour": {"enum": ["red"]}}, "required": ["colour"]}
+
+
+def dictate(backend, tokens):
+    """Sampling runs as usual, but fake logits have no values, so its picks are replaced."""
+    sample, upcoming = backend.sample, iter(tokens)
+
+    def dictated(logits, draws, vocabulary):
+        return [
+            dataclasses.replace(pick, token=next(upcoming) if draw.given is None else draw.given)
+            for draw, pick in zip(draws, sample(logits, draws, vocabulary), strict=True)
+        ]
+
+    backend.sample = dictated
+
+
+@pytest.mark.parametrize("device", ["cuda:1", ["cuda:2", "cuda:1"]], ids=["one", "two"])
+@pytest.mark.parametrize("name", VISION_MODELS)
+def test_a_constrained_image_request(tiny, name, device):
+    folder, chat = tiny(name), [user(noise(30, 14, 1), "What colour?")]
+    params = SamplingParams(
+        temperature=0.8,
+        max_tokens=2,
+        repetition_penalty=1.2,
+        prompt_logprobs=1,
+        structured_outputs=StructuredOutputsParams(json=SCHEMA),
+    )
+    with fake_gpus.running([fake_gpus.Card()] * 3) as machine:
+        pipeline = Pipeline(folder, EngineSettings(device=device, kv_cache_tokens=512))
+        request = pipeline.prepare_chat(chat, params, ChatOptions())
+        matcher, answer = request.grammar.start(), []
+        for _ in range(params.max_tokens):
+            allowed = np.unpackbits(matcher.allowed().view(np.uint8), bitorder="little")
+            answer.append(int(allowed.argmax()))
+            matcher.advance(answer[-1])
+        dictate(pipeline.engine.model.backend, answer)
+        (result,) = run_by_steps(pipeline, pipeline.engine, [request], [0])
+        pipeline.close()
+
+    assert result.outputs[0].token_ids == answer
+    for launch in machine.launches:
+        places = {arg.device for arg in launch.args if isinstance(arg, torch.Tensor)}
+        assert places == {launch.device}, launch.kernel
+    named = [torch.device(each) for each in ([device] if isinstance(device, str) else device)]
+    assert machine.self_tested == named
+
+    def devices_of(kernel):
+        return {each.device for each in machine.launches if each.kernel.__name__ == kernel}
+
+    assert devices_of("_attend_split") == devices_of("_linear") == set(named)
+    assert devices_of("_copy_allowed") == devices_of("_change") == {named[-1]}
+    assert devices_of("_grouped_linear") == (set(named) if name == "llama4" else set())
+    assert max(width for _, width in machine.downloads) == 5  # a pick and one rival: no logits
