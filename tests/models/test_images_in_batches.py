@@ -1,10 +1,12 @@
 """Images in mixed batches and in conversations."""
 
 import pytest
+from PIL import Image
 
-from samebits import LLM, InvalidRequestError, SamplingParams
+from samebits import LLM, CapacityError, InvalidRequestError, SamplingParams
 from samebits.audit.stepping import new_engine
 from samebits.prompts.chat import ChatOptions
+from samebits.prompts.images import Picture
 from tests.support.checkpoints import VISION_MODELS
 from tests.support.conformance import digests, run_by_steps, words
 from tests.support.pictures import noise, shape, user
@@ -94,6 +96,25 @@ def test_encodings_stay_within_their_bound_and_are_rebuilt_when_evicted(cold):
     assert engine.images.size == bound
     assert results[-1].num_cached_tokens > 0
     assert digests(results) == solo(cold, chats, UNSCORED)
+
+
+def test_an_image_that_cannot_be_encoded_harms_no_neighbour(tiny, cold, name, monkeypatch):
+    huge = Image.new("RGB", (77, 5))
+    chats = [[user(words(40), picture, "What?")] for picture in (RED, huge, BLUE)]
+    pixels = Picture.pixels
+
+    def failing(picture):
+        if picture.size == huge.size:
+            raise MemoryError
+        return pixels(picture)
+
+    monkeypatch.setattr(Picture, "pixels", failing)
+    with (
+        LLM(tiny(name), device="cpu") as llm,
+        pytest.raises(CapacityError, match="row 1") as caught,
+    ):
+        llm.chat(chats, UNSCORED)
+    assert digests(caught.value.results[::2]) == solo(cold, chats[::2], UNSCORED)
 
 
 def test_a_raw_prompt_with_an_image_equals_the_chat(cold):

@@ -4,9 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from samebits.arrays import IntArray
 from samebits.backends.protocol import BLOCK_SIZE
 from samebits.engine.image_cache import ImageCache
 from samebits.engine.job import Choice
+from samebits.engine.request import ImageSpan
 from samebits.engine.scheduler import Chunk
 from samebits.models.batch import Batch, ImageUse
 
@@ -34,15 +36,17 @@ def build_batch(
         query_starts=query_starts,
         block_tables=block_tables,
         output_rows=np.array(output_rows, np.int64),
-        images=list(_image_uses(chunks, shifts, images)),
+        images=[
+            ImageUse(images.encoding(span), own + shift, parts)
+            for chunk, shift in zip(chunks, shifts, strict=True)
+            for span, own, parts in image_spans(chunk)
+        ],
     )
 
 
-def _image_uses(
-    chunks: Sequence[Chunk[Choice]], shifts: Sequence[int], images: ImageCache
-) -> Iterator[ImageUse]:
-    for chunk, shift in zip(chunks, shifts, strict=True):
-        for span in chunk.sequence.request.prompt.spans:
-            positions, parts = span.uses(chunk.start, chunk.stop)
-            if len(positions):
-                yield ImageUse(images.encoding(span), positions + shift, parts)
+def image_spans(chunk: Chunk[Choice]) -> Iterator[tuple[ImageSpan, IntArray, IntArray]]:
+    """Each span that the chunk uses, with the positions that do and the part that each uses."""
+    for span in chunk.sequence.request.prompt.spans:
+        positions, parts = span.uses(chunk.start, chunk.stop)
+        if len(positions):
+            yield span, positions, parts

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from samebits.backends.protocol import Draw, Tensor
-from samebits.engine.batching import build_batch
+from samebits.engine.batching import build_batch, image_spans
 from samebits.engine.blocks import BlockPool
 from samebits.engine.image_cache import ImageCache
 from samebits.engine.job import Choice, Job
@@ -63,16 +63,16 @@ class Engine:
             )
 
     def fail_running(self, error: BaseException) -> None:
-        """Recover from a step that broke off. Its blocks may be half written, so none is kept."""
-        waiting = list(self.scheduler.waiting)
+        """Recover from a step that broke off."""
         for choice in self.scheduler.running:
             choice.job.fail(error)
-            choice.blocks = []
-        self._start_empty()
-        self.scheduler.waiting.extend(c for c in waiting if not c.job.future.done())
+        self._start_again()
 
     def step(self) -> None:
         chunks = self.scheduler.schedule()
+        if not self._encode_images(chunks):
+            self._start_again()
+            return
         self._add_drafts(chunks)
         scored = [self._scored_positions(chunk) for chunk in chunks]
         sampled = [self._sampled_positions(chunk) for chunk in chunks]
@@ -91,6 +91,17 @@ class Engine:
         self._sample(states, to_sample)
         self._backend.synchronize()
         self._update(chunks)
+
+    def _encode_images(self, chunks: Sequence[Chunk[Choice]]) -> bool:
+        """False if one could not be encoded, which fails its own request."""
+        for chunk in chunks:
+            try:
+                for span, _, _ in image_spans(chunk):
+                    self.images.encoding(span)
+            except Exception as error:
+                chunk.sequence.job.fail(error)
+                return False
+        return True
 
     def _add_drafts(self, chunks: Sequence[Chunk[Choice]]) -> None:
         """Guesses fill the rows that a small step computes almost for free."""
@@ -189,6 +200,15 @@ class Engine:
                 job.complete_if_finished()
             if job.future.done():
                 self.remove(job)
+
+    def _start_again(self) -> None:
+        """Blocks of a step that did not run are published but unwritten, so none is kept."""
+        choices = [*self.scheduler.running, *self.scheduler.waiting]
+        self._start_empty()
+        for choice in choices:
+            choice.blocks = []
+            if not choice.job.future.done():
+                self.scheduler.add(choice)
 
     def _start_empty(self) -> None:
         limits = self.limits

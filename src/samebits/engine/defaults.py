@@ -64,8 +64,7 @@ class SamplingDefaults:
         for name in ("stop_token_ids", "logit_bias"):
             for token in getattr(asked, name) or ():
                 check_integer(name, token, 0, self._vocabulary - 1)
-        # n=1 is what clients send when they mean nothing by it.
-        knobs = (asked.top_p, asked.top_k, asked.min_p, None if asked.n == 1 else asked.n)
+        knobs = (asked.top_p, asked.top_k, asked.min_p, asked.n)
         wants_sampling = self._samples or any(knob is not None for knob in knobs)
         is_greedy = asked.temperature is None and not wants_sampling
         stop_tokens = frozenset(asked.stop_token_ids or ())

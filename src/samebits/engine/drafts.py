@@ -5,6 +5,7 @@ A guess is accepted only if the sampler draws that very token, so guessing affec
 
 _LONGEST_MATCH = 4
 _SHORTEST_MATCH = 2
+_FIRST_LENGTH = 3
 
 
 class Drafter:
@@ -13,22 +14,25 @@ class Drafter:
     def __init__(self) -> None:
         self._follower: dict[tuple[int, ...], int] = {}  # n-gram: the position after its last use
         self._indexed = 0
-        self._length = 3
-        self._guess: tuple[int, int] | None = None  # (position, token) of a guess that was not run
+        self._length = _FIRST_LENGTH
+        self._guess: tuple[int, int] | None = None  # not run: (length with it, token)
 
     def propose(self, tokens: list[int], limit: int) -> list[int]:
-        if self._guess is not None and tokens[self._guess[0]] == self._guess[1]:
-            self._length = 3
+        if self._guess == (len(tokens), tokens[-1]):
+            self._length = _FIRST_LENGTH
         self._guess = None
         start = self._find(tokens)
         if start is None:
             return []
         if self._length == 0:
-            self._guess = (len(tokens), tokens[start])
+            self._guess = (len(tokens) + 1, tokens[start])
         return tokens[start : start + min(limit, self._length)]
 
     def record(self, drafted: int, accepted: int) -> None:
-        self._length = 2 * accepted + 1 if accepted == drafted else accepted and accepted + 1
+        if accepted == drafted:
+            self._length = 2 * accepted + 1
+        else:
+            self._length = accepted + 1 if accepted else 0
 
     def _find(self, tokens: list[int]) -> int | None:
         sizes = range(_LONGEST_MATCH, _SHORTEST_MATCH - 1, -1)

@@ -12,7 +12,7 @@ from samebits.engine.request import Request, Spelling
 from samebits.engine.sampler import Sampler
 from samebits.engine.scheduler import TokenSequence
 from samebits.engine.text import TextBuilder
-from samebits.errors import GenerationError
+from samebits.errors import CapacityError, GenerationError
 from samebits.outputs import CompletionOutput, Logprob, RequestOutput, result_digest
 
 
@@ -38,6 +38,8 @@ class _Guard:
     future: Future[RequestOutput]
 
     def fail(self, error: BaseException) -> None:
+        if isinstance(error, MemoryError):
+            error = CapacityError("memory ran out. Lower max_num_batched_tokens or kv_cache_tokens")
         with contextlib.suppress(InvalidStateError):  # it was cancelled, or has failed already
             self.future.set_exception(error)
 

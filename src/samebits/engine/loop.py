@@ -9,7 +9,7 @@ from concurrent.futures import Future
 
 from samebits.engine.core import Engine
 from samebits.engine.job import Job
-from samebits.errors import CapacityError, SamebitsError
+from samebits.errors import SamebitsError
 from samebits.outputs import RequestOutput
 
 _log = logging.getLogger("samebits")
@@ -90,11 +90,8 @@ class EngineLoop:
     def _step(self) -> None:
         try:
             self._engine.step()
-        except MemoryError:
-            advice = "Lower max_num_batched_tokens or kv_cache_tokens"
-            self._engine.fail_running(CapacityError(f"memory ran out during a step. {advice}"))
         except Exception as error:
-            if not self._closed:
+            if not self._closed and not isinstance(error, MemoryError):
                 _log.exception("a step failed")
             self._engine.fail_running(_closed_error() if self._closed else error)
 

@@ -1,5 +1,6 @@
 """Text to token ids, and token ids to bytes."""
 
+import itertools
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -73,9 +74,7 @@ class Tokenizer:
         self._split_as_transformers_does()
         steps = [normalizers.Replace(_MARK, ""), *filter(None, [inner.normalizer])]
         inner.normalizer = normalizers.Sequence(steps)
-        self._markable = re.compile(
-            "|".join(f"{re.escape(s[0])}(?={re.escape(s[1:])})" for s in [_MARK, *self.special_ids])
-        )
+        self._markable = _first_characters([_MARK, *self.special_ids])
 
     @property
     def end_ids(self) -> set[int]:
@@ -145,3 +144,12 @@ def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
     values = {name: value for name, value in settings.items() if name.endswith("_token")}
     texts = {name: v.get("content") if isinstance(v, dict) else v for name, v in values.items()}
     return {name: text for name, text in texts.items() if isinstance(text, str)}
+
+
+def _first_characters(texts: Iterable[str]) -> re.Pattern[str]:
+    """Matches the first character of any of the texts, wherever the rest of it follows."""
+    branches = []
+    for first, own in itertools.groupby(sorted(texts), key=lambda text: text[0]):
+        rests = "|".join(re.escape(text[1:]) for text in own)
+        branches.append(f"{re.escape(first)}(?={rests})")
+    return re.compile("|".join(branches))
