@@ -9,7 +9,6 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 _WORDS = [f" {onset}{rhyme}" for onset in "bdfhlmps" for rhyme in ("at", "in", "op", "ug", "ell")]
-_BATCHING_SECONDS = 0.03
 
 
 class Sound:
@@ -54,8 +53,9 @@ class Sound:
             self._batch.append(ticket)
             row = len(self._batch) - 1
             self.most_at_once = max(self.most_at_once, row + 1)
-        if body.get("max_tokens") != 1:
-            time.sleep(_BATCHING_SECONDS)
+        # Wait for company, in many short naps so that one stall of a busy machine cannot end it.
+        for _ in range(0 if body.get("max_tokens") == 1 else 15):
+            time.sleep(0.002)
         with self._lock:
             rows = max(len(self._batch), row + 1)
             self._batch.remove(ticket)

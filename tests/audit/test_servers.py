@@ -75,7 +75,7 @@ def test_garbling_every_row_but_the_first_is_diagnosed(check_mock, flags):
     assert checked.results == dict.fromkeys(ALL_SAME, "gross") | {"cache-warm": "same"}
     assert checked.table["batched"]["token"] == "1"
     assert not checked.table["batched"]["same"].startswith("0/")
-    assert checked.out.rstrip().endswith("given alone: grossly different answers.")
+    assert checked.out.rstrip().endswith("given alone: gross differences.")
 
 
 @pytest.mark.parametrize("how", [{"gives_logprobs": False}, {"refused": ["logprobs"]}])

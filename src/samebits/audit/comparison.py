@@ -12,9 +12,11 @@ from dataclasses import dataclass
 
 from samebits.audit.answers import Answer, Failure, Outcome, Token, TokenKey
 
-GROSS_GAP = 2.0
-"""In a likely token's log-probability, which even bfloat16 moves only by tenths."""
-
+# Rounding to bfloat16 moves a likely token's log-probability by tenths. Attending to a few tokens
+# of padding already moves it by more than 1.
+_GROSS_GAP = 1.0
+# Drift flips only close calls, though a penalty can make them look less close than they were.
+_GROSS_LEAD = 4.0
 _LIKELY = math.log(0.02)
 _LEAST_CHANCE = 1e-7  # what float32 can leave unseen beside a token that looks certain
 
@@ -53,7 +55,7 @@ def compare(alone: Answer, other: Outcome, greedy: bool) -> Difference:
     ]
     gap = max((_gap(a, b, {*a.logprobs, *b.logprobs}) for a, b in pairs), default=0.0)
     shifts = (_gap(a, b, [*_likely(a), *_likely(b)]) for a, b in pairs)
-    if gap == math.inf or max(shifts, default=0.0) > GROSS_GAP:
+    if gap == math.inf or max(shifts, default=0.0) > _GROSS_GAP:
         kind = Kind.GROSS
     elif fork is not None:
         kind = _cause_of_fork(alone.tokens[fork:], other.tokens[fork:], gap, greedy)
@@ -83,7 +85,7 @@ def _cause_of_fork(
         (pick,) = picks
         rivals = [_at_most(pick, key) for key in pick.logprobs if key != pick.key]
         lead = _own(pick) - max(rivals, default=_unlisted_at_most(pick))
-    if greedy and lead > 2 * GROSS_GAP:  # drift flips only close calls
+    if greedy and lead > _GROSS_LEAD:
         return Kind.GROSS
     if all(len(pick.logprobs) == 1 for pick in picks):
         return Kind.UNEXPLAINED

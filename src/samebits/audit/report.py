@@ -37,7 +37,7 @@ _DIAGNOSES = {
     ),
     Kind.FAILED: ("Errors", "Requests that succeed alone failed here."),
     Kind.GROSS: (
-        "Grossly different answers",
+        "Gross differences",
         "The change is far too large for rounding. This is typical of a fault in padding, "
         "positions or the cache, or of requests getting each other's data.",
     ),
