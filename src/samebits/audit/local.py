@@ -83,7 +83,7 @@ class _Runner:
         ]
 
     def shuffled(self) -> Run:
-        """Requests join others in mid-answer, in a cache so tight that they push each other out."""
+        """Requests join others in mid-answer, in a cache so tight that some may be preempted."""
         order = random.Random(0).sample(self._in_order, len(self._in_order))
         blocks = max(self._blocks_for_one, self._blocks_for_many // 3)
         engine = new_engine(self._pipeline, cache_blocks=blocks)
