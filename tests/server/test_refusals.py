@@ -107,6 +107,7 @@ def test_wrong_routes_and_methods(small):
 def test_a_large_body_is_refused_before_it_is_sent(small):
     with small.open_socket(f"POST {TEXT} HTTP/1.1", "Content-Length: 100001") as connection:
         assert connection.recv(100).startswith(b"HTTP/1.1 413")
+    refusal(small.client.post(TEXT, content=bytes(20_000_000)), 413)  # by one that sends on
     in_pieces = small.client.post(TEXT, content=iter([b" " * 60_000] * 2))
     assert "100,000 bytes" in refusal(in_pieces, 413)["message"]
 

@@ -42,7 +42,7 @@ class SiteCheck:
 
     def _refusal(self, headers: Headers) -> SamebitsError | None:
         host, origin = headers.get("host", "").lower(), headers.get("origin")
-        if not self._knows(host_name(host)):
+        if host and not self._knows(host_name(host)):  # some health checkers send none
             return _forbidden(f"the host {brief(host)}", "--allow-host")
         is_foreign = origin not in (None, f"http://{host}", f"https://{host}")
         if is_foreign and self._origins.isdisjoint([origin, "*"]):

@@ -154,9 +154,14 @@ class Service:
             finally:
                 self._running.remove(running)
         visit.usage = usage(results)
-        response = await self._off_loop(  # with log-probabilities, this can be megabytes
-            lambda: json_response(call.response(results, id=id_, created=created))
-        )
+
+        def render() -> Response:
+            return json_response(call.response(results, id=id_, created=created))
+
+        # With log-probabilities it can be megabytes. Without, it is not worth a thread.
+        sampling = call.requests[0].sampling
+        is_small = sampling.logprobs is None and sampling.prompt_logprobs is None
+        response = render() if is_small else await self._off_loop(render)
         await response(request.scope, request.receive, send)
 
 
