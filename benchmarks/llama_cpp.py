@@ -1,6 +1,6 @@
 """llama.cpp as a peer: compiled for this machine, and run at whichever setting is fastest here.
 
-Its `llama-batched-bench` feeds random tokens and does no sampling or detokenising, which favours it.
+`llama-batched-bench` feeds random tokens and does no sampling or detokenising, which favours it.
 """
 
 import itertools

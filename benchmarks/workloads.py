@@ -234,7 +234,10 @@ def _process(code: str, **environment: str) -> Callable[[], object]:
 def start(bench: Bench) -> Seconds:
     """SmolLM2-135M, from process start to first token"""
     finish = "import os; os._exit(0)"
-    ours = f"from samebits import *; LLM({SMOLLM!r}).generate('Hi', SamplingParams(max_tokens=1));{finish}"
+    ours = (
+        f"from samebits import LLM, SamplingParams; llm = LLM({SMOLLM!r});"
+        f"llm.generate('Hi', SamplingParams(max_tokens=1));{finish}"
+    )
     theirs = (
         "import torch; from transformers import AutoModelForCausalLM as M, AutoTokenizer as T;"
         f"ids = T.from_pretrained({SMOLLM!r})('Hi', return_tensors='pt');"

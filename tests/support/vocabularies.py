@@ -37,7 +37,8 @@ _CHATML = (
 _UTTERANCES = (
     "<|im_start|>{% for m in messages %}{{ m.role | capitalize }}: {% for part in m.content %}"
     "{% if part.type == 'text' %}{{ part.text }}{% elif part.type == 'image' %}<image>{% endif %}"
-    "{% endfor %}<end_of_utterance>\n{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
+    "{% endfor %}<end_of_utterance>\n{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 
 
