@@ -18,8 +18,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.common import SMOLLM, alternate
-from samebits import LLM, SamplingParams
-from samebits.jobs import run_batch
+from samebits import LLM, SamplingParams, run_batch
 
 _TOPICS = ("tides", "bread", "chess", "glaciers", "violins", "bees", "bridges", "comets", "tea")
 

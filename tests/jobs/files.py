@@ -6,9 +6,8 @@ import time
 
 import pytest
 
+from samebits import SamplingParams, run_batch
 from samebits.cli import main
-from samebits.jobs import run_batch
-from samebits.params import SamplingParams
 from tests.support import pictures
 
 SAMPLED = SamplingParams(temperature=1.0, max_tokens=8)

@@ -28,8 +28,10 @@ def cluster():
         listed = psutil.process_iter(["cmdline"])
         return {p: " ".join(p.info["cmdline"] or ()) for p in listed if p.pid in children}
 
-    with connect("local"):
-        yield processes
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_worker_niceness", "0")  # or tests in other processes starve the actors
+        with connect("local"):
+            yield processes
 
 
 def test_a_local_cluster_keeps_to_loopback_and_has_no_api_server(cluster):
@@ -55,11 +57,18 @@ def test_two_actors_give_the_same_bytes_although_one_is_killed(cluster, tiny, mi
     assert psutil.wait_procs(left, timeout=60)[1] == []
 
 
-def test_an_actor_must_match_the_manifest(cluster, llms, tiny, source, target):
-    run(llms("llama"), write_rows(source, numbered(4)), target, limit=2)
-    with pytest.raises(InvalidRequestError, match="dtype was 'auto' and is 'float32'"):
-        run(tiny("llama"), source, target, ray="local", device="cpu", dtype="float32")
-    assert len(records(target)) == 2
+def test_an_actor_that_returns_with_another_engine_stops_the_job(cluster, tiny, source, target):
+    model = shutil.copytree(tiny("llama"), source.parent / "model")
+    options = {"ray": "local", "device": "cpu", "max_num_seqs": 1}
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(run, model, write_rows(source, numbered(5000)), target, **options)
+        wait_for_rows(target, 2, lambda: not job.done() or not job.result())
+        (model / "generation_config.json").write_text('{"top_k": 3}')
+        [actor] = [process for process, line in cluster().items() if "JobActor" in line]
+        actor.kill()
+        with pytest.raises(InvalidRequestError, match="differs from the job's: config was"):
+            job.result()
+    assert len({record["fingerprint"] for record in records(target)}) == 1
 
 
 def test_a_model_that_an_actor_cannot_load_is_reported_plainly(cluster, tiny, source, target):

@@ -14,8 +14,7 @@ import os
 import pickle
 import queue
 import threading
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -171,7 +170,7 @@ class Actors:
                 deliver(outcome)
         raise SamebitsError("Ray ended the job early", code="ray_failed")
 
-    def _guarded(self, work: Any, *arguments: object) -> None:
+    def _guarded(self, work: Callable[..., None], *arguments: object) -> None:
         try:
             work(*arguments)
         except SamebitsError as error:
@@ -238,10 +237,7 @@ def _unpack(table: Any) -> list[Any]:
 @contextlib.contextmanager
 def _streaming_context() -> Iterator[None]:
     """A dataset copies the context that it is made under, so the caller's own is left alone."""
-    callers = ray.data.DataContext.get_current()
-    with warnings.catch_warnings():  # copying touches Ray's deprecated fields
-        warnings.simplefilter("ignore", DeprecationWarning)
-        context = callers.copy()
+    context = ray.data.DataContext.get_current().copy()
     context.target_max_block_size = 1  # each parcel moves on at once, as a block of its own
     context.execution_options.preserve_order = False
     context.enable_progress_bars = context.print_on_execution_start = False

@@ -165,7 +165,7 @@ def _image_change(stored: Record, fresh: Record) -> str | None:
     hashes = [record.get("image_hashes") or [] for record in (stored, fresh)]
     for number, (old, new) in enumerate(itertools.zip_longest(*hashes), 1):
         if old and new and old != new:
-            return f"the pixels of image {number} are not those that the record has the hash of"
+            return f"the pixels of image {number} do not match the record's hash"
     return None
 
 
