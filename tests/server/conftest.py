@@ -1,8 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.server.running")
-
-from tests.server.running import running  # noqa: E402
+from tests.server.running import running
 
 
 @pytest.fixture(scope="module")
