@@ -1,6 +1,7 @@
 """transformers as a peer, in float32."""
 
 import functools
+import time
 from typing import Any
 
 import torch
@@ -27,17 +28,23 @@ def padded_generate(name: str, prompts: Prompts, new: list[int]) -> None:
     assert output.shape[1] == width + max(new)
 
 
-def continuous_batching(name: str, prompts: Prompts, new: list[int]) -> None:
+def continuous_batching(name: str, prompts: Prompts, new: list[int]) -> float:
+    """Seconds, not counting its set-up, which changes the model and so needs a copy."""
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     settings = transformers.GenerationConfig(do_sample=False, eos_token_id=-1, pad_token_id=0)
-    batching = transformers.ContinuousBatchingConfig(num_blocks=256, max_batch_tokens=512)
+    batching = transformers.ContinuousBatchingConfig(num_blocks=160, max_batch_tokens=512)
     with model.continuous_batching_context_manager(
         generation_config=settings, continuous_batching_config=batching
     ) as manager:
+        manager.add_request([1000], max_new_tokens=2)
+        manager.get_result(timeout=3600)
+        start = time.perf_counter()
         for prompt, count in zip(prompts, new, strict=True):
             manager.add_request(prompt["prompt_token_ids"], max_new_tokens=count)
         generated = [len(manager.get_result(timeout=3600).generated_tokens) for _ in prompts]
+        seconds = time.perf_counter() - start
     assert sorted(generated) == sorted(new)
+    return seconds
 
 
 def image_question(name: str, messages: list[Any], new: int) -> Any:

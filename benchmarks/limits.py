@@ -1,5 +1,6 @@
 """What this machine can do at best: its float32 FMA rate and its memory bandwidth."""
 
+import statistics
 import time
 
 import numpy as np
@@ -37,7 +38,7 @@ def _read_loop(task: int, scratch: Floats, data: Floats, count: int, streams: in
     store(scratch, total)
 
 
-def _best_seconds(threads: int, kernel: Kernel, *arguments: int) -> float:
+def _seconds(threads: int, kernel: Kernel, *arguments: int) -> float:
     stream, times = Stream(threads, 1 << 16), []
     for _ in range(5):
         stream.launch(kernel.plain, threads, *arguments)
@@ -45,13 +46,13 @@ def _best_seconds(threads: int, kernel: Kernel, *arguments: int) -> float:
         stream.flush()
         times.append(time.perf_counter() - start)
     stream.close()
-    return min(times)
+    return statistics.median(times)
 
 
 def fma_peak(threads: int) -> float:
     """Floating-point operations a second."""
     data, repeats = np.zeros(256, np.float32), 20_000_000
-    seconds = _best_seconds(threads, _fma_loop, data.ctypes.data, repeats)
+    seconds = _seconds(threads, _fma_loop, data.ctypes.data, repeats)
     return threads * repeats * TILE_ROWS * PANEL * 2 / seconds
 
 
@@ -59,5 +60,5 @@ def bandwidth(threads: int) -> float:
     """Bytes read a second, at the best number of streams for each thread."""
     count = (1 << 29) // threads // 1024 * 1024
     data = np.ones(count * threads, np.float32)
-    runs = [_best_seconds(threads, _read_loop, data.ctypes.data, count, s) for s in (1, 2, 4)]
+    runs = [_seconds(threads, _read_loop, data.ctypes.data, count, s) for s in (1, 2, 4)]
     return data.nbytes / min(runs)

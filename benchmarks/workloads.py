@@ -14,7 +14,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from benchmarks import hf, llama_cpp
+from benchmarks import hf, limits, llama_cpp
 from benchmarks.common import SMOLLM, SMOLVLM, alternate, random_prompts
 from benchmarks.random_model import SHAPES, random_model
 from samebits import LLM, SamplingParams
@@ -116,9 +116,12 @@ def long_prompt(bench: Bench) -> Seconds:
 def decode_1b(bench: Bench) -> Seconds:
     """Llama-3.2-1B shape, decoding 32 tokens of 1 request"""
     llm, prompts = engine("1B"), random_prompts([1])
-    seconds = alternate({"samebits": lambda: llm.generate(prompts, fixed(32))}, bench.rounds)
     weights = sum(file.stat().st_size for file in folder("1B").glob("*.safetensors"))
-    return seconds | {"limit": 32 * weights / bench.bandwidth}
+    contenders = {
+        "samebits": lambda: llm.generate(prompts, fixed(32)),
+        "limit": lambda: 32 * weights / limits.bandwidth(bench.threads),
+    }
+    return alternate(contenders, bench.rounds)
 
 
 def sampling(bench: Bench) -> Seconds:
