@@ -1,5 +1,6 @@
 """What a broken or unsupported checkpoint is told, and what the fingerprint covers."""
 
+import os
 import shutil
 
 import httpx
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from samebits import LLM, CapacityError, CheckpointError, InvalidRequestError, machine
+from samebits.checkpoint.fingerprint import hash_weights
 from tests.support.checkpoints import edit_tensors, edited_copy, write_json
 from tests.support.hub import SMOLLM
 from tests.support.pictures import user
@@ -144,3 +146,15 @@ def test_a_hub_model_and_a_copy_of_it_have_one_fingerprint(llms, tmp_path):
     snapshot = huggingface_hub.snapshot_download(SMOLLM, allow_patterns=["*.json", "model.*"])
     with LLM(shutil.copytree(snapshot, tmp_path / "copy"), device="cpu") as llm:
         assert llm.fingerprint == llms(SMOLLM).fingerprint
+
+
+def test_a_remembered_hash_is_dropped_when_its_file_changes(tmp_path, monkeypatch):
+    monkeypatch.setenv("SAMEBITS_CACHE", str(tmp_path / "cache"))
+    file = tmp_path / "shard"
+    file.write_bytes(bytes(5_000_000))
+    first, written = hash_weights([file]), file.stat().st_mtime_ns
+    assert hash_weights([file]) == first
+    assert len(list(tmp_path.glob("cache/hashes/*"))) == 1
+    file.write_bytes(b"\1" + bytes(4_999_999))
+    os.utime(file, ns=(written, written + 10**9))
+    assert hash_weights([file]) != first

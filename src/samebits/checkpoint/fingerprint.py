@@ -16,6 +16,7 @@ NUMERICS_VERSION = 1
 """Raise this with any change to an output bit, and record the digests again."""
 
 _LIBRARIES = ("pillow", "tokenizers", "llguidance")
+_PIECE = 1 << 22
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
@@ -50,6 +51,8 @@ def _file_sha256(file: Path) -> str:
     if target.parent.name == "blobs" and _SHA256.fullmatch(target.name):
         return target.name  # the hub's cache names a large file by its SHA-256
     status = target.stat()
+    if status.st_size <= _PIECE:  # not worth remembering
+        return hashlib.sha256(target.read_bytes()).hexdigest()
     identity = [str(target), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
     memo = cache_folder("hashes") / hash_content(identity)
     with contextlib.suppress(OSError, UnicodeDecodeError):
@@ -60,7 +63,7 @@ def _file_sha256(file: Path) -> str:
         f"Hashing {file.name}", status.st_size, unit="B", unit_scale=True, leave=False
     )
     with bar, target.open("rb") as stream:
-        while piece := stream.read(1 << 22):
+        while piece := stream.read(_PIECE):
             sha256.update(piece)
             bar.update(len(piece))
     with contextlib.suppress(OSError):

@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from samebits.cli.options import Model, parse_json
-from samebits.errors import InvalidRequestError
+from samebits.cli.options import Model, parse_json, template_text
 from samebits.jobs.run import RunOptions, run_job
 from samebits.jobs.settings import JobSettings, sampling_json
 from samebits.params import SamplingParams
@@ -37,7 +36,7 @@ def batch(
     system: Annotated[str | None, _rows("System message for rows that have none.")] = None,
     raw: Annotated[bool, _rows("Send prompts without the chat template.", "--raw")] = False,
     encoding: Annotated[str | None, _rows("Of the input, where it cannot be told.")] = None,
-    chat_template: Annotated[Path | None, _rows("A Jinja file to replace the model's.")] = None,
+    chat_template: Annotated[str | None, _rows("Your own, as a Jinja file or text.")] = None,
     chat_template_kwargs: Annotated[str | None, _rows("Its variables, as JSON.")] = None,
     limit: Annotated[int | None, _run("Stop after the input's first N rows.")] = None,
     retry_errors: Annotated[bool, _run("Run failed rows again.", "--retry-errors")] = False,
@@ -56,19 +55,10 @@ def batch(
         system=system,
         raw=raw,
         encoding=encoding,
-        chat_template=None if chat_template is None else _read_template(chat_template),
+        chat_template=template_text(chat_template),
         chat_template_kwargs=parse_json("--chat-template-kwargs", chat_template_kwargs),
         sampling_params=sampling_json(sampling),
     )
     options = RunOptions(limit, retry_errors, allow_new_fingerprint, ray, ray_actors)
     summary = run_job(model, engine, source, target, settings, options)
     raise typer.Exit(1 if summary.failed_rows else 0)
-
-
-def _read_template(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        reason = getattr(error, "strerror", None) or "it is not UTF-8 text"
-        message = f"--chat-template takes a file, and {path} cannot be read: {reason}"
-        raise InvalidRequestError(message, param="chat_template") from None

@@ -126,6 +126,17 @@ def parse_json(flag: str, text: str | None) -> Any:
         raise InvalidRequestError(f"{flag} is not valid JSON: {error}", param=flag) from None
 
 
+def template_text(given: str | None) -> str | None:
+    """`--chat-template` is Jinja text, or the file that holds it."""
+    if given is None or "{{" in given or "{%" in given:
+        return given
+    try:
+        return Path(given).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InvalidRequestError(f"cannot read the chat template {given}: {reason}") from None
+
+
 def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
     declared = inspect.signature(command).parameters.values()
     groups = {p.name: _GROUPS[p.annotation] for p in declared if p.annotation in list(_GROUPS)}

@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from samebits.cli.options import Model
-from samebits.errors import InvalidRequestError
+from samebits.cli.options import Model, template_text
 from samebits.pipeline import Pipeline
 from samebits.prompts.chat import ChatOptions
 from samebits.server.access import is_loopback
@@ -70,7 +69,7 @@ def serve(
         host=host,
         port=port,
         model_name=served_model_name,
-        chat_template=_template_text(chat_template),
+        chat_template=template_text(chat_template),
         api_key=api_key,
         allowed_hosts=allow_host or (),
         allowed_origins=allow_origin or (),
@@ -91,13 +90,3 @@ def serve(
         if api_key is None and not is_loopback(host):
             log.warning("anyone who can reach this machine can use the model: set --api-key")
         Listener(pipeline, settings, bound).serve_until_stopped()
-
-
-def _template_text(given: str | None) -> str | None:
-    if given is None or "{{" in given or "{%" in given:
-        return given
-    try:
-        return Path(given).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise InvalidRequestError(f"cannot read the chat template {given}: {reason}") from None
