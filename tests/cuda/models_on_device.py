@@ -68,14 +68,16 @@ def test_digests_equal_the_solo_run(tiny, name, dtype, monkeypatch):
         return plan(backend, visibility, *heads)
 
     monkeypatch.setattr(CudaBackend, "plan_attention", counting)
-    conformance.check_invariance(tiny(name), variants=layouts, dtype=dtype, **size)
+    coverage = conformance.check_invariance(tiny(name), variants=layouts, dtype=dtype, **size)
     assert max(company) > 1
+    assert coverage.replays or INTERPRETED  # where the scoring test is long enough to replay
 
 
 @pytest.mark.parametrize("name", ["llama"] if INTERPRETED else ARCHITECTURES)
 def test_scoring_returns_the_generated_logprobs(llms, name):
     llm = llms(name, device="cuda")
-    conformance.check_scoring_equals_generation(llm, chats(name)[0], 3 if INTERPRETED else 40)
+    conformance.check_scoring_equals_generation(llm, chats(name)[0], 4 if INTERPRETED else 40)
+    assert llm._pipeline.engine.replays.count
 
 
 class Answer(pydantic.BaseModel):

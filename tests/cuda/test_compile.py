@@ -34,7 +34,7 @@ def step(model, caches, encoding, rows, first_block):
     uses = [] if encoding is None else [ImageUse(encoding, np.arange(rows), 0 * positions)]
     starts, outputs = np.array([0, rows]), np.arange(rows)
     batch = Batch(0 * positions, positions, positions, starts, table, outputs, uses)
-    logits = model.logits(model.forward(batch, caches))
+    logits = model.logits(model.forward(model.new_step(batch), caches))
     draws = [Draw(row, banned=[0], num_top=rows % 20) for row in range(min(rows, 64))]
     model.backend.sample(logits, draws, model.shape.vocabulary)
 

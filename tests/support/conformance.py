@@ -81,6 +81,7 @@ class Coverage:
     cached_tokens: int = 0
     accepted_drafts: int = 0
     rejected_drafts: int = 0
+    replays: int = 0
     cuts_in_images: int = 0
     preemptions_in_images: int = 0
 
@@ -155,7 +156,7 @@ def check_invariance(
             pipelines.append(Pipeline(checkpoint, EngineSettings(**chosen)))
             stack.callback(pipelines[-1].close)
         requests = random_requests(pipelines[0], rng, count, longest)
-        plain = new_engine(pipelines[0], prefix_caching=False, draft_tokens=0)
+        plain = new_engine(pipelines[0], prefix_caching=False, draft_tokens=0, recordings=0)
         solo = [run_by_steps(pipelines[0], plain, [request], [0])[0] for request in requests]
         needed = max(len(r.prompt.token_ids) + r.sampling.max_tokens for r in requests)
 
@@ -180,6 +181,7 @@ def check_invariance(
                 coverage.cached_tokens += sum(result.num_cached_tokens for result in results)
             counters = engine.counters
             coverage.preemptions += engine.scheduler.preemptions
+            coverage.replays += engine.replays.count
             coverage.accepted_drafts += counters.accepted_tokens
             coverage.rejected_drafts += counters.drafted_tokens - counters.accepted_tokens
     return coverage

@@ -7,7 +7,7 @@ A back end may queue operations and run them later, in order. Only `sample`, `to
 `synchronize` promise to wait.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -27,6 +27,8 @@ Cache: TypeAlias = Any
 """One layer's keys and values, in blocks."""
 AttentionPlan: TypeAlias = Any
 """A `Visibility`, prepared once for all the layers that share it."""
+Input: TypeAlias = Any
+"""What `tensor`, `indices` or `plan_attention` returned."""
 
 Activation = Literal["gelu", "gelu_tanh"]
 
@@ -100,6 +102,15 @@ class Capacity:
     sequences: int
     batched_tokens: int
     spare_rows: int  # a step with up to this many rows costs little more than a step with one
+    recordings: int  # shapes of batch whose forward pass is kept for replay
+
+
+class Recording(Protocol):
+    def replay(self, inputs: Sequence[Input]) -> Tensor | None:
+        """Do the recorded work on other inputs, for as many rows. None if they do not fit.
+
+        The next replay of any recording may overwrite the result.
+        """
 
 
 class Backend(Protocol):
@@ -123,6 +134,14 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Stop any threads. May be called from another thread, to cut a step short."""
+
+    def record(
+        self, work: Callable[[], Tensor], inputs: Sequence[Input]
+    ) -> tuple[Tensor, Recording | None]:
+        """Do `work`, and keep its launches if this back end can.
+
+        It has run before, and makes no input of its own: `inputs` are all that may change.
+        """
 
     # Weights and data
 

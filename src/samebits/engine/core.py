@@ -11,6 +11,7 @@ from samebits.engine.blocks import BlockPool
 from samebits.engine.image_cache import ImageCache
 from samebits.engine.job import Choice, Job
 from samebits.engine.limits import Limits
+from samebits.engine.replays import Replays
 from samebits.engine.scheduler import Chunk, Scheduler
 from samebits.errors import CapacityError
 from samebits.models.decoder import Decoder
@@ -37,7 +38,7 @@ class Engine:
         self.counters = Counters()
         self._backend = model.backend
         self._known_tokens = min(known_tokens, model.shape.vocabulary)
-        self._caches = model.new_caches(limits.cache_blocks)
+        self.replays = Replays(model, model.new_caches(limits.cache_blocks), limits.recordings)
         self._start_empty()
 
     @property
@@ -78,7 +79,7 @@ class Engine:
         sampled = [self._sampled_positions(chunk) for chunk in chunks]
         outputs = [[*a, *b] for a, b in zip(scored, sampled, strict=True)]
         batch = build_batch(chunks, outputs, self.images)
-        states = self.model.forward(batch, self._caches)
+        states = self.replays.forward(batch)
 
         to_score, to_sample, row = [], [], 0
         for chunk, scores, samples in zip(chunks, scored, sampled, strict=True):

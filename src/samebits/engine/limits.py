@@ -25,6 +25,7 @@ class Limits:
     prefix_caching: bool
     draft_tokens: int
     spare_rows: int
+    recordings: int
 
     @classmethod
     def choose(cls, settings: EngineSettings, model: Decoder, context: int) -> Self:
@@ -50,6 +51,7 @@ class Limits:
             prefix_caching=settings.enable_prefix_caching,
             draft_tokens=_DEFAULT_DRAFT if draft is None else draft,
             spare_rows=capacity.spare_rows,
+            recordings=capacity.recordings,
         )
 
     @property

@@ -41,3 +41,7 @@ class Batch:
     block_tables: IntArray  # [sequences, blocks]
     output_rows: IntArray  # ascending: the rows whose logits somebody needs
     images: Sequence[ImageUse] = ()
+
+    @property
+    def outputs_every_row(self) -> bool:
+        return len(self.output_rows) == len(self.token_ids)

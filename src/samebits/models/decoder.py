@@ -110,25 +110,28 @@ class Decoder:
             for index, layer in enumerate(self._layers)
         ]
 
-    def forward(self, batch: Batch, caches: Sequence[Cache]) -> Tensor:
+    def new_step(self, batch: Batch) -> Step:
+        return Step(self.backend, batch, self._rope, self.shape.heads, self.shape.kv_heads)
+
+    def forward(self, step: Step, caches: Sequence[Cache]) -> Tensor:
         """Store the batch's keys and values, and return the final states of its output rows."""
-        step = Step(self.backend, batch, self._rope, self.shape.heads, self.shape.kv_heads)
-        x = self.embed(batch)
+        x = self.embed(step)
         for layer, cache in zip(self._layers, caches, strict=True):
             x = layer(x, step, cache, layer is self._layers[-1])
         return self.backend.rms_norm(x, self._norm, self.shape.eps)
 
-    def embed(self, batch: Batch) -> Tensor:
+    def embed(self, step: Step) -> Tensor:
         """Token embeddings, with image features in place of their placeholders."""
         ops = self.backend
-        x = self.embed_tokens(batch)
-        for use in batch.images:
-            features = ops.take_rows(use.encoding, ops.indices(use.parts))
-            x = ops.put_rows(x, ops.indices(use.rows), features)
+        x = self.embed_tokens(step)
+        for use, encoding in enumerate(step.encodings):
+            features = ops.take_rows(encoding, step.image_indices(use, "parts"))
+            x = ops.put_rows(x, step.image_indices(use, "rows"), features)
         return x
 
-    def embed_tokens(self, batch: Batch) -> Tensor:
-        return self.backend.embed(self._embeddings, self.backend.indices(batch.token_ids))
+    def embed_tokens(self, step: Step) -> Tensor:
+        tokens = step.indices("tokens", lambda batch: batch.token_ids)
+        return self.backend.embed(self._embeddings, tokens)
 
     def logits(self, states: Tensor) -> Tensor:
         return self.backend.linear(states, self._head)

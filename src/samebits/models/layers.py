@@ -55,14 +55,14 @@ class SelfAttention:
         qkv = ops.linear(x, self._qkv)
         queries, keys = self.mark_positions(ops.columns(qkv, 0, values_start), step)
         values = ops.columns(qkv, values_start, values_start + self._key_width)
-        ops.store(cache, keys, values, step.slots)
+        ops.store(cache, keys, values, step.slots())
         if last:
             queries, residual = step.output_rows(queries), step.output_rows(residual)
-        mixed = ops.attend(queries, cache, step.plan(self._reach, last))
+        mixed = ops.attend(queries, cache, step.causal_plan(self._reach, last))
         return ops.linear(mixed, self._output, residual=residual)
 
     def mark_positions(self, queries_and_keys: Tensor, step: Step) -> tuple[Tensor, Tensor]:
-        return self.split(self.backend.rope(queries_and_keys, step.rotation))
+        return self.split(self.backend.rope(queries_and_keys, step.rotation()))
 
     def split(self, queries_and_keys: Tensor) -> tuple[Tensor, Tensor]:
         edge = self.query_width

@@ -79,14 +79,13 @@ class _Attention(SelfAttention):
     def mark_positions(self, queries_and_keys: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         ops = self.backend
         if self._has_rope:
-            turned = ops.rope(queries_and_keys, step.rotation)
+            turned = ops.rope(queries_and_keys, step.rotation())
             if self._norm is not None:
                 turned = ops.rms_norm(turned, self._norm, self._eps)
             return self.split(turned)
         queries, keys = self.split(queries_and_keys)
         if temperature := self._temperature:
-            positions = step.batch.positions
-            factors = step.once(temperature, lambda: ops.tensor(temperature.factors(positions)))
+            factors = step.tensor(temperature, lambda batch: temperature.factors(batch.positions))
             queries = ops.scale_rows(queries, factors)
         return queries, keys
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from samebits.arrays import IntArray
-from samebits.backends.protocol import BLOCK_SIZE, Cache, Tensor
+from samebits.backends.protocol import BLOCK_SIZE, Cache, Tensor, Visibility
 from samebits.checkpoint.config import Config
-from samebits.models.batch import Batch, ImageUse, TiledImage
+from samebits.models.batch import Batch, TiledImage
 from samebits.models.decoder import Decoder, Layer, TextShape
 from samebits.models.layers import GatedMlp
 from samebits.models.llama import llama_layer
@@ -39,8 +40,8 @@ class Mllama(Decoder):
         bytes_per_key = len(cross_layers) * self.backend.cache_bytes(shape.kv_heads, shape.head_dim)
         self.vision = _CrossVision(encoder, cross_layers, bytes_per_key)
 
-    def embed(self, batch: Batch) -> Tensor:
-        return self.embed_tokens(batch)  # images enter only through the cross layers
+    def embed(self, step: Step) -> Tensor:
+        return self.embed_tokens(step)  # images enter only through the cross layers
 
 
 @dataclass(frozen=True)
@@ -84,29 +85,39 @@ class _CrossLayer:
 
     def __call__(self, x: Tensor, step: Step, cache: Cache, last: bool) -> Tensor:
         # As in Meta's reference, a token that sees no image skips the layer, MLP included.
-        if uses := step.batch.images:
+        if step.encodings:
             ops = self._backend
-            sighted = ops.indices(np.concatenate([use.rows for use in uses]))
-            x = ops.put_rows(x, sighted, self._look(ops.take_rows(x, sighted), uses))
+            sighted = step.indices("sighted", _sighted_rows)
+            x = ops.put_rows(x, sighted, self._look(ops.take_rows(x, sighted), step))
         return step.output_rows(x) if last else x
 
-    def _look(self, x: Tensor, uses: Sequence[ImageUse]) -> Tensor:
+    def _look(self, x: Tensor, step: Step) -> Tensor:
         """`x` holds the rows of each use in turn."""
         ops, shape = self._backend, self._shape
         queries = ops.linear(ops.rms_norm(x, self._attention_norm, shape.eps), self._query)
         queries = ops.rms_norm(queries, self._query_norm, shape.eps)
-        mixed = ops.zeros(sum(len(use.rows) for use in uses), shape.heads * shape.head_dim)
-        start = 0
-        for use in uses:
-            keys: _CrossKeys = use.encoding
-            rows = ops.indices(np.arange(start, start + len(use.rows)))
-            start += len(use.rows)
-            visibility = keys_in_order(keys.image_ends[-1], keys.image_ends[use.parts])
-            plan = ops.plan_attention(visibility, shape.heads, shape.kv_heads)
+        mixed = ops.zeros(step.image_rows, shape.heads * shape.head_dim)
+        for use, keys in enumerate(step.encodings):
+            rows = step.indices(("among sighted", use), partial(_rows_among_sighted, use))
+            plan = step.plan(("images", use), partial(_visible_images, use))
             seen = ops.attend(ops.take_rows(queries, rows), keys.caches[self], plan)
             mixed = ops.put_rows(mixed, rows, seen)
         x = ops.linear(mixed, self._output, residual=x, scale=self._gate)
         return self._mlp(ops.rms_norm(x, self._mlp_norm, shape.eps), x)
+
+
+def _sighted_rows(batch: Batch) -> IntArray:
+    return np.concatenate([use.rows for use in batch.images])
+
+
+def _rows_among_sighted(use: int, batch: Batch) -> IntArray:
+    before = sum(len(earlier.rows) for earlier in batch.images[:use])
+    return before + np.arange(len(batch.images[use].rows))
+
+
+def _visible_images(use: int, batch: Batch) -> Visibility:
+    keys: _CrossKeys = batch.images[use].encoding
+    return keys_in_order(keys.image_ends[-1], keys.image_ends[batch.images[use].parts])
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,20 @@
-"""What the layers of one forward pass share, each prepared once."""
+"""What the layers of one forward pass take from its batch, each prepared once.
+
+Layers read no values from a batch themselves: they name a recipe. That lets the engine record a
+pass, and run it again on what the same recipes make of a later batch.
+"""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 import numpy as np
 
-from samebits.arrays import IntArray
-from samebits.backends.protocol import AttentionPlan, Backend, Tensor, Visibility
+from samebits.arrays import FloatArray, IntArray
+from samebits.backends.protocol import AttentionPlan, Backend, Indices, Input, Tensor, Visibility
 from samebits.models.batch import Batch
 from samebits.models.rope import RopeTable
 
-T = TypeVar("T")
+Recipe = Callable[[Batch], Input]
 
 
 @dataclass(frozen=True)
@@ -33,33 +36,55 @@ class Step:
     def __init__(
         self, backend: Backend, batch: Batch, rope: RopeTable, heads: int, kv_heads: int
     ) -> None:
-        self.batch = batch
-        self.slots = backend.indices(batch.slots)
-        self.rotation = backend.tensor(rope[batch.positions])
-        self._backend = backend
+        self.recipes: dict[Hashable, Recipe] = {}
+        self.encodings = [use.encoding for use in batch.images]
+        self.image_rows = sum(len(use.rows) for use in batch.images)
+        self._backend, self._batch, self._rope = backend, batch, rope
         self._heads = (heads, kv_heads)
-        self._prepared: dict[Hashable, Any] = {}
+        self._inputs: dict[Hashable, Input] = {}
 
-    def once(self, key: Hashable, prepare: Callable[[], T]) -> T:
-        if key not in self._prepared:
-            self._prepared[key] = prepare()
-        prepared: T = self._prepared[key]
-        return prepared
+    def input(self, key: Hashable, recipe: Recipe) -> Input:
+        if key not in self._inputs:
+            self.recipes[key], self._inputs[key] = recipe, recipe(self._batch)
+        return self._inputs[key]
 
-    def plan(self, reach: Reach, outputs_only: bool) -> AttentionPlan:
-        """Causal attention for every row, or only for the batch's output rows."""
+    # Recipes outlive their step, so none of them may refer to it.
 
-        def prepare() -> AttentionPlan:
-            batch = self.batch
-            starts, positions = batch.query_starts, batch.positions
-            if outputs_only:
-                starts = np.searchsorted(batch.output_rows, starts)
-                positions = positions[batch.output_rows]
-            first_keys = reach.first_keys(positions)
-            visibility = Visibility(starts, batch.block_tables, first_keys, positions + 1)
-            return self._backend.plan_attention(visibility, *self._heads)
+    def indices(self, key: Hashable, select: Callable[[Batch], IntArray]) -> Indices:
+        ops = self._backend
+        return self.input(key, lambda batch: ops.indices(select(batch)))
 
-        return self.once((reach, outputs_only), prepare)
+    def tensor(self, key: Hashable, select: Callable[[Batch], FloatArray]) -> Tensor:
+        ops = self._backend
+        return self.input(key, lambda batch: ops.tensor(select(batch)))
+
+    def plan(self, key: Hashable, select: Callable[[Batch], Visibility]) -> AttentionPlan:
+        ops, heads = self._backend, self._heads
+        return self.input(key, lambda batch: ops.plan_attention(select(batch), *heads))
+
+    def slots(self) -> Indices:
+        return self.indices("slots", lambda batch: batch.slots)
+
+    def rotation(self) -> Tensor:
+        rope = self._rope
+        return self.tensor("rotation", lambda batch: rope[batch.positions])
+
+    def causal_plan(self, reach: Reach, outputs_only: bool) -> AttentionPlan:
+        """For every row, or only for the batch's output rows."""
+        is_subset = outputs_only and not self._batch.outputs_every_row
+        return self.plan((reach, is_subset), lambda batch: _causal(batch, reach, is_subset))
 
     def output_rows(self, x: Tensor) -> Tensor:
-        return self._backend.take_rows(x, self._backend.indices(self.batch.output_rows))
+        return self._backend.take_rows(x, self.indices("outputs", lambda batch: batch.output_rows))
+
+    def image_indices(self, use: int, field: str) -> Indices:
+        """The `rows` or `parts` of one of the batch's image uses."""
+        return self.indices((field, use), lambda batch: getattr(batch.images[use], field))
+
+
+def _causal(batch: Batch, reach: Reach, outputs_only: bool) -> Visibility:
+    starts, positions = batch.query_starts, batch.positions
+    if outputs_only:
+        starts = np.searchsorted(batch.output_rows, starts)
+        positions = positions[batch.output_rows]
+    return Visibility(starts, batch.block_tables, reach.first_keys(positions), positions + 1)

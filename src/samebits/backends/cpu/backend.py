@@ -1,7 +1,7 @@
 """The back-end protocol on a CPU: each operation allocates its result and queues its kernels."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from samebits.arrays import FloatArray, IntArray, StoredArray
 from samebits.backends.cpu import attention, matmul, rowwise, sampling, weights
 from samebits.backends.cpu.compiler import Kernel
 from samebits.backends.cpu.memory import Buffer, Memory, Tensor
+from samebits.backends.cpu.recording import Input, Recording, arrays_of
 from samebits.backends.cpu.stream import Stream
 from samebits.backends.cpu.target import TILE_ROWS, check_processor
 from samebits.backends.cpu.weights import GROUP, Matrix
@@ -31,6 +32,7 @@ class CpuBackend:
             sequences=max(48, min(4 * self._threads, 256)),
             batched_tokens=max(576, min(96 * self._threads, 2304)),
             spare_rows=min(TILE_ROWS, 8),
+            recordings=12,
         )
         self._cache_format = np.float32 if full_precision else np.float16
         self._memory = Memory()
@@ -48,6 +50,21 @@ class CpuBackend:
 
     def close(self) -> None:
         self._stream.close()
+
+    def record(
+        self, work: Callable[[], Tensor], inputs: Sequence[Input]
+    ) -> tuple[Tensor, Recording | None]:
+        stream, shared, own = self._stream, self._memory, Memory()
+        stream.flush()
+        flushes, self._memory = stream.flushes, own
+        try:
+            result = work()
+        finally:
+            self._memory = shared
+            stream.hold(own)
+        if stream.flushes > flushes:  # the work looked at a value, as choosing experts does
+            return result, None
+        return result, Recording(stream, stream.queued(), own, arrays_of(inputs), result)
 
     # Weights and data
 

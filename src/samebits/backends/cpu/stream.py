@@ -8,7 +8,7 @@ import ctypes
 import queue
 import sys
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -68,16 +68,23 @@ def _yield_function() -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
+class Queued(NamedTuple):
+    commands: bytes
+    tasks: int
+
+
 class Stream:
     """One thread at a time may queue and flush. `close` may come from any."""
 
     def __init__(self, threads: int, scratch_bytes: int) -> None:
         self.threads = threads
+        self.flushes = 0
         self._run_program = _run_program_type(_work.plain.address)
         self._yield = _yield_function()
         self._stop = np.zeros(1, np.int64)
         self._scratch = [huge_pages(scratch_bytes) for _ in range(threads)]
         self._commands: list[bytes] = []
+        self._held: list[object] = []
         self._tasks = self._barrier = 0
         self._inboxes: list[queue.SimpleQueue[Any]] = [
             queue.SimpleQueue() for _ in range(threads - 1)
@@ -100,12 +107,26 @@ class Stream:
         self._commands.append(kernel.pack(kernel.address, tasks, barrier, kernel.words, *arguments))
         self._tasks += tasks
 
+    def queued(self) -> Queued:
+        return Queued(b"".join(self._commands), self._tasks)
+
+    def requeue(self, launches: Queued) -> None:
+        """Their barriers count tasks from the start of the queue, so it must be empty."""
+        assert not self._commands
+        self._commands = [launches.commands]
+        self._tasks = self._barrier = launches.tasks
+
+    def hold(self, owner: object) -> None:
+        """Keep memory that queued launches use alive until they have run."""
+        self._held.append(owner)
+
     def need_scratch(self, size: int) -> None:
         if size > len(self._scratch[0]):
             self._scratch = [huge_pages(size) for _ in range(self.threads)]
 
     def flush(self) -> None:
         """Run what is queued, and return when it is done."""
+        self.flushes += 1
         commands, tasks = self._commands, self._tasks
         self._commands, self._tasks, self._barrier = [], 0, 0
         if tasks:
@@ -114,6 +135,7 @@ class Stream:
             for inbox, scratch in zip(self._inboxes[: tasks - 1], self._scratch[1:], strict=False):
                 inbox.put((program, scratch))
             _join_in(self._run_program, 0, program, self._scratch[0])
+        self._held.clear()
         if self._stop[0]:
             raise SamebitsError("the CPU back end has been closed", code="closed")
 

@@ -6,19 +6,21 @@ That needs every stored value to be finite, which `store` sees to.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
 
+from samebits.arrays import IntArray
 from samebits.backends.cuda.attention_plan import SPLIT, divide_work
 from samebits.backends.cuda.runtime import (
     INTERPRETED,
     blocks,
     empty,
     launch,
+    overwrite,
     power_of_two,
     upload,
 )
@@ -63,6 +65,40 @@ class Plan:
                 [upload(wave.programs, device) for wave in self.work.waves],
             )
         return self._tables[device]
+
+    def make_room(self, device: torch.device) -> None:
+        """Pad a plan of one wave, so that those of the steps to come fit its tables and grid."""
+        (wave,), rows = self.work.waves, len(self.work.ranges)
+        programs = _padded(wave.programs, (_room_for(len(wave.programs), 4), 5))  # with no lanes
+        wave = replace(wave, end_partial=_room_for(wave.end_partial, 4), programs=programs)
+        self.work = replace(self.work, waves=[wave])
+        blocks_each = _room_for(self._block_tables.shape[1], 64)
+        self._block_tables = _padded(self._block_tables, (rows, blocks_each))
+        self._tables.clear()
+        self.on(device)
+
+    def take_over(self, other: "Plan", device: torch.device) -> bool:
+        """Fill the tables on `device` with the work of `other`, if it fits."""
+        (wave,), (new, *further) = self.work.waves, other.work.waves
+        needed = (len(new.programs), new.end_partial, *other._block_tables.shape)
+        room = (len(wave.programs), wave.end_partial, *self._block_tables.shape)
+        if further or any(need > limit for need, limit in zip(needed, room, strict=True)):
+            return False
+        tables = self.on(device)
+        overwrite(tables.block_tables, _padded(other._block_tables, self._block_tables.shape))
+        overwrite(tables.ranges, other.work.ranges)
+        overwrite(tables.programs[0], _padded(new.programs, wave.programs.shape))
+        return True
+
+
+def _room_for(count: int, at_least: int) -> int:
+    return max(power_of_two(count + 1), at_least)
+
+
+def _padded(table: IntArray, shape: tuple[int, ...]) -> IntArray:
+    padded = np.zeros(shape, table.dtype)
+    padded[: table.shape[0], : table.shape[1]] = table
+    return padded
 
 
 def new_cache(
@@ -140,6 +176,8 @@ def _attend_split(
     lane = tl.load(program + 1) + tl.arange(0, TILE)
     is_lane = lane < tl.load(program + 2)
     start, stop = tl.load(program + 3), tl.load(program + 4)
+    if start == stop:  # padding
+        return
 
     row = (lane // (HEADS // KV_HEADS)).to(tl.int64)
     head = kv_head * (HEADS // KV_HEADS) + lane % (HEADS // KV_HEADS)

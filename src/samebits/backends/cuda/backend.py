@@ -4,7 +4,7 @@ Activations are torch tensors. The residual stream and the logits are float32. W
 product (the result of a norm, an activation or attention) is kept in the type of the products.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -16,26 +16,11 @@ from samebits.backends.cuda import rows as row_kernels
 from samebits.backends.cuda.experts import Experts
 from samebits.backends.cuda.gpus import Gpu, Layout
 from samebits.backends.cuda.matmul import Matrix
-from samebits.backends.cuda.runtime import INTERPRETED, download, empty, on_device, upload
+from samebits.backends.cuda.recording import Input, Recorder, Recording
+from samebits.backends.cuda.runtime import INTERPRETED, Indices, download, empty, on_device, upload
 from samebits.backends.protocol import BLOCK_SIZE, Activation, Capacity, Draw, Pick, Visibility
 
 Tensor = torch.Tensor
-
-
-class Indices:
-    """Copied to a device when it is first needed there."""
-
-    def __init__(self, values: IntArray) -> None:
-        self._values = np.array(values, np.int64)
-        self._copies: dict[torch.device, Tensor] = {}
-
-    def __len__(self) -> int:
-        return len(self._values)
-
-    def on(self, device: torch.device) -> Tensor:
-        if device not in self._copies:
-            self._copies[device] = upload(self._values, device)
-        return self._copies[device]
 
 
 class CudaBackend:
@@ -44,6 +29,7 @@ class CudaBackend:
         self._layout = Layout(gpus)
         self._dtype = dtype
         self._experts: dict[tuple[tuple[Matrix, Matrix], ...], Experts] = {}
+        self._recorder = Recorder(gpus[0].device)
 
     @property
     def identity(self) -> dict[str, str]:
@@ -52,7 +38,9 @@ class CudaBackend:
     @property
     def capacity(self) -> Capacity:
         sequences = 16 if INTERPRETED else 256  # the default cache grows with it
-        return Capacity(sequences, batched_tokens=4096, spare_rows=matmul.NARROW.rows)
+        return Capacity(
+            sequences, batched_tokens=4096, spare_rows=matmul.NARROW.rows, recordings=256
+        )
 
     def free_memory(self) -> int:
         return self._layout.free_memory()
@@ -66,6 +54,16 @@ class CudaBackend:
 
     def close(self) -> None:
         """There are no threads to stop, and a step is too short to be worth cutting."""
+
+    def record(
+        self, work: Callable[[], Tensor], inputs: Sequence[Input]
+    ) -> tuple[Tensor, Recording | None]:
+        if len(self._layout.gpus) > 1:
+            return work(), None
+        if any(isinstance(each, attention.Plan) and len(each.work.waves) > 1 for each in inputs):
+            return work(), None
+        recording = self._recorder.record(work, inputs)
+        return recording.run(), recording
 
     # Weights and data
 

@@ -11,6 +11,7 @@ import torch
 import triton
 from numpy.typing import NDArray
 
+from samebits.arrays import IntArray
 from samebits.backends.cuda import interpreter
 from samebits.errors import CapacityError
 from samebits.machine import gigabytes
@@ -26,6 +27,26 @@ class DeviceMemoryError(CapacityError, MemoryError):
     """A `MemoryError` too, so that the engine handles it as it does a full host."""
 
 
+class Indices:
+    """Copied to a device when it is first needed there."""
+
+    def __init__(self, values: IntArray) -> None:
+        self._values = np.array(values, np.int64)
+        self._copies: dict[torch.device, torch.Tensor] = {}
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def on(self, device: torch.device) -> torch.Tensor:
+        if device not in self._copies:
+            self._copies[device] = upload(self._values, device)
+        return self._copies[device]
+
+    def take_over(self, other: "Indices", device: torch.device) -> None:
+        """Give the copy on `device` the values of `other`, at the same address."""
+        overwrite(self.on(device), other._values)
+
+
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     try:
         return torch.empty(shape, dtype=dtype, device=device)
@@ -38,14 +59,21 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> t
 
 def upload(values: NDArray[Any], device: torch.device) -> torch.Tensor:
     """A copy of the same type. `values` may change as soon as this returns."""
+    source = _on_host(values)
+    # The driver stages pageable memory before it returns, so there is no need to wait for the GPU.
+    return empty(values.shape, source.dtype, device).copy_(source, non_blocking=True)
+
+
+def overwrite(target: torch.Tensor, values: NDArray[Any]) -> None:
+    target.copy_(_on_host(values), non_blocking=True)
+
+
+def _on_host(values: NDArray[Any]) -> torch.Tensor:
     values = np.ascontiguousarray(values)
     is_bfloat16 = values.dtype == ml_dtypes.bfloat16  # which torch cannot take from NumPy
     with _reading_only(values):
         source = torch.from_numpy(values.view(np.int16) if is_bfloat16 else values)
-    if is_bfloat16:
-        source = source.view(torch.bfloat16)
-    # The driver stages pageable memory before it returns, so there is no need to wait for the GPU.
-    return empty(values.shape, source.dtype, device).copy_(source, non_blocking=True)
+    return source.view(torch.bfloat16) if is_bfloat16 else source
 
 
 def download(x: torch.Tensor) -> NDArray[Any]:
