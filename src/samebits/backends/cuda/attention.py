@@ -54,7 +54,7 @@ class Plan:
     ) -> None:
         self.tile = FLOAT32_TILE if dtype == torch.float32 else TILE
         self.work = divide_work(visibility, heads // kv_heads, self.tile, WAVE_HEADS // heads)
-        self._block_tables = visibility.block_tables.astype(np.int32)
+        self._block_tables: IntArray = visibility.block_tables.astype(np.int32)
         self._tables: dict[torch.device, _Tables] = {}
 
     def on(self, device: torch.device) -> _Tables:
