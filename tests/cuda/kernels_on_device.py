@@ -1,13 +1,19 @@
 """The kernels, on a GPU or under the interpreter. `test_interpreter.py` says how this is run."""
 
-import dataclasses
-import itertools
-
 import numpy as np
 import pytest
 import torch
 
-from samebits.backends.cuda import attention, experts, gpus, matmul, opening, runtime, self_test
+from samebits.backends.cuda import (
+    attention,
+    experts,
+    gpus,
+    matmul,
+    opening,
+    runtime,
+    self_test,
+    tiles,
+)
 from samebits.backends.cuda.attention_plan import SPLIT
 from samebits.backends.cuda.backend import CudaBackend
 from samebits.backends.protocol import BLOCK_SIZE, Draw, Visibility
@@ -37,20 +43,19 @@ class TestKernels(kernel_suite.KernelSuite):
         draws_per_case = 4
 
 
-def test_the_self_test_passes_and_meets_both_tiles(rounding, monkeypatch):
-    if runtime.INTERPRETED:  # smaller cases, but the tile that a GPU has
-        monkeypatch.setattr(matmul, "WIDE_PROGRAMS", 8)
-        monkeypatch.setattr(matmul, "NARROW", dataclasses.replace(matmul.NARROW, columns=32))
+def test_the_self_test_passes_and_meets_every_tile(gpu, monkeypatch):
+    own = tiles.PORTABLE if runtime.INTERPRETED else tiles.tiles_for(gpu.capability, torch.bfloat16)
     met = set()
 
     def launch(kernel, *args, **named):
-        met.add((kernel.__name__, named.get("ROWS")))
+        met.add((kernel.__name__, named.get("ROWS"), named.get("COLUMNS")))
         runtime.launch(kernel, *args, **named)
 
+    monkeypatch.setattr(self_test, "tiles_for", lambda *_: own)
     monkeypatch.setattr(matmul, "launch", launch)
     monkeypatch.setattr(experts, "launch", launch)
-    assert self_test.find_faults(rounding, torch.bfloat16) == []
-    assert met >= set(itertools.product(["_linear", "_grouped_linear"], [64, 128]))
+    assert self_test.find_faults(gpu, torch.bfloat16) == []
+    assert met >= {(k, t.rows, t.columns) for k in ("_linear", "_grouped_linear") for t in own}
 
 
 def drifts_in_company(rope):
@@ -177,7 +182,8 @@ class TestOffsetsPast2To31:
         outputs, inputs = 2**20 + 1, 2048
         if runtime.INTERPRETED:
             builder = runtime.interpreter.interpreter.interpreter_builder
-            last, launch = (outputs - 1) // matmul.NARROW.columns, matmul.launch
+            tile = tiles.tiles_for(gpu.capability, torch.bfloat16)[-1]
+            last, launch = (outputs - 1) // tile.columns, matmul.launch
             monkeypatch.setattr(matmul, "launch", lambda k, _, *a, **n: launch(k, (1, 1), *a, **n))
             monkeypatch.setattr(builder, "set_grid_idx", lambda *_: None)
             monkeypatch.setattr(builder, "grid_idx", (0, last, 0), raising=False)

@@ -1,6 +1,7 @@
 """The launches of the published models, compiled for A100 and H100 by Triton's own machinery."""
 
 import collections
+import functools
 import re
 import sys
 from types import SimpleNamespace
@@ -22,9 +23,16 @@ from samebits.models.batch import Batch, ImageUse
 from samebits.settings import EngineSettings
 from tests.cuda import published_shapes
 
-ARCHITECTURES = [80, 90]
-SHARED_MEMORY = 99 * 1024  # the least of any supported GPU; an A100 allows 163 KB, an H100 227 KB
-BATCHES = [(1, 1), (16, 3), (17, 16), (2048, 33)]  # rows, and where they start, in blocks
+# An A100 allows 163 KB, but shares its tiles with cards that allow less.
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
+BATCHES = [
+    (1, 1),
+    (16, 3),
+    (17, 16),
+    (128, 2),
+    (256, 2),
+    (2048, 33),
+]  # rows, and where they start, in blocks
 TILE_SETTINGS = {"ROWS", "COLUMNS", "num_warps", "num_stages"}
 
 
@@ -39,16 +47,18 @@ def step(model, caches, encoding, rows, first_block):
     model.backend.sample(logits, draws, model.shape.vocabulary)
 
 
-def trace(name, dtype="auto", batches=BATCHES):
+@functools.cache
+def trace(name, architecture, dtype="auto"):
     """The launches of encoding an image, and those of each batch."""
-    with fake_gpus.running([fake_gpus.Card()]) as machine, pytest.MonkeyPatch.context() as patch:
+    card = fake_gpus.Card(major=architecture // 10)
+    with fake_gpus.running([card]) as machine, pytest.MonkeyPatch.context() as patch:
         patch.setattr(matmul, "_PIECE", 1 << 40)
         patch.setattr(matmul, "upload", unread)
         model = published_shapes.load(name, open_backend(EngineSettings(dtype=dtype), 0))
         caches = model.new_caches(1 << 17)  # 2^32 values each
         encoding = model.vision and model.vision.encode([published_shapes.image(name)])
         traces = [machine.launches]
-        for rows, first_block in batches:
+        for rows, first_block in BATCHES:
             machine.launches = []
             step(model, caches, encoding, rows, first_block)
             traces.append(machine.launches)
@@ -83,20 +93,15 @@ def instructions(binary, pattern):
 
 def check_binary(binary):
     assert binary.asm["cubin"].startswith(b"\x7fELF")
-    assert binary.metadata.shared <= SHARED_MEMORY, binary.name
+    assert binary.metadata.shared <= SHARED_MEMORY[binary.metadata.target.arch], binary.name
     assert not binary.metadata.enable_fp_fusion
     assert not instructions(binary, r"\s(?:atom|red)\.|\.tf32"), binary.name
 
 
-@pytest.fixture(scope="module")
-def traces():
-    return {name: trace(name) for name in published_shapes.CONFIGS}
-
-
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", SHARED_MEMORY)
 @pytest.mark.parametrize("name", published_shapes.CONFIGS)
-def test_every_launch_compiles_and_fits(traces, name, architecture):
-    launches = [launch for launches in traces[name] for launch in launches]
+def test_every_launch_compiles_and_fits(name, architecture):
+    launches = [launch for launches in trace(name, architecture) for launch in launches]
     assert all(max(launch.grid[1:], default=1) < 2**16 for launch in launches)
     for binary in {compile_launch(launch, architecture) for launch in launches}:
         check_binary(binary)
@@ -111,8 +116,8 @@ def test_every_launch_compiles_and_fits(traces, name, architecture):
 
 
 @pytest.mark.parametrize("name", published_shapes.CONFIGS)
-def test_the_batch_selects_nothing_but_the_tile(traces, name):
-    for same_call in zip(*traces[name][1:], strict=True):
+def test_the_batch_selects_nothing_but_the_tile(name):
+    for same_call in zip(*trace(name, 90)[1:], strict=True):
         by_tile = collections.defaultdict(set)
         for launch in same_call:
             settings = launch.named.items()
@@ -123,8 +128,9 @@ def test_the_batch_selects_nothing_but_the_tile(traces, name):
         assert all(len(binaries) == 1 for binaries in by_tile.values()), same_call[0].kernel
 
 
-def test_the_traces_reach_every_kernel(traces):
-    launched = {each.kernel for model in traces.values() for step in model for each in step}
+def test_the_traces_reach_every_kernel():
+    traces = [trace(name, 90) for name in published_shapes.CONFIGS]
+    launched = {each.kernel for model in traces for step in model for each in step}
     modules = [m for name, m in sys.modules.items() if name.startswith("samebits.backends.cuda.")]
     defined = {f for m in modules for f in vars(m).values() if isinstance(f, triton.JITFunction)}
     for function in defined - launched:
@@ -132,7 +138,7 @@ def test_the_traces_reach_every_kernel(traces):
 
 
 def test_float32_uses_no_tensor_cores():
-    _, launches = trace("Scout", "float32", BATCHES[:1])
+    launches = trace("Scout", 90, "float32")[1]
     for kernel in ("_linear", "_grouped_linear", "_attend_split"):
         binary = compile_launch(next(x for x in launches if x.kernel.__name__ == kernel), 90)
         check_binary(binary)

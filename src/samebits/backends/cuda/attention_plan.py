@@ -3,8 +3,11 @@
 Keys are split at every multiple of `SPLIT` positions. Each query gets one partial result for each
 split that its range touches, and those are merged in ascending order. That is so for one query or
 thousands: the plan decides only which queries share a program.
+
+The GPU waits while a step is planned, so this avoids NumPy's slower conveniences.
 """
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -40,24 +43,26 @@ class Work:
 def divide_work(visibility: Visibility, group: int, lanes: int, wave_partials: int) -> Work:
     """`lanes` is the most in a program. A wave exceeds `wave_partials` by at most one row's."""
     first_keys, end_keys = visibility.first_keys, visibility.end_keys
-    partials = np.concatenate([[0], np.cumsum(_splits_touched(first_keys, end_keys))])
-    ranges = np.stack([first_keys, end_keys, partials[:-1], partials[1:]], axis=1)
+    splits = _splits_touched(first_keys, end_keys)
+    end_partials = splits.cumsum()
+    first_partials = end_partials - splits
+    ranges = np.array([first_keys, end_keys, first_partials, end_partials], np.int64).T
     waves = [
         Wave(
             start,
             stop,
-            int(partials[start]),
-            int(partials[stop]),
+            int(first_partials[start]),
+            int(end_partials[stop - 1]),
             _programs(visibility, start, stop, group, lanes),
         )
-        for start, stop in _runs(partials[:-1] // wave_partials)
+        for start, stop in _runs(first_partials // wave_partials)
     ]
-    return Work(ranges.astype(np.int64), waves)
+    return Work(ranges, waves)
 
 
 def _programs(visibility: Visibility, start: int, stop: int, group: int, lanes: int) -> IntArray:
-    edges = np.clip(visibility.query_starts, start, stop).astype(np.int64) * group
-    sequence, tile = _count_off(-(-np.diff(edges) // lanes))
+    edges = np.minimum(np.maximum(visibility.query_starts, start), stop).astype(np.int64) * group
+    sequence, tile = _count_off((edges[1:] - edges[:-1] + (lanes - 1)) // lanes)
     first_lane = edges[sequence] + tile * lanes
     end_lane = np.minimum(first_lane + lanes, edges[sequence + 1])
     # The tiles cover the wave's lanes without a gap, which is what `reduceat` needs.
@@ -74,7 +79,7 @@ def _programs(visibility: Visibility, start: int, stop: int, group: int, lanes: 
         np.maximum(first_key[tile], split_start),
         np.minimum(end_key[tile], split_start + SPLIT),
     ]
-    return np.stack(columns, axis=1).astype(np.int32)
+    return np.array(columns, np.int32).T
 
 
 def _splits_touched(first_keys: IntArray, end_keys: IntArray) -> IntArray:
@@ -83,11 +88,11 @@ def _splits_touched(first_keys: IntArray, end_keys: IntArray) -> IntArray:
 
 def _count_off(sizes: IntArray) -> tuple[IntArray, IntArray]:
     """For groups of these sizes laid end to end: each member's group, and its place in it."""
-    owner = np.repeat(np.arange(len(sizes)), sizes)
-    return owner, np.arange(len(owner)) - (np.cumsum(sizes) - sizes)[owner]
+    owner = np.arange(len(sizes)).repeat(sizes)
+    return owner, np.arange(len(owner)) - (sizes.cumsum() - sizes)[owner]
 
 
 def _runs(labels: IntArray) -> Iterator[tuple[int, int]]:
     """The start and stop of each run of equal labels, which ascend."""
-    starts = np.unique(labels, return_index=True)[1].tolist()
-    return zip(starts, [*starts[1:], len(labels)], strict=False)
+    changes = ((labels[1:] != labels[:-1]).nonzero()[0] + 1).tolist()
+    return itertools.pairwise([0, *changes, len(labels)] if len(labels) else [])

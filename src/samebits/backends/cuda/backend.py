@@ -18,16 +18,18 @@ from samebits.backends.cuda.gpus import Gpu, Layout
 from samebits.backends.cuda.matmul import Matrix
 from samebits.backends.cuda.recording import Input, Recorder, Recording
 from samebits.backends.cuda.runtime import INTERPRETED, Indices, download, empty, on_device, upload
+from samebits.backends.cuda.tiles import FEWEST_ROWS, Tiles, tiles_for
 from samebits.backends.protocol import BLOCK_SIZE, Activation, Capacity, Draw, Pick, Visibility
 
 Tensor = torch.Tensor
 
 
 class CudaBackend:
-    def __init__(self, gpus: Sequence[Gpu], dtype: torch.dtype) -> None:
+    def __init__(self, gpus: Sequence[Gpu], dtype: torch.dtype, tiles: Tiles = ()) -> None:
         """`gpus` are of one type. `dtype` is that of the cache and of the operands of products."""
         self._layout = Layout(gpus)
         self._dtype = dtype
+        self._tiles = tiles or tiles_for(gpus[0].capability, dtype)
         self._experts: dict[tuple[tuple[Matrix, Matrix], ...], Experts] = {}
         self._recorder = Recorder(gpus[0].device)
 
@@ -38,9 +40,7 @@ class CudaBackend:
     @property
     def capacity(self) -> Capacity:
         sequences = 16 if INTERPRETED else 256  # the default cache grows with it
-        return Capacity(
-            sequences, batched_tokens=4096, spare_rows=matmul.NARROW.rows, recordings=256
-        )
+        return Capacity(sequences, batched_tokens=4096, spare_rows=FEWEST_ROWS, recordings=256)
 
     def free_memory(self) -> int:
         return self._layout.free_memory()
@@ -129,7 +129,8 @@ class CudaBackend:
         device = matrix.weight.device
         if residual is not None:
             residual = on_device(residual, device)
-        return matmul.linear(on_device(x, device), matrix, activation, residual, scale, self._dtype)
+        x = on_device(x, device)
+        return matmul.linear(x, matrix, activation, residual, scale, self._dtype, self._tiles)
 
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         return row_kernels.add(x, on_device(y, x.device), scale)
@@ -157,7 +158,7 @@ class CudaBackend:
     ) -> Tensor:
         key = tuple(experts)
         if (layer := self._experts.get(key)) is None:
-            layer = self._experts[key] = Experts(key, self._dtype)
+            layer = self._experts[key] = Experts(key, self._dtype, self._tiles)
         x, logits, residual = (on_device(t, layer.device) for t in (x, router_logits, residual))
         return layer(x, logits, top_k, residual)
 

@@ -12,9 +12,10 @@ import triton
 import triton.language as tl
 
 from samebits.backends.cuda import rows
-from samebits.backends.cuda.matmul import Matrix, choose_tile, multiply_tile
+from samebits.backends.cuda.matmul import Matrix, multiply_tile
 from samebits.backends.cuda.ordering import BELOW_ALL, key_index, to_key
 from samebits.backends.cuda.runtime import blocks, empty, launch, power_of_two, upload
+from samebits.backends.cuda.tiles import Tiles, choose_tile
 
 _ROUTED_ROWS, _ROUTED_COLUMNS = tl.constexpr(16), tl.constexpr(256)
 _GROUPED_ROWS = tl.constexpr(1024)
@@ -43,10 +44,12 @@ class _Groups:
 
 
 class Experts:
-    def __init__(self, experts: Sequence[tuple[Matrix, Matrix]], dtype: torch.dtype) -> None:
+    def __init__(
+        self, experts: Sequence[tuple[Matrix, Matrix]], dtype: torch.dtype, tiles: Tiles
+    ) -> None:
         self._gate_up = _Stack([gate_up for gate_up, _ in experts])
         self._down = _Stack([down for _, down in experts])
-        self._dtype = dtype
+        self._dtype, self._tiles = dtype, tiles
         self.device = self._down.addresses.device
 
     def __call__(
@@ -82,7 +85,7 @@ class Experts:
         columns, inputs = first.weight.shape
         dtype = self._dtype if residual is None else torch.float32
         out = empty((count, first.outputs), dtype, self.device)
-        tile = choose_tile(count // experts, columns * experts, self._dtype)
+        tile = choose_tile(self._tiles, count // experts, columns * min(experts, count))
         most_tiles = min(count, count // tile.rows + experts)  # a group may end in a partial one
         launch(
             _grouped_linear, (most_tiles, blocks(columns, tile.columns)),

@@ -1,9 +1,7 @@
 """Weights, and products with them.
 
 Each output is one chain of tensor-core instructions over k, ascending, into one float32 sum.
-Nothing is split along k. The tile of outputs grows with the batch, but every tile has the same
-k-block and at least 64 rows, below which Hopper would switch to another instruction. The self-test
-confirms on each GPU that the tiles agree.
+Nothing is split along k. Only the tile of outputs grows with the batch: see `tiles`.
 """
 
 from collections.abc import Sequence
@@ -16,7 +14,8 @@ import triton.language as tl
 
 from samebits.arrays import FloatArray, StoredArray
 from samebits.backends.cuda import rows
-from samebits.backends.cuda.runtime import INTERPRETED, blocks, empty, launch, upload
+from samebits.backends.cuda.runtime import blocks, empty, launch, upload
+from samebits.backends.cuda.tiles import Tiles, choose_tile
 from samebits.backends.protocol import Activation
 
 _PIECE = 1 << 25  # values on their way to the device at once
@@ -34,35 +33,6 @@ class Matrix:
     @property
     def outputs(self) -> int:
         return self.weight.shape[0] // (2 if self.gated else 1)
-
-
-@dataclass(frozen=True)
-class Tile:
-    rows: int
-    columns: int
-    k: int
-    warps: int
-    stages: int
-
-    @property
-    def settings(self) -> dict[str, int]:
-        sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "K": self.k}
-        return {**sizes, "num_warps": self.warps, "num_stages": self.stages}
-
-
-# With few rows the work is reading weights, which takes many programs and many loads in flight.
-# The interpreter pays by the program instead.
-NARROW = Tile(64, 256 if INTERPRETED else 32, 64, warps=4, stages=6)
-WIDE = Tile(128, 128, 64, warps=8, stages=3)
-FLOAT32 = NARROW if INTERPRETED else Tile(32, 64, 32, warps=4, stages=2)
-WIDE_PROGRAMS = 96  # fewer would leave much of a large GPU idle
-
-
-def choose_tile(count: int, columns: int, dtype: torch.dtype) -> Tile:
-    if dtype == torch.float32:
-        return FLOAT32
-    programs = blocks(count, WIDE.rows) * blocks(columns, WIDE.columns)
-    return WIDE if count > NARROW.rows and programs >= WIDE_PROGRAMS else NARROW
 
 
 def load_matrix(
@@ -100,6 +70,7 @@ def linear(
     residual: torch.Tensor | None,
     scale: float,
     dtype: torch.dtype,
+    tiles: Tiles,
 ) -> torch.Tensor:
     """Operands are rounded to `dtype`, and so is a result that only feeds another product."""
     count, (columns, inputs) = x.shape[0], matrix.weight.shape
@@ -107,7 +78,7 @@ def linear(
     out = empty((count, matrix.outputs), dtype if is_hidden else torch.float32, x.device)
     if residual is not None:
         residual = rows.dense(residual, torch.float32)
-    tile = choose_tile(count, columns, dtype)
+    tile = choose_tile(tiles, count, columns)
     launch(
         _linear, (blocks(count, tile.rows), blocks(columns, tile.columns)),
         out, rows.dense(x, dtype), matrix.weight, matrix.bias, residual, float(scale),

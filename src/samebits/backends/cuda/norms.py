@@ -33,10 +33,11 @@ def _normalise(
     column = tl.arange(0, PADDED)[None, :]
     inside = (span < count) & (column < SPAN)
     values = tl.load(x + span * SPAN + column, inside, 0.0).to(tl.float32)
+    gain = tl.load(weight + column, column < SPAN)  # ahead of the sums, so that the loads overlap
     if bias is not None:
         values = tl.where(inside, values - tl.sum(values, 1, keep_dims=True) / SPAN, 0.0)
     mean_square = tl.sum(values * values, 1, keep_dims=True) / SPAN
-    values = values * (1 / tl.sqrt_rn(mean_square + eps)) * tl.load(weight + column, column < SPAN)
+    values = values * (1 / tl.sqrt_rn(mean_square + eps)) * gain
     if bias is not None:
         values += tl.load(bias + column, column < SPAN)
     tl.store(out + span * SPAN + column, values, inside)

@@ -33,7 +33,7 @@ def require_self_test(gpu: Gpu, dtype: torch.dtype) -> None:
         )
 
     try:
-        faults = self_test.find_faults(CudaBackend([gpu], dtype), dtype)
+        faults = self_test.find_faults(gpu, dtype)
     except CapacityError:
         raise
     except Exception as error:  # Triton has many ways to fail, such as finding no C compiler

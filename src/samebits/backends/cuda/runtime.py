@@ -1,8 +1,6 @@
 """Device memory and kernel launches: every kernel family reaches a GPU through here."""
 
-import contextlib
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import ml_dtypes
@@ -71,8 +69,13 @@ def overwrite(target: torch.Tensor, values: NDArray[Any]) -> None:
 def _on_host(values: NDArray[Any]) -> torch.Tensor:
     values = np.ascontiguousarray(values)
     is_bfloat16 = values.dtype == ml_dtypes.bfloat16  # which torch cannot take from NumPy
-    with _reading_only(values):
-        source = torch.from_numpy(values.view(np.int16) if is_bfloat16 else values)
+    values = values.view(np.int16) if is_bfloat16 else values
+    if values.flags.writeable:
+        source = torch.from_numpy(values)
+    else:  # torch warns of any array that it could not write to, such as a mapped checkpoint
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            source = torch.from_numpy(values)
     return source.view(torch.bfloat16) if is_bfloat16 else source
 
 
@@ -101,14 +104,3 @@ def blocks(count: int, size: int) -> int:
 
 def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
-
-
-@contextlib.contextmanager
-def _reading_only(values: NDArray[Any]) -> Iterator[None]:
-    """torch warns of any array that it could not write to, such as a mapped checkpoint."""
-    if values.flags.writeable:
-        yield
-        return
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        yield

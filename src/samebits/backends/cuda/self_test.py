@@ -11,8 +11,10 @@ import torch
 from torch.nn import functional
 
 from samebits.arrays import FloatArray, IntArray
-from samebits.backends.cuda import matmul
 from samebits.backends.cuda.attention_plan import SPLIT
+from samebits.backends.cuda.backend import CudaBackend
+from samebits.backends.cuda.gpus import Gpu
+from samebits.backends.cuda.tiles import tiles_for
 from samebits.backends.protocol import BLOCK_SIZE, Backend, Draw, Visibility
 
 _WIDTH = 256
@@ -27,28 +29,35 @@ class _Case:
     mixed_units: bool = False  # whether each column has a scale of its own
 
 
-def find_faults(ops: Backend, dtype: torch.dtype) -> list[str]:
+def find_faults(gpu: Gpu, dtype: torch.dtype) -> list[str]:
+    """Products run on the smallest tile for a row alone, and on each larger one for the batch."""
+    *larger, smallest = tiles_for(gpu.capability, dtype)
     faults = []
-    inputs = _Inputs()
     for family in _FAMILIES:
-        for case in family(ops, inputs):
-            rows = np.arange(len(case.expected))
-            together, expected = case.run(rows), case.expected.numpy()
-            # float32 gets room for long sums, but TF32, at 2^-11, would still be caught.
-            bound = max(2 * torch.finfo(dtype).eps if case.rounds else 0, 2**-16)
-            sizes = np.abs(expected).max(axis=0 if case.mixed_units else None)
-            error = (np.abs(together - expected) / sizes).max()
-            if not error <= bound:
-                faults.append(f"{case.name} differs from torch by {error:.1e} (limit {bound:.1e})")
-            for row in (0, len(rows) // 2, len(rows) - 1):
-                alone = case.run(rows[row : row + 1])[0]
-                if count := np.count_nonzero(alone.view(np.int32) != together[row].view(np.int32)):
-                    faults.append(
-                        f"{case.name} changes {count} of the {len(alone)} values of row {row} "
-                        f"between a batch of 1 and one of {len(rows)}"
-                    )
-                    break
-    return faults
+        for tile in larger if larger and family in (_products, _experts) else [smallest]:
+            alone, together = (CudaBackend([gpu], dtype, [each]) for each in (smallest, tile))
+            for pair in zip(family(alone, _Inputs()), family(together, _Inputs()), strict=True):
+                faults += _compare(*pair, dtype)
+    return list(dict.fromkeys(faults))
+
+
+def _compare(solo: _Case, case: _Case, dtype: torch.dtype) -> Iterator[str]:
+    rows = np.arange(len(case.expected))
+    together, expected = case.run(rows), case.expected.numpy()
+    # float32 gets room for long sums, but TF32, at 2^-11, would still be caught.
+    bound = max(2 * torch.finfo(dtype).eps if case.rounds else 0, 2**-16)
+    sizes = np.abs(expected).max(axis=0 if case.mixed_units else None)
+    error = (np.abs(together - expected) / sizes).max()
+    if not error <= bound:
+        yield f"{case.name} differs from torch by {error:.1e} (limit {bound:.1e})"
+    for row in (0, len(rows) // 2, len(rows) - 1):
+        alone = solo.run(rows[row : row + 1])[0]
+        if count := np.count_nonzero(alone.view(np.int32) != together[row].view(np.int32)):
+            yield (
+                f"{case.name} changes {count} of the {len(alone)} values of row {row} "
+                f"between a batch of 1 and one of {len(rows)}"
+            )
+            break
 
 
 class _Inputs:
@@ -71,8 +80,7 @@ def _gated(x: torch.Tensor, gate: FloatArray, up: FloatArray) -> torch.Tensor:
 
 
 def _products(ops: Backend, inputs: _Inputs) -> Iterator[_Case]:
-    # The whole batch is just large enough for the wide tile, and one row takes the narrow one.
-    count, outputs = 4 * matmul.WIDE.rows - 1, matmul.WIDE_PROGRAMS // 4 * matmul.WIDE.columns
+    count, outputs = 255, 512
     x, residual = inputs.normal(count, _WIDTH), inputs.normal(count, outputs)
     weight = inputs.weight(outputs, _WIDTH)
     gate, up = np.split(weight, 2)
@@ -91,7 +99,7 @@ def _products(ops: Backend, inputs: _Inputs) -> Iterator[_Case]:
 
 
 def _experts(ops: Backend, inputs: _Inputs) -> Iterator[_Case]:
-    count, experts, inner = 300, 4, matmul.WIDE_PROGRAMS // 8 * matmul.WIDE.columns
+    count, experts, inner = 300, 4, 256
     x, logits = inputs.normal(count, _WIDTH), inputs.normal(count, experts)
     scores, chosen = _exact(logits).max(dim=1)
     expected, scaled = _exact(x), _exact(x) * scores.sigmoid()[:, None]
