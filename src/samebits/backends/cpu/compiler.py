@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from numba import types
+from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
 from numba.extending import register_jitable
 
@@ -94,12 +95,20 @@ def _entry(task: int, scratch: native.Floats, words: native.Ints) -> None:
     kernel(task, scratch, *unpack(words))  # type: ignore[name-defined]  # noqa: F821
 
 
+class _KernelCache(FunctionCache):  # type: ignore[misc]
+    """Numba's own first imports all that it can compile, and SciPy. Kernels link to none of it."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
+
+
 def _compile_cached(entry: Callable[..., None]) -> Any:
     code = CFunc(entry, (_ENTRY, types.void), {}, dict(_OPTIONS))
     folder = kernel_folder()
     previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
     try:
-        code.enable_caching()
+        code._cache = _KernelCache(entry)
     finally:
         numba.config.CACHE_DIR = previous
     if not any(folder.glob(f"*/*.{entry.__qualname__}-*.nbi")):

@@ -29,6 +29,7 @@ from samebits.backends.protocol import NON_FINITE, NOTHING_ALLOWED, Draw, Penalt
 _FULL_WEIGHT = float(1 << 40)  # the likeliest token's; tokens 2^40 times rarer are never drawn
 _DIGIT_BITS = 11
 _BUCKETS = 1 << _DIGIT_BITS
+_RUN = 256  # tokens that the draw passes over at once
 
 
 def sample(
@@ -41,7 +42,7 @@ def sample(
     ids = np.zeros((len(draws), 2 + most), np.int64)  # token, rank, then the likeliest tokens
     values = np.zeros((len(draws), 2 + most), np.float32)  # their log-probabilities
     ids_at, values_at = upload(ids), upload(values, np.float32)
-    stream.need_scratch(20 * (logits.width + 2 * LANES) + 8 * _BUCKETS)
+    stream.need_scratch(16 * (logits.width + 2 * LANES) + 8 * _BUCKETS)
     for index, draw in enumerate(draws):
         bias_ids, bias = draw.bias or ((), ())
         penalties = draw.penalties or _NO_PENALTIES
@@ -193,35 +194,45 @@ def _choose(
         return token
 
     room = -(-size // LANES) * LANES
-    ratios, tokens, weights = logits + room, as_words(logits + 2 * room), as_ints(logits + 3 * room)
+    ratios, weights = logits + room, as_ints(logits + 2 * room)
     sharpness = min(LOG2_E / temperature, 1e30)
     for at in range(0, size, LANES):
         gap = peak - load(logits + at)
         store(logits + at, gap)
         store(ratios + at, exp2(gap * -sharpness))
     # Gaps are not negative, so their bits sort as they do: the lower, the likelier.
-    gaps, count = as_words(logits), 0
+    gaps, total = as_words(logits), 0
     for token in range(size):
-        weight = int(ratios[token] * _FULL_WEIGHT)
-        gaps[count], tokens[count], weights[count] = gaps[token] & 0x7FFFFFFF, token, weight
-        count += weight > 0
+        gaps[token] &= 0x7FFFFFFF
+        weights[token] = int(ratios[token] * _FULL_WEIGHT)
+        total += weights[token]
 
-    buckets = weights + room
-    if 0 < top_k < count:
-        count = _keep_likeliest(gaps, tokens, weights, count, buckets, top_k, False)
+    spare, buckets = as_words(ratios), weights + room
+    if 0 < top_k < size:
+        total = _keep_likeliest(gaps, weights, size, spare, buckets, top_k, False)
     if top_p < 1:
-        mass = max(1, int(np.ceil(top_p * _total(weights, count))))
-        count = _keep_likeliest(gaps, tokens, weights, count, buckets, mass, True)
+        mass = max(1, int(np.ceil(top_p * total)))
+        total = _keep_likeliest(gaps, weights, size, spare, buckets, mass, True)
     least = int(min_p * _FULL_WEIGHT)
-    for index in range(count if least else 0):
-        weights[index] *= weights[index] >= least
+    if least:
+        for token in range(size):
+            weights[token] *= weights[token] >= least
+        total = _total(weights, size)
+    return _token_at(weights, size, min(int(uniform * total), total - 1))
 
-    total = _total(weights, count)
-    cut, index = min(int(uniform * total), total - 1), 0
-    while cut >= weights[index]:
-        cut, index = cut - weights[index], index + 1
-    chosen: int = tokens[index]
-    return chosen
+
+@inline
+def _token_at(weights: Ints, size: int, cut: int) -> int:
+    """The token whose share of the total weight holds `cut`."""
+    token = 0
+    while token + _RUN < size:
+        passed = _total(weights + token, _RUN)
+        if cut < passed:
+            break
+        cut, token = cut - passed, token + _RUN
+    while cut >= weights[token]:
+        cut, token = cut - weights[token], token + 1
+    return token
 
 
 @inline
@@ -235,33 +246,64 @@ def _total(weights: Ints, count: int) -> int:
 @routine
 def _keep_likeliest(
     gaps: Pointer,
-    tokens: Pointer,
     weights: Ints,
-    count: int,
+    size: int,
+    close: Pointer,
     buckets: Ints,
     need: int,
     by_mass: bool,
 ) -> int:
-    """Keep, in token order, the fewest likeliest candidates whose number or mass reaches `need`.
+    """Keep the fewest likeliest tokens whose number or mass reaches `need`, and return their mass.
 
-    There is no sort: the gap at the boundary is found digit by digit, from histograms.
+    There is no sort: the gap at the boundary is found digit by digit, from histograms. After the
+    first digit, only the tokens that share it are looked at. They are listed in `close`.
     """
-    boundary = 0
-    for shift in range(2 * _DIGIT_BITS, -1, -_DIGIT_BITS):
-        for digit in range(_BUCKETS):
-            buckets[digit] = 0
+    _clear(buckets)
+    for token in range(size):
+        buckets[gaps[token] >> 2 * _DIGIT_BITS] += _share(weights[token], by_mass)
+    boundary, need = _next_digit(buckets, need)
+    count = 0
+    for token in range(size):
+        close[count] = token  # without a branch, which would often be mispredicted
+        count += gaps[token] >> 2 * _DIGIT_BITS == boundary
+
+    for shift in range(_DIGIT_BITS, -1, -_DIGIT_BITS):
         for index in range(count):
-            if gaps[index] >> shift >> _DIGIT_BITS == boundary:
-                buckets[gaps[index] >> shift & _BUCKETS - 1] += weights[index] if by_mass else 1
-        digit = 0
-        while digit < _BUCKETS - 1 and buckets[digit] < need:
-            need, digit = need - buckets[digit], digit + 1
+            gap, weight = gaps[close[index]] >> shift, weights[close[index]]
+            if gap >> _DIGIT_BITS == boundary:
+                buckets[gap & _BUCKETS - 1] += _share(weight, by_mass)
+        digit, need = _next_digit(buckets, need)
         boundary = boundary << _DIGIT_BITS | digit
-    kept = 0
-    for index in range(count):
-        keep = gaps[index] < boundary
-        if gaps[index] == boundary and need > 0:
-            keep, need = True, need - (weights[index] if by_mass else 1)
-        gaps[kept], tokens[kept], weights[kept] = gaps[index], tokens[index], weights[index]
-        kept += keep
-    return kept
+
+    for index in range(count):  # of those at the boundary, the lowest ids stay
+        tied = close[index]
+        if gaps[tied] == boundary and need > 0:
+            need -= _share(weights[tied], by_mass)
+        elif gaps[tied] == boundary:
+            weights[tied] = 0
+    total = 0
+    for token in range(size):
+        weights[token] *= gaps[token] <= boundary
+        total += weights[token]
+    return total
+
+
+@inline
+def _share(weight: int, by_mass: bool) -> int:
+    return weight if by_mass else min(weight, 1)
+
+
+@inline
+def _next_digit(buckets: Ints, need: int) -> tuple[int, int]:
+    """The bucket that meets `need`, and what the earlier ones leave of it. Empties them all."""
+    digit = 0
+    while digit < _BUCKETS - 1 and buckets[digit] < need:
+        need, digit = need - buckets[digit], digit + 1
+    _clear(buckets)
+    return digit, need
+
+
+@inline
+def _clear(buckets: Ints) -> None:
+    for digit in range(_BUCKETS):
+        buckets[digit] = 0
