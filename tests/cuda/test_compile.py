@@ -25,14 +25,8 @@ from tests.cuda import published_shapes
 
 # An A100 allows 163 KB, but shares its tiles with cards that allow less.
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
-BATCHES = [
-    (1, 1),
-    (16, 3),
-    (17, 16),
-    (128, 2),
-    (256, 2),
-    (2048, 33),
-]  # rows, and where they start, in blocks
+# Rows, and where they start, in blocks.
+BATCHES = [(1, 1), (16, 3), (17, 16), (128, 2), (256, 2), (2048, 33)]
 TILE_SETTINGS = {"ROWS", "COLUMNS", "num_warps", "num_stages"}
 
 

@@ -103,12 +103,14 @@ def _accumulate(
             copy_vectors(staged + row * STRIDE, x + row * x_stride + start, depth)
         for column in range(0, width, PANEL):
             weights = panels + column * inputs + start * PANEL
-            if tiles == 1:
-                ahead, step = address_of(weights) + _STREAMING_DISTANCE, line
-            else:  # fetch the next panel evenly over all the tiles that use this one
-                is_last = column + PANEL == width
-                following = (
-                    panels + (start + depth) * PANEL if is_last else weights + PANEL * inputs
-                )
-                ahead, step = address_of(following), -(-line // tiles)
-            multiply(height, sums + column, staged, weights, PANEL, depth, index > 0, ahead, step)
+            is_last = column + PANEL == width
+            following = panels + (start + depth) * PANEL if is_last else weights + PANEL * inputs
+            # Several tiles fetch the next panel evenly between them. One alone fetches a little
+            # ahead of itself, and turns to the next panel only near the end of this one.
+            own, done = sums + column, max(depth - _STREAMING_DISTANCE // line, 0) * (tiles == 1)
+            if done:
+                near = address_of(weights) + _STREAMING_DISTANCE
+                multiply(height, own, staged, weights, PANEL, done, index > 0, near, line)
+            rest, resume = weights + done * PANEL, index > 0 or done > 0
+            far, step = address_of(following), -(-line // tiles)
+            multiply(height, own, staged + done, rest, PANEL, depth - done, resume, far, step)
