@@ -8,7 +8,6 @@ import argparse
 import json
 from pathlib import Path
 
-from benchmarks import limits
 from benchmarks.workloads import WORKLOADS, Bench
 from samebits import machine
 
@@ -22,9 +21,7 @@ def main() -> None:
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"no such workload: {', '.join(unknown)}")
 
-    threads = machine.usable_cores()
-    bench = Bench(threads, arguments.rounds, limits.fma_peak(threads), limits.bandwidth(threads))
-    print(f"{threads} threads: {bench.flops / 1e9:.0f} GFLOP/s, {bench.bandwidth / 1e9:.1f} GB/s")
+    bench = Bench(machine.usable_cores(), arguments.rounds)
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     results = json.loads(arguments.output.read_bytes()) if arguments.output.exists() else {}
     for name in arguments.workloads or WORKLOADS:

@@ -28,24 +28,25 @@ Seconds = dict[str, float]
 class Bench:
     threads: int
     rounds: int
-    flops: float
-    bandwidth: float
 
     def limit(self, model: str, prompts: Sequence[int], new: Sequence[int]) -> float:
         """The least time possible: prompts at the FMA peak, and then each step at the peak or the
-        memory bandwidth, whichever is slower."""
+        memory bandwidth, whichever is slower. A shared machine's rates change by the minute,
+        so each call measures them again."""
+        flops, bandwidth = limits.fma_peak(self.threads), limits.bandwidth(self.threads)
+        print(f"  {flops / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.1f} GB/s", file=sys.stderr)
         config = json.loads((folder(model) / "config.json").read_bytes())
         width, layers = config["hidden_size"], config["num_hidden_layers"]
         keys = width * config["num_key_value_heads"] // config["num_attention_heads"]
         body = layers * width * (2 * width + 2 * keys + 3 * config["intermediate_size"])
         head, per_key = width * config["vocab_size"], 2 * layers * width
         products = sum(n * body + head + n * n / 2 * per_key for n in prompts)
-        seconds = 2 * products / self.flops
+        seconds = 2 * products / flops
         for step in range(1, max(new)):
             lengths = [n + step for n, count in zip(prompts, new, strict=True) if count > step]
             products = len(lengths) * (body + head) + sum(lengths) * per_key
             read = 2 * (body + head) + 4 * layers * keys * sum(lengths)
-            seconds += max(2 * products / self.flops, read / self.bandwidth)
+            seconds += max(2 * products / flops, read / bandwidth)
         return seconds
 
 
@@ -83,14 +84,14 @@ def uniform_batch(
     quantised = llama_cpp.Setting("Q8_0", best.flash_attention)
     contenders: dict[str, Callable[[], object]] = {
         "samebits": lambda: llm.generate(prompts, fixed(new), use_tqdm=False),
+        "limit": lambda: bench.limit(model, [prompt] * requests, [new] * requests),
         f"llama.cpp, {best}": peer(best),
         f"llama.cpp, {quantised}": peer(quantised),
     }
     if transformers:
         hf.padded_generate(model, prompts[:1], [2])
         contenders["transformers"] = lambda: hf.padded_generate(model, prompts, [new])
-    limit = bench.limit(model, [prompt] * requests, [new] * requests)
-    return alternate(contenders, bench.rounds) | {"limit": limit}
+    return alternate(contenders, bench.rounds)
 
 
 def batch(bench: Bench) -> Seconds:
@@ -141,10 +142,11 @@ def mixed(bench: Bench) -> Seconds:
     prompts, new = random_prompts(lengths), [rng.randint(16, 128) for _ in lengths]
     contenders = {
         "samebits": lambda: llm.generate(prompts, [fixed(count) for count in new], use_tqdm=False),
+        "limit": lambda: bench.limit(SMOLLM, lengths, new),
         "transformers, continuous batching": lambda: hf.continuous_batching(SMOLLM, prompts, new),
         "transformers, padded": lambda: hf.padded_generate(SMOLLM, prompts, new),
     }
-    return alternate(contenders, bench.rounds) | {"limit": bench.limit(SMOLLM, lengths, new)}
+    return alternate(contenders, bench.rounds)
 
 
 def shared_prefix(bench: Bench) -> Seconds:
