@@ -104,7 +104,7 @@ class _KernelCache(FunctionCache):  # type: ignore[misc]
 
 
 def _compile_cached(entry: Callable[..., None]) -> Any:
-    code = CFunc(entry, (_ENTRY, types.void), {}, dict(_OPTIONS))
+    code: Any = CFunc(entry, (_ENTRY, types.void), {}, dict(_OPTIONS))
     folder = kernel_folder()
     previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
     try:

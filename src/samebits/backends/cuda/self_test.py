@@ -32,7 +32,7 @@ class _Case:
 def find_faults(gpu: Gpu, dtype: torch.dtype) -> list[str]:
     """Products run on the smallest tile for a row alone, and on each larger one for the batch."""
     *larger, smallest = tiles_for(gpu.capability, dtype)
-    faults = []
+    faults: list[str] = []
     for family in _FAMILIES:
         for tile in larger if larger and family in (_products, _experts) else [smallest]:
             alone, together = (CudaBackend([gpu], dtype, [each]) for each in (smallest, tile))
