@@ -96,7 +96,7 @@ def _entry(task: int, scratch: native.Floats, words: native.Ints) -> None:
 
 
 class _KernelCache(FunctionCache):  # type: ignore[misc]
-    """Numba's own first imports all that it can compile, and SciPy. Kernels link to none of it."""
+    """Loads without first importing Numba's whole library and SciPy, which no kernel links to."""
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         with self._guard_against_spurious_io_errors():

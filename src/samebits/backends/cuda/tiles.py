@@ -40,7 +40,7 @@ HOPPER = (
     Tile(64, 64, warps=4, stages=12),
     Tile(64, 32, warps=4, stages=16),
 )
-"""Timed on an H200. They need its 227 KB of shared memory."""
+"""Their sizes won a sweep on an H200. Their stages need Hopper's 227 KB of shared memory."""
 PORTABLE = (Tile(128, 128, warps=8, stages=3), Tile(64, 32, warps=4, stages=6))
 """Within 99 KB of shared memory, the least of any supported GPU."""
 _FLOAT32 = (Tile(32, 64, warps=4, stages=2, k=32),)
