@@ -1,12 +1,13 @@
 """What this machine can do at best: its float32 FMA rate and its memory bandwidth."""
 
+import functools
 import statistics
 import time
 
 import numpy as np
 
 from samebits.backends.cpu.compiler import Kernel
-from samebits.backends.cpu.native import Floats, address_of, prefetch
+from samebits.backends.cpu.native import Floats, address_of, prefetch_near
 from samebits.backends.cpu.simd import (
     LANES,
     fma_tile,
@@ -31,9 +32,10 @@ def _fma_loop(task: int, scratch: Floats, data: Floats, repeats: int) -> None:
 @Kernel
 def _read_loop(task: int, scratch: Floats, data: Floats, count: int, streams: int) -> None:
     own, total, length = data + task * count, load(data), count // streams
+    distance = 3072 // streams
     for at in range(0, length, LANES):
         for stream in range(streams):
-            prefetch(address_of(own + stream * length + at) + 2048)
+            prefetch_near(address_of(own + stream * length + at) + distance)
             total = total + load(own + stream * length + at)
     store(scratch, total)
 
@@ -58,7 +60,13 @@ def fma_peak(threads: int) -> float:
 
 def bandwidth(threads: int) -> float:
     """Bytes read a second, at the best number of streams for each thread."""
-    count = (1 << 29) // threads // 1024 * 1024
-    data = np.ones(count * threads, np.float32)
-    runs = [_seconds(threads, _read_loop, data.ctypes.data, count, s) for s in (1, 2, 4)]
-    return data.nbytes / min(runs)
+    data = _two_gigabytes()
+    count = len(data) // threads // 3072 * 3072
+    runs = [_seconds(threads, _read_loop, data.ctypes.data, count, s) for s in (2, 4, 6)]
+    return 4 * count * threads / min(runs)
+
+
+@functools.cache
+def _two_gigabytes() -> np.ndarray:
+    """Kept, because a virtual machine that hands freed memory back stalls whoever runs next."""
+    return np.ones(1 << 29, np.float32)
