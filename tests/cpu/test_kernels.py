@@ -3,8 +3,9 @@ import pytest
 
 from samebits import portable_math
 from samebits.backends.cpu.backend import CpuBackend
+from samebits.backends.cpu.target import TILE_ROWS
 from tests.support import twins
-from tests.support.kernel_suite import KernelSuite, Paged, normal
+from tests.support.kernel_suite import FORMATS, KernelSuite, Paged, assert_same_bits, normal, weight
 
 
 @pytest.fixture(scope="module", params=[1, 3], ids=["1 thread", "3 threads"])
@@ -15,6 +16,19 @@ def backend(request):
 
 
 class TestCpu(KernelSuite):
+    @pytest.mark.parametrize("dtype", FORMATS)
+    @pytest.mark.parametrize(("inputs", "outputs"), [(7, 20), (77, 330), (2101, 150)])
+    def test_linear_gives_the_same_bits_for_every_height_of_tile(
+        self, backend, dtype, inputs, outputs
+    ):
+        x, parts = normal(2 * TILE_ROWS + 3, inputs), [weight(outputs, inputs, dtype)]
+        matrix = backend.load_matrix(parts)
+        whole = backend.to_host(backend.linear(backend.tensor(x), matrix))
+        self.check(whole, twins.linear(x, parts))
+        for rows in range(1, len(x)):
+            some = backend.to_host(backend.linear(backend.tensor(x[:rows]), matrix))
+            assert_same_bits(some, whole[:rows])
+
     def test_activations_over_their_whole_range(self, backend):
         x = np.append(np.linspace(-12, 12, 4001), [-1e9, -200, -88, 88, 200, 1e9])
         x, one = x.astype(np.float32)[:, None], np.ones((1, 1), np.float32)

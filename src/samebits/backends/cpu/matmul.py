@@ -5,13 +5,14 @@ from samebits.backends.cpu.functions import copy_vectors, gelu, gelu_tanh, sigmo
 from samebits.backends.cpu.native import Floats, Stored, address_of
 from samebits.backends.cpu.simd import LANES, fma, load, store
 from samebits.backends.cpu.target import PANEL, TILE_ROWS
-from samebits.backends.cpu.tile import ROW, STRIDE, multiply
+from samebits.backends.cpu.tile import FEW_ROWS, ROW, STRIDE, multiply, multiply_in_turns
 from samebits.backends.cpu.weights import GROUP
 
 PLAIN, GATED, GELU, GELU_TANH = range(4)
 
 _BLOCK_ROWS = 96  # with ROW inputs each, they stay in the second-level cache
 _MAX_GROUPS = 16
+_MAX_GROUPS_IN_TURNS = 4 * PANEL // GROUP
 _STREAMING_DISTANCE = 4096  # bytes to prefetch ahead, where one tile uses each weight only once
 
 SCRATCH_BYTES = 2 * _BLOCK_ROWS * STRIDE * 4
@@ -20,7 +21,8 @@ SCRATCH_BYTES = 2 * _BLOCK_ROWS * STRIDE * 4
 def split(rows: int, groups: int, threads: int) -> tuple[int, int]:
     """How many blocks of rows, and slices of columns, to make. Each pair is one task."""
     blocks = -(-rows // _BLOCK_ROWS)
-    slices = max(-(-groups // _MAX_GROUPS), -(-threads // max(blocks, 1)))
+    most = _MAX_GROUPS_IN_TURNS if rows <= FEW_ROWS else _MAX_GROUPS
+    slices = max(-(-groups // most), -(-threads // max(blocks, 1)))
     while blocks * slices % threads and slices < groups and blocks * slices < 8 * threads:
         slices += 1
     return blocks, min(slices, groups)
@@ -101,6 +103,10 @@ def _accumulate(
         depth = inputs * (index + 1) // passes - start
         for row in range(height):
             copy_vectors(staged + row * STRIDE, x + row * x_stride + start, depth)
+        if height <= FEW_ROWS:
+            first, count = panels + start * PANEL, width // PANEL
+            multiply_in_turns(height, sums, staged, first, inputs * PANEL, count, depth, index > 0)
+            continue
         for column in range(0, width, PANEL):
             weights = panels + column * inputs + start * PANEL
             is_last = column + PANEL == width

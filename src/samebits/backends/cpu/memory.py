@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_LINE = 64
+from samebits.backends.cpu.target import CACHE_LINE
+
 _SLACK = 256  # kernels read whole vectors, so they may read a little past the end
 _HUGE_PAGE = 2 << 20
 _SLAB = 64 << 20
@@ -20,7 +21,7 @@ _MAX_IDLE_BYTES = 256 << 20
 Bytes = NDArray[np.uint8]
 
 
-def aligned_bytes(size: int, alignment: int = _LINE) -> Bytes:
+def aligned_bytes(size: int, alignment: int = CACHE_LINE) -> Bytes:
     """Untouched memory, which costs nothing until it is written."""
     raw = np.empty(size + alignment + _SLACK, np.uint8)
     start = -raw.ctypes.data % alignment
@@ -68,7 +69,7 @@ class Memory:
             return self.fresh(size)
         if size > len(self._slab):
             self._slab = huge_pages(_SLAB)
-        array, self._slab = self._slab[:size], self._slab[size + -size % _LINE :]
+        array, self._slab = self._slab[:size], self._slab[size + -size % CACHE_LINE :]
         return self.holding(array)
 
     def holding(self, array: NDArray[Any]) -> Buffer:

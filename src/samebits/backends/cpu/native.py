@@ -73,13 +73,19 @@ like = _operation(
 )
 """like(pointer, address): a pointer of the same type, to that address."""
 
-prefetch = _operation(
-    lambda address: types.void(types.int64),
-    lambda b, address: _call(
-        b, "llvm.prefetch.p0", _VOID, b.inttoptr(address, _BYTES), _I32(0), _I32(2), _I32(1)
-    ),
-)
+
+def _prefetch(locality: int) -> Any:
+    hints = (_I32(0), _I32(locality), _I32(1))  # for reading, and as data
+    return _operation(
+        lambda address: types.void(types.int64),
+        lambda b, address: _call(b, "llvm.prefetch.p0", _VOID, b.inttoptr(address, _BYTES), *hints),
+    )
+
+
+prefetch = _prefetch(2)
 """Start reading an address into the second-level cache. Any address is harmless."""
+prefetch_near = _prefetch(3)
+"""The same, into the first-level cache."""
 
 atomic_increment = _operation(
     lambda pointer: types.int64(pointer),

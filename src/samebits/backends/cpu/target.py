@@ -21,6 +21,7 @@ def _features() -> set[str]:
 FEATURES = _features()
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
+CACHE_LINE = 64  # bytes
 
 # A tile's sums must stay in registers: 24 of AVX-512's 32, 12 of AVX2's 16, 24 of NEON's 32.
 # Its shape decides which outputs are computed together, never how any one of them is.
