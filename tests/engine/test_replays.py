@@ -25,8 +25,13 @@ def replayed(pipeline, requests, arrivals, recordings):
 
 def test_a_sequence_that_outgrows_its_recording(llms):
     pipeline, steps = llms("llama")._pipeline, 3 * BLOCK_SIZE
-    request = pipeline.prepare_raw({"prompt_token_ids": [5, 6, 7]}, sampled(steps))
-    assert replayed(pipeline, [request], [0], recordings=1) > 0.9 * steps
+
+    def replays_after(prompt_length):
+        request = pipeline.prepare_raw({"prompt_token_ids": [5] * prompt_length}, sampled(steps))
+        return replayed(pipeline, [request], [0], recordings=1)
+
+    # The narrowest recording has room for 15 blocks.
+    assert replays_after(3) > replays_after(13 * BLOCK_SIZE) > 0.9 * steps
 
 
 def test_a_shape_that_returns_after_its_recording_was_dropped(llms):

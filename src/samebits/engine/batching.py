@@ -1,6 +1,7 @@
 """Scheduled chunks, laid out on the one flat token axis that a model takes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain
 
 import numpy as np
 
@@ -16,26 +17,27 @@ from samebits.models.batch import Batch, ImageUse
 def build_batch(
     chunks: Sequence[Chunk[Choice]], outputs: Sequence[Sequence[int]], images: ImageCache
 ) -> Batch:
-    """`outputs` holds, for each chunk, the positions whose logits are needed."""
-    lengths = [chunk.stop - chunk.start for chunk in chunks]
-    query_starts = np.cumsum([0, *lengths])
-    shifts = (query_starts[:-1] - [chunk.start for chunk in chunks]).tolist()  # row - position
-    positions = np.arange(query_starts[-1]) - np.repeat(shifts, lengths)
+    """`outputs` holds, for each chunk, the positions whose logits are needed.
 
-    longest = max(len(chunk.sequence.blocks) for chunk in chunks)
-    block_tables = np.zeros((len(chunks), longest), np.int64)
-    for table, chunk in zip(block_tables, chunks, strict=True):
-        table[: len(chunk.sequence.blocks)] = chunk.sequence.blocks
-    blocks = block_tables[np.repeat(np.arange(len(chunks)), lengths), positions // BLOCK_SIZE]
-
-    output_rows = [p + shift for own, shift in zip(outputs, shifts, strict=True) for p in own]
+    This works on lists. A step's weights push all code out of the processor's caches, after which
+    each distinct NumPy function costs tens of microseconds.
+    """
+    query_starts = [0, *accumulate(chunk.stop - chunk.start for chunk in chunks)]
+    shifts = [row - chunk.start for row, chunk in zip(query_starts, chunks, strict=False)]
+    tables = [chunk.sequence.blocks for chunk in chunks]
+    block_tables = np.zeros((len(chunks), max(map(len, tables))), np.int64)
+    for row, blocks in enumerate(tables):
+        block_tables[row, : len(blocks)] = blocks
     return Batch(
-        token_ids=np.array([token for chunk in chunks for token in chunk.tokens]),
-        positions=positions,
-        slots=blocks * BLOCK_SIZE + positions % BLOCK_SIZE,
-        query_starts=query_starts,
+        token_ids=_joined(chunk.tokens for chunk in chunks),
+        positions=_joined(range(chunk.start, chunk.stop) for chunk in chunks),
+        slots=_joined(run for chunk in chunks for run in _slots(chunk)),
+        query_starts=np.array(query_starts, np.int64),
         block_tables=block_tables,
-        output_rows=np.array(output_rows, np.int64),
+        output_rows=_joined(
+            [position + shift for position in own]
+            for own, shift in zip(outputs, shifts, strict=True)
+        ),
         images=[
             ImageUse(images.encoding(span), own + shift, parts)
             for chunk, shift in zip(chunks, shifts, strict=True)
@@ -50,3 +52,15 @@ def image_spans(chunk: Chunk[Choice]) -> Iterator[tuple[ImageSpan, IntArray, Int
         positions, parts = span.uses(chunk.start, chunk.stop)
         if len(positions):
             yield span, positions, parts
+
+
+def _slots(chunk: Chunk[Choice]) -> Iterator[range]:
+    """Where its positions lie in the cache: one run for each block."""
+    for index in range(chunk.start // BLOCK_SIZE, -(-chunk.stop // BLOCK_SIZE)):
+        first = index * BLOCK_SIZE
+        shift = chunk.sequence.blocks[index] * BLOCK_SIZE - first
+        yield range(max(first, chunk.start) + shift, min(first + BLOCK_SIZE, chunk.stop) + shift)
+
+
+def _joined(parts: Iterable[Iterable[int]]) -> IntArray:
+    return np.array(list(chain.from_iterable(parts)), np.int64)

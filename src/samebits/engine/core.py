@@ -1,5 +1,6 @@
 """The step loop: schedule, forward, sample, update. One thread at a time may use an engine."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -152,7 +153,7 @@ class Engine:
         Each draw sees the state that its predecessor left, exactly as if it had its own step.
         """
         logits = self._logits(states, [row for _, rows in wanted for row in rows])
-        first_rows = np.cumsum([0, *(len(rows) for _, rows in wanted)]).tolist()
+        first_rows = itertools.accumulate((len(rows) for _, rows in wanted), initial=0)
         active = [(chunk, row) for (chunk, _), row in zip(wanted, first_rows, strict=False)]
         accepted = 0
         while active:

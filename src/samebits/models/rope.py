@@ -66,7 +66,7 @@ class RopeTable:
         self._table = np.empty((0, head_dim), np.float32)
 
     def __getitem__(self, positions: IntArray) -> FloatArray:
-        known, needed = len(self._table), int(positions.max()) + 1
+        known, needed = len(self._table), max(positions.tolist()) + 1
         if needed > known:
             new = np.arange(known, needed + max(256, needed // 8)).astype(np.float32)
             self._table = np.concatenate([self._table, rotations(new[:, None] * self._frequencies)])

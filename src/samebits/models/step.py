@@ -29,7 +29,7 @@ class Reach:
             return positions // self.chunk * self.chunk
         if self.window is not None:
             return np.maximum(positions - self.window + 1, 0)
-        return np.zeros_like(positions)
+        return np.zeros(len(positions), np.int64)
 
 
 class Step:

@@ -80,12 +80,17 @@ def plan(memory: Memory, visibility: Visibility, heads: int, kv_heads: int, thre
         for sequence, (start, stop) in enumerate(itertools.pairwise(starts))
         for row in range(start, stop, tokens)
     ]
-    ranges = np.stack([visibility.first_keys, visibility.end_keys], axis=1, dtype=np.int64)
+    ranges = np.empty((starts[-1], 2), np.int64)
+    ranges[:, 0], ranges[:, 1] = visibility.first_keys, visibility.end_keys
+    sequences, blocks = visibility.block_tables.shape
+    # With room to grow, since a recorded pass fits only tables of its own width.
+    tables = np.zeros((sequences, 1 << (blocks | 15).bit_length()), np.int64)
+    tables[:, :blocks] = visibility.block_tables
     return Plan(
         pieces=memory.holding(np.array(pieces[::-1], np.int64)),  # the longest tend to be last
         ranges=memory.holding(ranges),
-        tables=memory.holding(np.array(visibility.block_tables, np.int64, order="C")),
-        table_width=visibility.block_tables.shape[1],
+        tables=memory.holding(tables),
+        table_width=tables.shape[1],
         heads=heads,
         heads_per_task=per_task,
         tasks=len(pieces) * heads // per_task,
