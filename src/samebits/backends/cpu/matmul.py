@@ -12,7 +12,7 @@ PLAIN, GATED, GELU, GELU_TANH = range(4)
 
 _BLOCK_ROWS = 96  # with ROW inputs each, they stay in the second-level cache
 _MAX_GROUPS = 16
-_MAX_GROUPS_IN_TURNS = 4 * PANEL // GROUP
+_MAX_GROUPS_IN_TURNS = 4
 _STREAMING_DISTANCE = 4096  # bytes to prefetch ahead, where one tile uses each weight only once
 
 SCRATCH_BYTES = 2 * _BLOCK_ROWS * STRIDE * 4

@@ -16,10 +16,10 @@ ROW = 1024
 STRIDE = ROW + 16
 """From one row of scratch to the next: constant, so that a tile needs a single pointer, and one
 cache line more than a power of two, so that its rows fall in different cache sets."""
-FEW_ROWS = 4
-"""Up to this many rows, memory sets the pace of a product."""
+FEW_ROWS = TILE_ROWS // 4
+"""Up to this many rows, which is at most 3, memory sets the pace of a product."""
 
-_TURN_DEPTH = 8
+_TURN_DEPTH = 256 // PANEL  # 512 bytes of 16-bit weights
 _BYTES_IN_FLIGHT = 3072  # prefetched, over all the panels that take turns
 
 
@@ -32,6 +32,8 @@ def _multiply_tile(
         tile = load_tile(tile, sums, STRIDE)
     for k in range(depth):
         prefetch(ahead + k * ahead_step)
+        if TILE_ROWS > 8:  # a smaller tile's loop has no room for another instruction
+            prefetch_near(address_of(b + (k + 8) * b_stride))
         tile = fma_tile(tile, a + k, STRIDE, load_panel(b + k * b_stride))
     store_tile(tile, sums, STRIDE)
     return len(tile)
@@ -109,9 +111,7 @@ def multiply_in_turns(
         for panel in range(panels):
             prefetch_near(address_of(b + panel * panel_stride) + offset)
     shared = (sums, a, b, panel_stride, panels, depth, resume, distance)
-    if rows == 4:
-        _take_turns(zero_tile(4), shared)
-    elif rows == 3:
+    if rows == 3:
         _take_turns(zero_tile(3), shared)
     elif rows == 2:
         _take_turns(zero_tile(2), shared)
