@@ -3,6 +3,7 @@ import pytest
 
 from samebits import portable_math
 from samebits.backends.cpu.backend import CpuBackend
+from samebits.backends.cpu.memory import start_of
 from samebits.backends.cpu.target import TILE_ROWS
 from tests.support import twins
 from tests.support.kernel_suite import FORMATS, KernelSuite, Paged, assert_same_bits, normal, weight
@@ -47,6 +48,12 @@ def test_the_default_cache_rounds_to_float16_and_nothing_else_does():
     out = Paged(backend, [keys], [values], 2, 12).attend(queries, [0, 50], firsts, ends)
     rounded = (keys.astype(np.float16), values.astype(np.float16))
     np.testing.assert_allclose(out, twins.attention(queries, *rounded, firsts, ends, 12), atol=2e-6)
+
+
+def test_the_address_of_any_array_is_the_one_that_numpy_gives():
+    read_only, empty = np.frombuffer(bytes(8), np.int32), np.empty((0, 3))
+    for array in (normal(3, 5), normal(3, 5)[1:], read_only, empty):
+        assert start_of(array) == array.ctypes.data
 
 
 def test_portable_math_agrees_with_libm():

@@ -5,6 +5,7 @@ to a later kernel at once, and a forward pass cycles through a few cache-warm bu
 back to the system until the queue is empty.
 """
 
+import ctypes
 from collections import defaultdict
 from typing import Any
 
@@ -17,14 +18,22 @@ _SLACK = 256  # kernels read whole vectors, so they may read a little past the e
 _HUGE_PAGE = 2 << 20
 _SLAB = 64 << 20
 _MAX_IDLE_BYTES = 256 << 20
+_NO_BYTES = ctypes.c_char * 0
 
 Bytes = NDArray[np.uint8]
+
+
+def start_of(array: NDArray[Any]) -> int:
+    """The address of a contiguous array, if possible without the slow `ndarray.ctypes`."""
+    if not array.flags.writeable:
+        return array.ctypes.data
+    return ctypes.addressof(_NO_BYTES.from_buffer(array))
 
 
 def aligned_bytes(size: int, alignment: int = CACHE_LINE) -> Bytes:
     """Untouched memory, which costs nothing until it is written."""
     raw = np.empty(size + alignment + _SLACK, np.uint8)
-    start = -raw.ctypes.data % alignment
+    start = -start_of(raw) % alignment
     return raw[start : start + size]
 
 
@@ -58,7 +67,7 @@ class Memory:
             array, address = idle.pop()
             return Buffer(array, address, idle)
         array = aligned_bytes(size)
-        return Buffer(array, array.ctypes.data, idle)
+        return Buffer(array, start_of(array), idle)
 
     def fresh(self, size: int) -> Buffer:
         return self.holding(aligned_bytes(size))
@@ -74,7 +83,7 @@ class Memory:
 
     def holding(self, array: NDArray[Any]) -> Buffer:
         """Keep an array alive for as long as queued kernels may use it."""
-        return Buffer(array, array.ctypes.data, self._dropped)
+        return Buffer(array, start_of(array), self._dropped)
 
     def trim(self) -> None:
         """Call only when the queue is empty."""

@@ -14,7 +14,7 @@ import numpy as np
 
 from samebits.backends.cpu import native
 from samebits.backends.cpu.compiler import Compiled, Kernel, inline
-from samebits.backends.cpu.memory import huge_pages
+from samebits.backends.cpu.memory import huge_pages, start_of
 from samebits.backends.cpu.native import Floats, Ints
 from samebits.errors import SamebitsError
 
@@ -131,7 +131,7 @@ class Stream:
         self._commands, self._tasks, self._barrier = [], 0, 0
         if tasks:
             program = np.frombuffer(bytearray().join([bytes(8 * _HEADER), *commands]), np.int64)
-            program[_TOTAL_TASKS : _YIELD + 1] = tasks, self._stop.ctypes.data, self._yield
+            program[_TOTAL_TASKS : _YIELD + 1] = tasks, start_of(self._stop), self._yield
             for inbox, scratch in zip(self._inboxes[: tasks - 1], self._scratch[1:], strict=False):
                 inbox.put((program, scratch))
             _join_in(self._run_program, 0, program, self._scratch[0])
@@ -152,4 +152,4 @@ def _serve(run_program: Any, thread: int, inbox: queue.SimpleQueue[Any]) -> None
 
 
 def _join_in(run_program: Any, thread: int, program: Any, scratch: Any) -> None:
-    run_program(thread, scratch.ctypes.data, ctypes.byref(ctypes.c_int64(program.ctypes.data)))
+    run_program(thread, start_of(scratch), ctypes.byref(ctypes.c_int64(start_of(program))))
