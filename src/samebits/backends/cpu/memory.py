@@ -27,7 +27,7 @@ def start_of(array: NDArray[Any]) -> int:
     """The address of a contiguous array, if possible without the slow `ndarray.ctypes`."""
     if not array.flags.writeable:
         return array.ctypes.data
-    return ctypes.addressof(_NO_BYTES.from_buffer(array))
+    return ctypes.addressof(_NO_BYTES.from_buffer(array.data))
 
 
 def aligned_bytes(size: int, alignment: int = CACHE_LINE) -> Bytes:
