@@ -71,27 +71,31 @@ def engine(model: str, speculative_tokens: int | None = 0) -> LLM:
 def uniform_batch(
     bench: Bench, model: str, requests: int, prompt: int, new: int, *, transformers: bool = False
 ) -> Seconds:
-    """llama.cpp's 16-bit settings are each tried once, and the fastest then takes its turns."""
+    """llama.cpp's 16-bit settings are all tried. Noise can misrank them, so the two fastest then
+    take their turns, and the better one counts."""
     prompts, llm = random_prompts([prompt] * requests), engine(model)
 
     def peer(setting: llama_cpp.Setting) -> Callable[[], float]:
         file = llama_cpp.to_gguf(folder(model), Path(model).name, setting.weights)
         return lambda: llama_cpp.run(file, setting, bench.threads, requests, prompt, new)
 
-    trials = {setting: peer(setting)() for setting in llama_cpp.SIXTEEN_BIT}
-    print("  trials:", {str(setting): own for setting, own in trials.items()}, file=sys.stderr)
-    best = min(trials, key=trials.__getitem__)
-    quantised = llama_cpp.Setting("Q8_0", best.flash_attention)
+    settings = {f"llama.cpp, {setting}": setting for setting in llama_cpp.SIXTEEN_BIT}
+    peers = {name: peer(setting) for name, setting in settings.items()}
+    trials = alternate(peers, max(1, bench.rounds // 3))
+    finalists = sorted(trials, key=trials.__getitem__)[:2]
+    quantised = llama_cpp.Setting("Q8_0", settings[finalists[0]].flash_attention)
     contenders: dict[str, Callable[[], object]] = {
         "samebits": lambda: llm.generate(prompts, fixed(new), use_tqdm=False),
         "limit": lambda: bench.limit(model, [prompt] * requests, [new] * requests),
-        f"llama.cpp, {best}": peer(best),
+        **{name: peers[name] for name in finalists},
         f"llama.cpp, {quantised}": peer(quantised),
     }
     if transformers:
         hf.padded_generate(model, prompts[:1], [2])
         contenders["transformers"] = lambda: hf.padded_generate(model, prompts, [new])
-    return alternate(contenders, bench.rounds)
+    seconds = alternate(contenders, bench.rounds)
+    del seconds[max(finalists, key=seconds.__getitem__)]
+    return seconds
 
 
 def batch(bench: Bench) -> Seconds:
