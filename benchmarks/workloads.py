@@ -130,13 +130,13 @@ def decode_1b(bench: Bench) -> Seconds:
 
 
 def sampling(bench: Bench) -> Seconds:
-    """Llama-3.2-1B shape, decoding 16 tokens of 16 requests with temperature 0.8 and top-p 0.9"""
+    """Llama-3.2-1B shape, decoding 4 tokens of 16 requests with temperature 0.8 and top-p 0.9"""
     llm, prompts = engine("1B"), random_prompts([1] * 16)
     contenders = {
-        "samebits": lambda: llm.generate(prompts, fixed(16, temperature=0.8, top_p=0.9)),
-        "samebits, greedy": lambda: llm.generate(prompts, fixed(16)),
+        "samebits": lambda: llm.generate(prompts, fixed(4, temperature=0.8, top_p=0.9)),
+        "samebits, greedy": lambda: llm.generate(prompts, fixed(4)),
     }
-    return alternate(contenders, bench.rounds)
+    return alternate(contenders, 15 * bench.rounds)  # short turns see the same noise
 
 
 def mixed(bench: Bench) -> Seconds:
