@@ -3,6 +3,7 @@
 import _thread
 import asyncio
 import gc
+import signal
 import threading
 import time
 import tracemalloc
@@ -130,7 +131,15 @@ def test_a_step_that_breaks_off_leaves_no_half_written_prefix(tiny, llms, monkey
         )
 
 
-def test_ctrl_c_stops_the_work_and_leaves_the_llm_usable(llms):
+@pytest.fixture
+def ctrl_c_raises():
+    """A shell's background job starts with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_ctrl_c_stops_the_work_and_leaves_the_llm_usable(llms, ctrl_c_raises):
     llm = llms("llama")
     expected, before = digests(llm.generate("Hi", SHORT)), wait_until_idle(llm)
 
