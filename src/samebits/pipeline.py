@@ -55,10 +55,11 @@ class Pipeline:
         ends = end_tokens([generation, config, text_config(config)]) | self.tokenizer.end_ids
         self.defaults = SamplingDefaults(generation, ends, self.vocabulary, self.max_model_len)
 
-        weight_bytes = source.weight_bytes()
-        backend = open_backend(settings, weight_bytes)
+        gpu_bytes = source.weight_bytes(halved=not settings.full_precision)
+        backend = open_backend(settings, gpu_bytes)
         try:
-            _check_weights_fit(source, weight_bytes, backend)
+            on_cpu = backend.identity["backend"] == "cpu"  # which keeps weights as they are stored
+            _check_weights_fit(source, source.weight_bytes() if on_cpu else gpu_bytes, backend)
             files = source.weight_files()
             decoder = architecture(config, Weights(TensorFiles(files), backend))
             limits = Limits.choose(settings, decoder, self.max_model_len)

@@ -1,15 +1,16 @@
 """What a broken or unsupported checkpoint is told, and what the fingerprint covers."""
 
+import hashlib
 import os
 import shutil
 
-import httpx
 import huggingface_hub
 import pytest
 import torch
 
 from samebits import LLM, CapacityError, CheckpointError, InvalidRequestError, machine
-from samebits.checkpoint.fingerprint import hash_weights
+from samebits.checkpoint.fingerprint import hash_content, hash_weights
+from samebits.checkpoint.source import open_source
 from tests.support.checkpoints import edit_tensors, edited_copy, write_json
 from tests.support.hub import SMOLLM
 from tests.support.pictures import user
@@ -61,6 +62,11 @@ def test_a_truncated_or_missing_shard_is_named(copy, keep):
     refused(shard.parent, f"lacks {shard.name}")
 
 
+def test_shards_without_their_index_are_told_so(copy):
+    (folder := copy()).joinpath("model.safetensors.index.json").unlink()
+    refused(folder, r"no .*index.json. Weights such as model-00001-of.* only through that index")
+
+
 def test_an_index_cannot_point_outside_its_folder(copy):
     folder = copy(**{"model.safetensors.index": {"weight_map": {NORM: "../other.safetensors"}}})
     refused(folder, "points outside")
@@ -77,7 +83,7 @@ def test_pickles_and_code_are_never_opened(copy):
     (folder / "modeling.py").write_text("raise SystemExit('ran')")
     LLM(folder, device="cpu").close()
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    refused(folder, "Only safetensors are read")
+    refused(folder, "Only safetensors are read.*Pickled")
 
 
 def test_other_engines_names_get_advice(tmp_path):
@@ -87,15 +93,6 @@ def test_other_engines_names_get_advice(tmp_path):
     refused("./no/such/folder", "neither a folder nor a hub name")
     write_json(tmp_path / "adapter_config.json", {"base_model_name_or_path": "a/base"})
     refused(tmp_path, "LoRA adapter. Merge it into a/base")
-
-
-@pytest.mark.parametrize("status", [401, 403, 404])
-def test_a_gated_or_missing_model_says_how_to_log_in(monkeypatch, status):
-    def deny(*_, **__):
-        httpx.Response(status, request=httpx.Request("GET", "http://localhost")).raise_for_status()
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", deny)
-    refused("meta-llama/Llama-3.2-1B-Instruct", "gated, private or missing.*hf auth login")
 
 
 def test_a_model_too_large_is_refused_before_its_weights_are_fetched(monkeypatch, tmp_path):
@@ -143,9 +140,23 @@ def test_the_fingerprint_names_what_changed_and_ignores_paths_and_speed(copy, ll
 
 
 def test_a_hub_model_and_a_copy_of_it_have_one_fingerprint(llms, tmp_path):
-    snapshot = huggingface_hub.snapshot_download(SMOLLM, allow_patterns=["*.json", "model.*"])
+    snapshot = open_source(SMOLLM, None).weight_files()[0].parent
     with LLM(shutil.copytree(snapshot, tmp_path / "copy"), device="cpu") as llm:
         assert llm.fingerprint == llms(SMOLLM).fingerprint
+
+
+def test_the_hubs_name_for_a_file_is_its_hash_even_if_it_links_on_to_a_shared_store(tmp_path):
+    sha256 = hashlib.sha256(b"weights").hexdigest()
+    stored, blob = tmp_path / "blobs/ab" / ("ab" * 32), tmp_path / "model/blobs" / sha256
+    shard, own_link = tmp_path / "model/snapshots/commit/shard", tmp_path / "shard"
+    for path in (stored, blob, shard):
+        path.parent.mkdir(parents=True)
+    stored.write_bytes(b"weights")
+    for link, target in [(blob, stored), (shard, blob), (own_link, shard)]:
+        link.symlink_to(os.path.relpath(target, link.parent))
+    assert hash_weights([stored]) == hash_content([sha256])
+    stored.write_bytes(b"not read")
+    assert hash_weights([shard]) == hash_weights([own_link]) == hash_content([sha256])
 
 
 def test_a_remembered_hash_is_dropped_when_its_file_changes(tmp_path, monkeypatch):

@@ -47,9 +47,13 @@ def hash_weights(files: Sequence[Path]) -> str:
 
 
 def _file_sha256(file: Path) -> str:
-    target = file.resolve()
-    if target.parent.name == "blobs" and _SHA256.fullmatch(target.name):
-        return target.name  # the hub's cache names a large file by its SHA-256
+    # The hub's cache names a large file blobs/SHA-256. That may be a link in turn, to a store
+    # whose names are another hash.
+    link, target = file, file.resolve(strict=True)
+    while link.is_symlink():
+        link = link.parent / link.readlink()
+        if link.parent.name == "blobs" and _SHA256.fullmatch(link.name):
+            return link.name
     status = target.stat()
     if status.st_size <= _PIECE:  # not worth remembering
         return hashlib.sha256(target.read_bytes()).hexdigest()

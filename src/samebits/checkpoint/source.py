@@ -1,32 +1,19 @@
 """A model's files, from a folder or the hub. Weights come last, once they are known to fit."""
 
-import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from samebits.checkpoint.tensors import float32_bytes
 from samebits.errors import CheckpointError
 
-_INDEX = "model.safetensors.index.json"
+CONFIG = "config.json"
+ADAPTER = "adapter_config.json"
+INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
-_SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "adapter_config.json",
-    "chat_template.json",
-    "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
-    _INDEX,
-]
-_USE_SAFETENSORS = (
+USE_SAFETENSORS = (
     "Use the model's original safetensors repository or folder, "
     "such as meta-llama/Llama-3.2-1B-Instruct or HuggingFaceTB/SmolLM2-360M-Instruct"
 )
@@ -58,22 +45,32 @@ class Source:
             raise CheckpointError(f"{filename} of {self.name} must hold a JSON object")
         return content
 
-    def weight_bytes(self) -> int:
-        return sum(self._size(shard) for shard in self._shards())
+    def weight_bytes(self, *, halved: bool = False) -> int:
+        """Their size as stored or, if `halved`, with float32 rounded to 16 bits."""
+        total = 0
+        for shard in self._shards():
+            total += (size := self._size(shard))
+            if halved and (self.folder / shard).exists():
+                total -= float32_bytes(self.folder / shard) // 2
+            elif halved:  # before the download, only the config tells
+                config = self.read_json(CONFIG)
+                if (config.get("dtype") or config.get("torch_dtype")) == "float32":
+                    total -= size // 2
+        return total
 
     def weight_files(self) -> list[Path]:
         return [self.folder / shard for shard in self._shards()]
 
     def _shards(self) -> list[str]:
-        if (self.folder / _SINGLE).exists() or not (index := self.read_json(_INDEX)):
+        if (self.folder / _SINGLE).exists() or not (index := self.read_json(INDEX)):
             return [_SINGLE]
         weight_map = index.get("weight_map")
         if not isinstance(weight_map, dict) or not weight_map:
-            raise CheckpointError(f"{_INDEX} of {self.name} has no weight_map")
+            raise CheckpointError(f"{INDEX} of {self.name} has no weight_map")
         shards = sorted({str(shard) for shard in weight_map.values()})
         for shard in shards:
             if PurePosixPath(shard.replace("\\", "/")).name != shard:
-                raise CheckpointError(f"{_INDEX} of {self.name} points outside it, to {shard}")
+                raise CheckpointError(f"{INDEX} of {self.name} points outside it, to {shard}")
         return shards
 
     def _size(self, shard: str) -> int:
@@ -85,46 +82,16 @@ class Source:
     def _missing(self, shard: str) -> CheckpointError:
         if shard != _SINGLE:
             return CheckpointError(f"{self.name} lacks {shard}, which its index lists")
-        return CheckpointError(
-            f"{self.name} has no {_SINGLE} or {_INDEX}. Only safetensors are read: "
-            "pickled weights (.bin, .pth) can run code, so convert them first"
-        )
-
-
-class HubSource(Source):
-    """The files of a hub repository, all from one commit."""
-
-    def __init__(self, name: str, revision: str | None) -> None:
-        self.name = name
-        self.folder = self._download(_SMALL_FILES, revision)
-        self._commit = self.folder.name
-
-    def weight_files(self) -> list[Path]:
-        files = super().weight_files()
-        if missing := [file.name for file in files if not file.exists()]:
-            self._download(missing, self._commit)
-        return files
-
-    def _size(self, shard: str) -> int:
-        if (self.folder / shard).exists():
-            return super()._size(shard)
-        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
-
-        with _explained(self.name):
-            try:
-                url = hf_hub_url(self.name, shard, revision=self._commit)
-                return get_hf_file_metadata(url).size or 0
-            except errors.RemoteEntryNotFoundError:
-                raise self._missing(shard) from None
-
-    def _download(self, patterns: Sequence[str], revision: str | None) -> Path:
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
-
-        quiet = patterns is _SMALL_FILES
-        with _explained(self.name), disable_progress_bars() if quiet else contextlib.nullcontext():
-            folder = snapshot_download(self.name, revision=revision, allow_patterns=list(patterns))
-        return Path(folder)
+        if found := sorted(file.name for file in self.folder.glob("*.safetensors")):
+            advice = (
+                f"Weights such as {found[0]} are read only through that index. Copy it from "
+                "where they came from, or save the model again with save_pretrained()"
+            )
+        else:
+            advice = "Only safetensors are read, and shards only through that index"
+            if any(file.suffix in (".bin", ".pth", ".pt") for file in self.folder.iterdir()):
+                advice += ". Pickled weights can run code, so convert them first"
+        return CheckpointError(f"{self.name} has no {_SINGLE} or {INDEX}. {advice}")
 
 
 def open_source(model: str | os.PathLike[str], revision: str | None) -> Source:
@@ -136,12 +103,14 @@ def open_source(model: str | os.PathLike[str], revision: str | None) -> Source:
             raise CheckpointError(f"revision applies to hub models, but {name} is a folder")
         source = Source(name, path)
     elif re.search(r"[.-]gguf(:|$)", name.lower()):
-        raise CheckpointError(f"{name} is in GGUF format, which is not read. {_USE_SAFETENSORS}")
+        raise CheckpointError(f"{name} is in GGUF format, which is not read. {USE_SAFETENSORS}")
     elif path.exists():
         raise CheckpointError(f"{name} is a file. Pass the folder that holds config.json")
     elif re.fullmatch(r"[\w./-]{2,}:[\w.-]+|(llama|qwen|smollm)[\w.-]*", name):
-        raise CheckpointError(f"{name} looks like an Ollama name. {_USE_SAFETENSORS}")
+        raise CheckpointError(f"{name} looks like an Ollama name. {USE_SAFETENSORS}")
     elif isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+        from samebits.checkpoint.hub import HubSource  # slow to import
+
         source = HubSource(name, revision)
     else:
         raise CheckpointError(f"{name} is neither a folder nor a hub name of the form owner/model")
@@ -150,37 +119,13 @@ def open_source(model: str | os.PathLike[str], revision: str | None) -> Source:
 
 
 def _check_is_whole_model(source: Source) -> None:
-    if (source.folder / "config.json").exists():
+    if (source.folder / CONFIG).exists():
         return
-    if adapter := source.read_json("adapter_config.json"):
+    if adapter := source.read_json(ADAPTER):
         base = adapter.get("base_model_name_or_path") or "its base model"
         raise CheckpointError(
             f"{source.name} is a LoRA adapter. Merge it into {base} with peft's "
             "merge_and_unload(), save that with save_pretrained(), and pass the saved folder"
         )
     kind = " holds GGUF files and" if any(source.folder.glob("*.gguf")) else ""
-    raise CheckpointError(f"{source.name}{kind} has no config.json. {_USE_SAFETENSORS}")
-
-
-@contextlib.contextmanager
-def _explained(name: str) -> Iterator[None]:
-    """Turn whatever the hub client raises into one message that says what to do."""
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except errors.RevisionNotFoundError:
-        raise CheckpointError(f"{name} has no such revision on the hub") from None
-    except Exception as error:  # its HTTP library's errors have no common base across versions
-        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-        if getattr(response, "status_code", None) in (401, 403, 404):
-            raise CheckpointError(
-                f"{name} is not a folder, and on the hub it is gated, private or missing. Check "
-                f"the name, accept the licence at https://huggingface.co/{name}, then log in with "
-                "`hf auth login` or set HF_TOKEN",
-                code="model_not_found",
-            ) from None
-        reason = str(error).strip().split("\n")[0]
-        raise CheckpointError(f"cannot download {name}: {reason}") from error
+    raise CheckpointError(f"{source.name}{kind} has no config.json. {USE_SAFETENSORS}")

@@ -53,6 +53,10 @@ class TensorFiles:
         return np.asarray(flat).reshape(shape)
 
 
+def float32_bytes(file: Path) -> int:
+    return sum(4 * math.prod(each.shape) for each in _index(file).values() if each.dtype == "F32")
+
+
 def _index(file: Path) -> dict[str, _Entry]:
     # The library checks the header against the file's length, but hands out only copies.
     try:

@@ -1,0 +1,187 @@
+"""A model's files from the hub or its cache, all of one commit.
+
+Files are fetched by name, since some mirrors list none. An optional file is absent only if the hub
+says so: to guess would change the fingerprint, and perhaps the answers.
+"""
+
+import contextlib
+import errno
+import functools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+
+from samebits import progress
+from samebits.checkpoint.source import ADAPTER, CONFIG, INDEX, USE_SAFETENSORS, Source
+from samebits.errors import CheckpointError
+
+_TOKENIZER = "tokenizer.json"
+_OPTIONAL = (
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "chat_template.json",
+    "chat_template.jinja",
+)
+_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+
+
+class HubSource(Source):
+    def __init__(self, name: str, revision: str | None) -> None:
+        self.name = name
+        self._revision = revision or "main"
+        cached = hub.try_to_load_from_cache(name, CONFIG, revision=revision)
+        self._outage = self._probe(self._revision) if isinstance(cached, str) else None
+        with self._explained(CONFIG), disable_progress_bars():
+            self.folder = Path(str(cached)).parent if self._outage else self._find_snapshot()
+            if (self.folder / CONFIG).exists():
+                self._fetch_small_files()
+
+    def weight_files(self) -> list[Path]:
+        files = super().weight_files()
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(self._fetch, [file.name for file in files if not file.exists()]))
+        return files
+
+    def _size(self, shard: str) -> int:
+        if (self.folder / shard).exists():
+            return super()._size(shard)
+        if self._outage:
+            raise self._explain(self._outage, shard)
+        with self._explained(shard):
+            try:
+                return self._metadata(shard, self._pinned).size or 0
+            except errors.HfHubHTTPError as error:
+                if _status(error) == 404:
+                    raise self._missing(shard) from None
+                raise
+
+    def _find_snapshot(self) -> Path:
+        for filename in (CONFIG, ADAPTER):
+            try:
+                return Path(self._download(filename, self._revision)).parent
+            except errors.EntryNotFoundError as error:
+                if _status(error) != 404:
+                    raise
+        # A mirror's bare 404 does not tell which of the three is missing.
+        raise CheckpointError(
+            f"{self.name} is not a folder, and the hub has no {CONFIG} for it at revision "
+            f"{self._revision}. Check the name and the revision. {USE_SAFETENSORS}",
+            code="model_not_found",
+        )
+
+    def _fetch_small_files(self) -> None:
+        if self._outage:
+            if self._is_unknown(_TOKENIZER):  # it comes last, so the others may be missing too
+                raise self._explain(self._outage, _TOKENIZER)
+            if unknown := ", ".join(filter(self._is_unknown, _OPTIONAL)):
+                progress.note(
+                    f"loading {self.name} from the cache alone, which does not tell whether the "
+                    f"model also has {unknown}"
+                )
+            return
+        for template in self._list_templates():
+            self._fetch(template)
+        for filename in filter(self._is_unknown, (*_OPTIONAL, INDEX, _TOKENIZER)):
+            self._fetch(filename, optional=True)
+
+    def _is_unknown(self, filename: str) -> bool:
+        """Whether the cache has neither the file nor a record of its absence."""
+        return hub.try_to_load_from_cache(self.name, filename, revision=self.folder.name) is None
+
+    def _list_templates(self) -> list[str]:
+        with self._explained("the list of chat templates"):
+            try:
+                found = hub.list_repo_tree(
+                    self.name, "additional_chat_templates", revision=self.folder.name
+                )
+                return [entry.path for entry in found if entry.path.endswith(".jinja")]
+            except Exception as error:
+                # No such folder, or no listings; or else the templates came before the tokenizer.
+                if _status(error) in (400, 401, 403, 404, 405, 501):
+                    return []
+                if (self.folder / _TOKENIZER).exists():
+                    return []
+                raise
+
+    def _fetch(self, filename: str, *, optional: bool = False) -> None:
+        with self._explained(filename):
+            try:
+                path = self._download(filename, self._pinned)
+            except errors.EntryNotFoundError as error:
+                # Object stores answer 403 for what they lack, while they go on serving the rest.
+                status = _status(error)
+                if optional and (
+                    status == 404 or (status == 403 and not self._probe(self._pinned))
+                ):
+                    return
+                raise
+        if Path(path) != self.folder / filename:
+            raise CheckpointError(f"{self.name} changed on the hub while it downloaded. Try again")
+
+    @functools.cached_property
+    def _pinned(self) -> str:
+        """The commit, except on a mirror that serves only branches."""
+        return self._revision if self._probe(self.folder.name) else self.folder.name
+
+    def _probe(self, revision: str) -> Exception | None:
+        """Why the hub does not serve it. A download would hide that, and give what is cached."""
+        try:
+            self._metadata(CONFIG, revision)
+        except Exception as error:
+            return error
+        return None
+
+    def _metadata(self, filename: str, revision: str) -> hub.HfFileMetadata:
+        url = hub.hf_hub_url(self.name, filename, revision=revision)
+        return hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+
+    def _download(self, filename: str, revision: str) -> str:
+        return hub.hf_hub_download(self.name, filename, revision=revision)
+
+    @contextlib.contextmanager
+    def _explained(self, wanted: str) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except Exception as error:  # its HTTP library's errors have no common base across versions
+            raise self._explain(error, wanted) from error
+
+    def _explain(self, error: BaseException, wanted: str) -> CheckpointError:
+        if isinstance(error, errors.LocalEntryNotFoundError):
+            error = error.__cause__ or error
+        refusal = None
+        if isinstance(error, errors.RevisionNotFoundError):
+            return CheckpointError(f"{self.name} has no revision {self._revision} on the hub")
+        if isinstance(error, errors.GatedRepoError):
+            refusal = f"gated. Accept its licence at https://huggingface.co/{self.name}, then"
+        elif isinstance(error, errors.RepositoryNotFoundError):
+            refusal = "missing or private. Check the name, or"
+        elif (status := _status(error)) in (401, 403):
+            refusal = f"refused (status {status} for {wanted}). Check the name and your token:"
+        if refusal:
+            return CheckpointError(
+                f"{self.name} is not a folder, and on the hub it is {refusal} {_LOG_IN}",
+                code="model_not_found",
+            )
+        reason = str(error).strip().split("\n")[0] or type(error).__name__
+        if isinstance(error, errors.OfflineModeIsEnabled):
+            reason = "it is not in the cache, and HF_HUB_OFFLINE is set"
+        elif getattr(error, "errno", None) in (errno.ENOSPC, errno.EACCES, errno.EROFS):
+            reason += f". The cache is in {constants.HF_HUB_CACHE}, and HF_HOME moves it"
+        elif _status(error) is None and hasattr(error, "request"):
+            reason = f"the connection to {constants.ENDPOINT} failed ({reason})"
+        return CheckpointError(f"cannot download {wanted} of {self.name}: {reason}")
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP status behind an error. The client wraps those that it does not recognise."""
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    return getattr(response, "status_code", None)

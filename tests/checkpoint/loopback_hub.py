@@ -1,0 +1,89 @@
+"""A model hub on loopback, which by default is a bare mirror: no listings and no error codes."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+NAME = "owner/model"
+LISTING = "the listing"
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.commits, self.branches = {}, {}
+        self.full = False  # whether it has listings and error codes, as huggingface.co does
+        self.serves_commits = True
+        self.lacking = 404  # the status for a file that it lacks
+        self.token = None  # which a gated model asks for
+        self.failing = {}  # a status by file name, or None to hang up
+        self.before = lambda filename: None
+        self.downloads = []
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def publish(self, folder, branch="main"):
+        commit = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
+        files = (path for path in folder.rglob("*") if path.is_file())
+        self.commits[commit] = {f.relative_to(folder).as_posix(): f.read_bytes() for f in files}
+        self.branches[branch] = commit
+        return commit
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        match = re.fullmatch(r"(?:/api/models)?/(\w+/\w+)/(resolve|tree)/([^/]+)/(.*)", path)
+        if not match:
+            return self.refuse(404)
+        name, route, revision, filename = match.groups()
+        wanted = LISTING if route == "tree" else filename
+        hub.before(wanted)
+        if wanted in hub.failing:
+            return hub.failing[wanted] and self.answer(hub.failing[wanted])
+        if name != NAME:
+            return self.refuse(401 if hub.full else 404, "RepoNotFound")
+        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            return self.refuse(401, "GatedRepo")
+        commit = hub.branches.get(revision, hub.serves_commits and revision)
+        if commit not in hub.commits:
+            return self.refuse(404, "RevisionNotFound")
+        files = hub.commits[commit]
+        if route == "tree":
+            inside = [each for each in files if each.startswith(f"{filename}/")]
+            if not (hub.full and inside):
+                return self.refuse(404, "EntryNotFound")
+            entries = [{"type": "file", "path": each, "size": 1, "oid": "0"} for each in inside]
+            return self.answer(200, json.dumps(entries).encode())
+        headers = {"X-Repo-Commit": commit}
+        if filename not in files:
+            return self.refuse(hub.lacking, "EntryNotFound", headers)
+        if self.command == "GET":
+            hub.downloads.append(filename)
+        headers["ETag"] = f'"{hashlib.sha256(files[filename]).hexdigest()}"'
+        return self.answer(200, files[filename], headers)
+
+    do_HEAD = do_GET
+
+    def refuse(self, status, code="", headers=()):
+        self.answer(
+            status, b"", {"X-Error-Code": code, **dict(headers)} if self.server.full else ()
+        )
+
+    def answer(self, status, body=b"", headers=()):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass

@@ -1,0 +1,237 @@
+"""Loading by name. The reference is the same checkpoint, loaded from its folder."""
+
+import errno
+import shutil
+import time
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+
+from samebits import LLM, CapacityError, CheckpointError, machine
+from samebits.checkpoint.source import open_source
+from tests.checkpoint.loopback_hub import LISTING, NAME, Hub
+from tests.support.checkpoints import edit_tensors, edited_copy, write_json
+
+either_hub = pytest.mark.parametrize("full", [False, True], ids=["mirror", "full"])
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    """A sharded model with optional files that count in its fingerprint."""
+    folder = edited_copy(tiny("llama"), tmp_path / "model")
+    write_json(folder / "generation_config.json", {"temperature": 0.5})
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    return folder
+
+
+@pytest.fixture
+def hub(folder, tmp_path, monkeypatch):
+    hub = Hub()
+    hub.publish(folder)
+    for name, value in {
+        "ENDPOINT": hub.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_TOKEN_PATH": str(tmp_path / "token"),
+        "HF_HUB_OFFLINE": False,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    retry_at_once = SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None})
+    monkeypatch.setattr(huggingface_hub.utils._http, "time", retry_at_once)
+    yield hub
+    hub.stop()
+
+
+def parts(model=NAME, **settings):
+    with LLM(model, device="cpu", **settings) as llm:
+        return llm.fingerprint.parts
+
+
+def refused(message, model=NAME, error=CheckpointError, **settings):
+    with pytest.raises(error, match=message):
+        parts(model, **settings)
+
+
+def add_tool_template(hub, folder):
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
+    hub.full = True
+    hub.publish(folder)
+
+
+@pytest.mark.parametrize(
+    "traits", [{}, {"full": True}, {"lacking": 403}, {"serves_commits": False}], ids=str
+)
+def test_a_name_gives_the_model_and_downloads_it_once(hub, folder, traits):
+    vars(hub).update(traits)
+    assert parts() == parts() == parts(folder)
+    assert len(hub.downloads) == len(set(hub.downloads))
+
+
+def test_further_templates_come_from_the_listing(hub, folder):
+    without = parts(folder)
+    add_tool_template(hub, folder)
+    hub.failing = {LISTING: 503}
+    refused("cannot download the list of chat templates.*503")
+    hub.failing = {}
+    assert parts() == parts(folder) != without
+    hub.failing = {LISTING: 429}
+    assert parts() == parts(folder)
+
+
+@either_hub
+@pytest.mark.parametrize("status", [429, 500, 503, None])
+@pytest.mark.parametrize("filename", ["generation_config.json", "chat_template.jinja"])
+def test_a_failure_is_never_taken_for_a_files_absence(hub, folder, full, filename, status):
+    hub.full, hub.failing = full, {filename: status}
+    refused(f"cannot download {filename} of {NAME}: .*{status or 'connection'}")
+    hub.failing = {"config.json": 503}  # and then all of it is away
+    refused("cannot download tokenizer.json.*503")
+    hub.failing = {}
+    assert parts() == parts(folder)
+
+
+def test_a_hub_that_starts_to_refuse_everything_lacks_nothing(hub):
+    def block(filename):
+        if filename == "chat_template.jinja":
+            hub.failing = {filename: 403, "config.json": 403}
+
+    hub.before = block
+    refused("status 403 for chat_template.jinja")
+
+
+def fill_by_transformers(hub):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    AutoTokenizer.from_pretrained(NAME)
+    AutoModelForCausalLM.from_pretrained(NAME)
+
+
+def fill_without_a_record_of_absences(hub):
+    """As `snapshot_download` leaves it."""
+    for filename in hub.commits[hub.branches["main"]]:
+        huggingface_hub.hf_hub_download(NAME, filename)
+
+
+@pytest.mark.parametrize("outage", ["offline", "unreachable", "failing", "logged out"])
+@pytest.mark.parametrize(
+    "fill", [lambda hub: parts(), fill_by_transformers, fill_without_a_record_of_absences]
+)
+def test_a_cached_model_loads_without_the_hub(hub, tiny, monkeypatch, capsys, fill, outage):
+    hub.publish(folder := tiny("qwen2"))  # for shards, transformers needs a listing
+    fill(hub)
+    if outage == "offline":
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    elif outage == "unreachable":
+        hub.stop()
+    else:
+        hub.failing = {"config.json": 503 if outage == "failing" else 401}
+    assert parts() == parts(folder)
+    assert "from the cache alone, which does not tell whether" in capsys.readouterr().err
+
+
+def test_a_cache_that_records_absences_needs_no_warning(hub, folder, capsys):
+    hub.full = True
+    expected = parts()
+    hub.stop()
+    assert parts() == expected
+    assert "cache alone" not in capsys.readouterr().err
+
+
+def test_what_is_not_cached_is_named_when_the_hub_is_away(hub, monkeypatch):
+    open_source(NAME, None)
+    hub.stop()
+    refused("safetensors of owner/model: the connection to")
+    refused(f"config.json of owner/other: the connection to {hub.url} failed", "owner/other")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    refused("not in the cache, and HF_HUB_OFFLINE is set", "owner/other")
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_gated_model_loads_with_a_token(hub, folder, tmp_path, monkeypatch, stored):
+    hub.full, hub.token = True, "hf_made_up"
+    refused("it is gated. Accept its licence.*hf auth login")
+    if stored:
+        (tmp_path / "token").write_text(hub.token)
+    else:
+        monkeypatch.setenv("HF_TOKEN", hub.token)
+    assert parts() == parts(folder)
+
+
+def test_a_revision_is_a_branch_or_a_commit(hub, folder):
+    first, commit = parts(folder), hub.branches["main"]
+    hub.branches["v1"] = commit
+    assert parts() == first
+    (folder / "chat_template.jinja").unlink()
+    hub.publish(folder)
+    for _ in ("online", "offline"):
+        assert parts(revision="v1") == parts(revision=commit) == first
+        assert parts() == parts(folder) != first
+        hub.stop()
+
+
+@pytest.mark.parametrize("serves_commits", [True, False])
+def test_a_push_during_the_download_mixes_no_commits(hub, folder, serves_commits):
+    expected, hub.serves_commits = parts(folder), serves_commits
+    (folder / "chat_template.jinja").write_text("newer")
+    hub.before = lambda filename: filename == "chat_template.jinja" and hub.publish(folder)
+    if serves_commits:
+        assert parts() == expected
+    else:
+        refused("changed on the hub")
+
+
+def test_a_missing_model_or_revision_is_named(hub):
+    refused("hub has no config.json for it at revision main", "owner/other")
+    refused("hub has no config.json for it at revision v9", revision="v9")
+    hub.full = True
+    refused("missing or private", "owner/other")
+    refused("has no revision v9", revision="v9")
+
+
+@either_hub
+def test_a_repository_that_is_not_a_whole_model_is_named(hub, folder, full):
+    hub.full, shard = full, max(folder.glob("*.safetensors"))
+    for lost, message in [
+        (shard.name, f"lacks {shard.name}"),
+        ("model.safetensors.index.json", "shards only through that index$"),
+        ("config.json", "no config.json"),
+    ]:
+        shutil.rmtree(constants.HF_HUB_CACHE, ignore_errors=True)
+        (folder / lost).unlink()
+        hub.publish(folder)
+        refused(message)
+    write_json(folder / "adapter_config.json", {"base_model_name_or_path": "a/base"})
+    hub.publish(folder)
+    refused("LoRA adapter")
+
+
+def test_a_full_disk_is_named(hub, monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(huggingface_hub.file_download, "http_get", full)
+    refused("No space left on device. The cache is in .*cache, and HF_HOME moves it")
+
+
+def test_a_model_too_large_is_refused_before_its_weights_are_fetched(hub, monkeypatch):
+    monkeypatch.setattr(machine, "free_memory", lambda: 1000)
+    refused("of weights, but only", error=CapacityError)
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]
+
+
+def test_float32_weights_count_as_half_where_they_will_be_rounded(hub, tiny, tmp_path):
+    wide = edited_copy(tiny("qwen2"), tmp_path / "wide", config={"dtype": "float32"})
+    edit_tensors(wide, lambda tensors: tensors.update({k: v.float() for k, v in tensors.items()}))
+    hub.publish(wide)
+    narrow = shutil.copytree(wide, tmp_path / "narrow")  # its config is wrong
+    edit_tensors(narrow, lambda tensors: tensors.update({k: v.half() for k, v in tensors.items()}))
+    expected = pytest.approx((narrow / "model.safetensors").stat().st_size, rel=0.02)
+    for model in (NAME, wide, narrow):
+        assert open_source(model, None).weight_bytes(halved=True) == expected
+    assert open_source(NAME, None).weight_bytes() / 2 == expected
