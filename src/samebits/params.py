@@ -1,40 +1,25 @@
 """What a caller may ask of one request."""
 
+import functools
 import json
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
 
-from samebits.checks import (
-    brief,
-    check_flag,
-    check_integer,
-    check_names,
-    check_number,
-    check_text,
-)
+from samebits.checks import brief, check_integer, check_names
 from samebits.errors import InvalidRequestError
+from samebits.validation import Between, check_fields, plain
 
 MAX_CHOICES = 1024
 MAX_LOGPROBS = 100
 
-_INTEGER_RANGES: dict[str, tuple[int, ...]] = {
-    "n": (1, MAX_CHOICES),
-    "top_k": (-1,),
-    "seed": (),
-    "max_tokens": (0,),
-    "min_tokens": (0,),
-    "logprobs": (0, MAX_LOGPROBS),
-    "prompt_logprobs": (0, MAX_LOGPROBS),
-}
-_NUMBER_RANGES = {
-    "temperature": (0, 1_000_000),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-    "repetition_penalty": (0.001, 1000),
-}
+_Count = Annotated[int, Between(0)]
+_TokenId = Annotated[int, Between(0)]
+_Share = Annotated[float, Between(0, 1)]
+_Penalty = Annotated[float, Between(-2, 2)]
+_Rivals = Annotated[int, Between(0, MAX_LOGPROBS)]
+
 _FOREIGN_NAMES = {
     "do_sample": "use temperature=0 for greedy decoding, or a temperature above 0 to sample",
     "max_new_tokens": "use max_tokens",
@@ -67,7 +52,7 @@ class StructuredOutputsParams:
     Set exactly one of the first five fields.
     """
 
-    json: Mapping[str, Any] | str | type | None = None
+    json: Mapping[Any, Any] | str | type | None = None
     """A JSON Schema, as a dict or as text, or a Pydantic model class."""
     json_object: bool | None = None
     regex: str | None = None
@@ -78,13 +63,15 @@ class StructuredOutputsParams:
     """A regex for what may stand between two tokens of JSON."""
 
     def __new__(cls, /, *_: Any, **settings: Any) -> Self:
-        known = [field.name for field in fields(cls)]
-        check_names("StructuredOutputsParams", settings, known, _FOREIGN_CONSTRAINTS)
+        check_names(
+            "StructuredOutputsParams", settings, cls.__dataclass_fields__, _FOREIGN_CONSTRAINTS
+        )
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        if self.json_object is not None:
-            self.json_object = check_flag("json_object", self.json_object) or None
+        _check_schema_form(self.json)
+        check_fields(self)
+        self.json_object = self.json_object or None
         given = [name for name in _CONSTRAINTS if getattr(self, name) is not None]
         if len(given) != 1:
             raise InvalidRequestError(
@@ -92,13 +79,8 @@ class StructuredOutputsParams:
                 f"but has {' and '.join(given) or 'none'}",
                 param="structured_outputs",
             )
-        for name in ("regex", "grammar", "whitespace_pattern"):
-            if (value := getattr(self, name)) is not None:
-                check_text(name, value)
-        if self.choice is not None:
-            self.choice = _choices(self.choice)
-        if self.json is not None:
-            _check_schema_form(self.json)
+        if self.choice == []:
+            raise InvalidRequestError("choice must hold at least one string", param="choice")
         if self.whitespace_pattern is not None and self.json is None and not self.json_object:
             raise InvalidRequestError(
                 f"whitespace_pattern applies to json and json_object, not to {given[0]}",
@@ -114,57 +96,49 @@ class SamplingParams:
     Reported log-probabilities are the model's own, before any of these.
     """
 
-    n: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
+    n: Annotated[int, Between(1, MAX_CHOICES)] | None = None
+    temperature: Annotated[float, Between(0, 1_000_000)] | None = None
+    top_p: _Share | None = None
+    top_k: Annotated[int, Between(-1)] | None = None
+    min_p: _Share | None = None
     seed: int | None = None
-    max_tokens: int | None = None
-    min_tokens: int | None = None
+    max_tokens: _Count | None = None
+    min_tokens: _Count | None = None
     stop: str | Sequence[str] | None = None
-    stop_token_ids: Sequence[int] | None = None
+    stop_token_ids: Sequence[_TokenId] | None = None
     ignore_eos: bool = False
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: Mapping[int, float] | None = None
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    repetition_penalty: Annotated[float, Between(0.001, 1000)] | None = None
+    logit_bias: Mapping[_TokenId, Annotated[float, Between(-100, 100)]] | None = None
+    logprobs: _Rivals | None = None
+    prompt_logprobs: _Rivals | None = None
     skip_special_tokens: bool = True
     structured_outputs: StructuredOutputsParams | None = None
 
     def __new__(cls, /, *_: Any, **settings: Any) -> Self:
-        known = [field.name for field in fields(cls)]
-        check_names("SamplingParams", settings, known, _FOREIGN_NAMES)
+        check_names("SamplingParams", settings, cls.__dataclass_fields__, _FOREIGN_NAMES)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        for name, limits in _INTEGER_RANGES.items():
-            if (value := getattr(self, name)) is not None:
-                setattr(self, name, check_integer(name, value, *limits))
-        for name, (low, high) in _NUMBER_RANGES.items():
-            if (value := getattr(self, name)) is not None:
-                setattr(self, name, check_number(name, value, low, high))
-        check_flag("ignore_eos", self.ignore_eos)
-        check_flag("skip_special_tokens", self.skip_special_tokens)
+        if isinstance(self.stop, str):
+            self.stop = [self.stop]
+        if self.logit_bias is not None:
+            self.logit_bias = _logit_bias(self.logit_bias)
+        if self.structured_outputs is not None:
+            self.structured_outputs = _structured_outputs(self.structured_outputs)
+        check_fields(self)
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             raise InvalidRequestError(
                 f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})",
                 param="min_tokens",
             )
-        if self.stop is not None:
-            self.stop = _stop_strings(self.stop)
-        if self.stop_token_ids is not None:
-            self.stop_token_ids = [
-                check_integer("stop_token_ids", token, 0)
-                for token in _as_list("stop_token_ids", self.stop_token_ids)
-            ]
-        if self.logit_bias is not None:
-            self.logit_bias = _logit_bias(self.logit_bias)
+        if self.stop and "" in self.stop:
+            raise InvalidRequestError("stop must not hold an empty string", param="stop")
         if self.structured_outputs is not None:
-            self.structured_outputs = _structured_outputs(self.structured_outputs)
             refuse_length_overrides(self, "structured_outputs")
+        if self.seed == -1:
+            _warn_of_fixed_seed()
 
 
 def refuse_length_overrides(params: SamplingParams, constraint: str) -> None:
@@ -208,33 +182,12 @@ def _structured_outputs(value: object) -> StructuredOutputsParams:
 
 def _check_schema_form(schema: object) -> None:
     is_model = isinstance(schema, type) and hasattr(schema, "model_validate_json")
-    if not is_model and not isinstance(schema, Mapping | str):
+    if not is_model and not isinstance(schema, Mapping | str | None):
         raise InvalidRequestError(
             "json must be a JSON Schema, as a dict or a string, or a Pydantic model class, "
             f"not {brief(schema)}",
             param="json",
         )
-
-
-def _choices(choice: object) -> list[str]:
-    strings = [check_text("choice", string) for string in _as_list("choice", choice)]
-    if not strings:
-        raise InvalidRequestError("choice must hold at least one string", param="choice")
-    return sorted(strings) if isinstance(choice, set | frozenset) else strings
-
-
-def _as_list(name: str, value: object) -> list[Any]:
-    if not isinstance(value, list | tuple | set | frozenset | range):
-        raise InvalidRequestError(f"{name} must be a list, not {brief(value)}", param=name)
-    return list(value)
-
-
-def _stop_strings(stop: object) -> list[str]:
-    given = [stop] if isinstance(stop, str) else _as_list("stop", stop)
-    strings = [check_text("stop", string) for string in given]
-    if "" in strings:
-        raise InvalidRequestError("stop must not hold an empty string", param="stop")
-    return strings
 
 
 def _logit_bias(bias: object) -> dict[int, float]:
@@ -245,6 +198,15 @@ def _logit_bias(bias: object) -> dict[int, float]:
     checked = {}
     for key, value in bias.items():
         is_json_key = isinstance(key, str) and key.isdecimal() and len(key) < 20
-        token = check_integer("logit_bias", int(key) if is_json_key else key, 0)
-        checked[token] = check_number("logit_bias", value, -100, 100)
+        token = check_integer("logit_bias", int(key) if is_json_key else key)
+        checked[token] = plain("logit_bias", value)
     return checked
+
+
+@functools.cache  # once in a process, however many rows or requests have it
+def _warn_of_fixed_seed() -> None:
+    warnings.warn(
+        "seed=-1 is one fixed seed here, though vLLM and llama.cpp take it to mean a random one. "
+        "For a random seed, leave seed out or pass None (null in JSON)",
+        stacklevel=4,
+    )

@@ -2,12 +2,15 @@ import json
 import pickle
 import subprocess
 import sys
+import warnings
 
+import numpy as np
 import pytest
 from pydantic import BaseModel
 
 from samebits import InvalidRequestError, SamplingParams, StructuredOutputsParams
 from samebits.cli import main
+from samebits.params import _warn_of_fixed_seed
 from tests.structured.helpers import ask, record, shaped
 
 
@@ -45,6 +48,31 @@ def test_only_the_grammar_decides_where_an_answer_ends(name):
         shaped({name: {"ignore_eos": True, "min_tokens": 3}[name]}, json_object=True)
 
 
+def test_numpy_numbers_and_any_collection_become_plain_values():
+    given = SamplingParams(
+        n=np.int64(2),
+        temperature=np.float32(0.5),
+        top_p=1,
+        stop=("a",),
+        stop_token_ids=range(2),
+        logit_bias={np.int32(3): np.float16(1), "4": -2},
+        structured_outputs={"choice": {"b", "a"}},
+    )
+    expected = {"n": 2, "temperature": 0.5, "top_p": 1.0, "stop": ["a"], "stop_token_ids": [0, 1]}
+    expected["logit_bias"] = {3: 1.0, 4: -2.0}
+    assert repr({name: getattr(given, name) for name in expected}) == repr(expected)
+    assert given.structured_outputs.choice == ["a", "b"]
+
+
+def test_a_seed_of_minus_one_warns_once_and_stays_as_it_is():
+    _warn_of_fixed_seed.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert [SamplingParams(seed=seed).seed for seed in (-2, -1, -1)] == [-2, -1, -1]
+    (warning,) = caught
+    assert "leave seed out or pass None" in str(warning.message) and warning.filename == __file__
+
+
 def test_params_survive_pickling():
     params = shaped(json=record(a={"type": "integer"}), whitespace_pattern=" ?")
     assert pickle.loads(pickle.dumps(params)) == params
@@ -62,9 +90,10 @@ def test_fields_that_are_assigned_later_are_checked(llms):
 def test_a_free_request_imports_no_grammar_library(tiny):
     script = (
         "import sys, samebits\n"
+        "assert 'pydantic' not in sys.modules\n"
         "llm = samebits.LLM(sys.argv[1], device='cpu')\n"
         "llm.chat([{'role': 'user', 'content': 'Hi'}], samebits.SamplingParams(max_tokens=1))\n"
-        "print({'llguidance', 'jsonschema', 'pydantic'} & set(sys.modules))"
+        "print({'llguidance', 'jsonschema'} & set(sys.modules))"
     )
     run = subprocess.run([sys.executable, "-c", script, tiny("llama")], capture_output=True)
     assert run.stdout.strip() == b"set()", run.stderr

@@ -4,13 +4,15 @@ Ranges and the contents of messages, tools and schemas are checked where Python 
 checked, so every way in refuses the same things.
 """
 
+from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError, create_model
 
 from samebits.checks import brief, check_names
 from samebits.errors import InvalidRequestError
 from samebits.params import SamplingParams, StructuredOutputsParams
+from samebits.validation import invalid_request
 
 MAX_TOP_LOGPROBS = 20
 # Stop strings are searched for on the engine's thread, where time is shared with other requests.
@@ -27,6 +29,7 @@ _HARMLESS = (
     "service_tier",
     "safety_identifier",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
     "prediction",
     "priority",
@@ -58,25 +61,12 @@ _ADVICE = {
     "max_new_tokens": "use max_tokens",
     "do_sample": "use temperature 0 for greedy decoding, or a temperature above 0 to sample",
 }
-_SAMPLING_FIELDS = (
-    "n",
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "seed",
-    "max_tokens",
-    "min_tokens",
-    "stop",
-    "stop_token_ids",
-    "ignore_eos",
-    "presence_penalty",
-    "frequency_penalty",
-    "repetition_penalty",
-    "logit_bias",
-    "prompt_logprobs",
-    "skip_special_tokens",
-)
+# The fields that a body hands on to `SamplingParams` as they are, for it to check.
+_SAMPLING_FIELDS: dict[str, Any] = {
+    field.name: (Annotated[field.type, SkipValidation], field.default)
+    for field in fields(SamplingParams)
+    if field.name not in ("logprobs", "structured_outputs")
+}
 
 
 class _Strict(BaseModel):
@@ -131,41 +121,28 @@ class Body(_Strict):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            raise _explained(error) from None
+            raise invalid_request(error) from None
 
 
-class GenerationBody(Body):
+_SamplingBody = create_model("_SamplingBody", __base__=Body, **_SAMPLING_FIELDS)
+
+
+class GenerationBody(_SamplingBody):  # type: ignore[valid-type, misc]
     stream: bool = False
     stream_options: StreamOptions | None = None
-    n: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    max_tokens: int | None = None
     max_completion_tokens: Annotated[int, Field(ge=0)] | None = None
-    min_tokens: int | None = None
-    stop: SkipValidation[str | list[str] | None] = None
-    stop_token_ids: list[int] | None = None
-    ignore_eos: bool = False
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
     prompt_logprobs: _TopCount | None = None
-    skip_special_tokens: bool = True
     response_format: ResponseFormat | None = None
     structured_outputs: dict[str, Any] | None = None
     return_token_ids: bool = False
 
     def sampling_params(self, default_seed: int | None) -> SamplingParams:
         settings = {name: getattr(self, name) for name in _SAMPLING_FIELDS}
-        ceilings = [c for c in (self.max_tokens, self.max_completion_tokens) if c is not None]
-        settings["max_tokens"] = min(ceilings, default=None)
         settings["seed"] = default_seed if self.seed is None else self.seed
         settings |= self._logprob_settings()
         params = SamplingParams(**settings, structured_outputs=self._constraint())
+        ceilings = [c for c in (params.max_tokens, self.max_completion_tokens) if c is not None]
+        params.max_tokens = min(ceilings, default=None)
         stops = params.stop or ()
         if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
             raise InvalidRequestError(
@@ -198,6 +175,7 @@ class ConversationBody(Body):
     tool_choice: SkipValidation[Literal["none", "auto", "required"] | dict[str, Any] | None] = None
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None  # a variable for the template
+    verbosity: Literal["low", "medium", "high"] | None = None  # another
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -237,20 +215,3 @@ class TokenizeBody(Body):
 
 class DetokenizeBody(Body):
     tokens: list[int]
-
-
-def _explained(error: ValidationError) -> InvalidRequestError:
-    fault = error.errors()[0]
-    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in fault["loc"])
-    where = "".join(steps).removeprefix(".") or "the request"
-    match fault["type"]:
-        case "missing":
-            problem = "is required"
-        case "extra_forbidden":
-            problem = "is not a known field"
-        case "model_type":
-            problem = f"must be an object, not {brief(fault['input'])}"
-        case _:
-            rule = fault["msg"].replace("Input should", "must").replace("a valid ", "of type ")
-            problem = f"{rule}, not {brief(fault['input'])}"
-    return InvalidRequestError(f"{where} {problem}", param=where)

@@ -31,7 +31,8 @@ def read_conversation(
                 for place, part in enumerate(message.parts)
             ]
             messages[row] = {**messages[row], "content": content}
-    variables = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
+    hints = {"reasoning_effort": body.reasoning_effort, "verbosity": body.verbosity}
+    variables: dict[str, Any] = {name: value for name, value in hints.items() if value}
     variables |= body.chat_template_kwargs or {}
     limits.check_text("messages", [messages, body.tools, variables])
     return messages, ChatOptions(
