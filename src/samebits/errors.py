@@ -43,6 +43,10 @@ class CapacityError(SamebitsError):
     code = "out_of_memory"
 
 
+class MemoryRanOutError(CapacityError):
+    """While the request ran. With fewer neighbours it may succeed, so a server answers 503."""
+
+
 class GenerationError(SamebitsError):
     """A valid request failed while it ran, and would fail in the same way again."""
 

@@ -17,13 +17,15 @@ from samebits.checkpoint.source import Source, open_source
 from samebits.checkpoint.tensors import TensorFiles
 from samebits.engine.core import Engine
 from samebits.engine.defaults import SamplingDefaults, end_tokens
+from samebits.engine.image_cache import on_new_thread
 from samebits.engine.job import Job, Listener
 from samebits.engine.limits import Limits
 from samebits.engine.loop import EngineLoop
 from samebits.engine.request import Prompt, Request
+from samebits.engine.results import ResultMaker
 from samebits.errors import CapacityError, InvalidRequestError
-from samebits.grammar.constraint import Constrainer, StructuredAnswer, future_for, listener_for
-from samebits.machine import gigabytes
+from samebits.grammar.constraint import Constrainer, StructuredAnswer, listener_for
+from samebits.machine import free_memory, gigabytes
 from samebits.models import find_architecture, text_config
 from samebits.models.weights import Weights
 from samebits.outputs import RequestOutput
@@ -35,6 +37,8 @@ from samebits.prompts.tiling import open_tiler
 from samebits.prompts.tokenizer import Tokenizer
 from samebits.settings import EngineSettings
 from samebits.tools.use import ToolUse
+
+_NEGLIGIBLE_BYTES = 10_000_000  # not worth asking the system about
 
 
 class Pipeline:
@@ -63,7 +67,7 @@ class Pipeline:
             files = source.weight_files()
             decoder = architecture(config, Weights(TensorFiles(files), backend))
             limits = Limits.choose(settings, decoder, self.max_model_len)
-            self.engine = Engine(decoder, limits, self.tokenizer.size)
+            self.engine = Engine(decoder, limits, self.tokenizer.size, on_new_thread)
             self.fingerprint = Fingerprint.of(
                 {
                     "weights": hash_weights(files),
@@ -82,7 +86,8 @@ class Pipeline:
         self.prompts = PromptBuilder(self.tokenizer, templates, tiler, decoder.embedding_rows)
         self.constrainer = Constrainer(self.tokenizer, self.vocabulary, self.defaults.end_tokens)
         self._tools = ToolUse(self.prompts.renderer)
-        self._loop = EngineLoop(self.engine)
+        self._results = ResultMaker(self.tokenizer, self.fingerprint)
+        self._loop = EngineLoop(self.engine, self._results)
         self._finalizer = weakref.finalize(self, self._loop.close)  # also runs at exit
 
     @property
@@ -115,17 +120,23 @@ class Pipeline:
     def submit_all(
         self, requests: Sequence[Request], listener: Listener | None = None
     ) -> list[Future[RequestOutput]]:
-        jobs = [self.new_job(request, listener_for(request, listener)) for request in requests]
+        later = self._results.deliver_later
+        jobs = [
+            Job(request, listener_for(request, listener), self.tokenizer, self.vocabulary, later)
+            for request in requests
+        ]
         self._loop.submit(jobs)
-        return [future_for(job.request, job.future) for job in jobs]
+        return [job.future for job in jobs]
 
-    def new_job(self, request: Request, listener: Listener | None = None) -> Job:
-        return Job(request, listener, self.tokenizer, self.vocabulary, self.fingerprint)
+    def new_job(self, request: Request) -> Job:
+        """For an engine that the caller steps. The result is there when its last step returns."""
+        return Job(request, None, self.tokenizer, self.vocabulary, self._results.deliver)
 
     def _request(self, prompt: Prompt, params: SamplingParams | None) -> Request:
-        sampling = self.defaults.resolve(params, prompt)
+        request = Request(prompt, self.defaults.resolve(params, prompt))
         self.engine.check_fits(len(prompt.token_ids))
-        return Request(prompt, sampling)
+        _check_result_fits(request)
+        return request
 
 
 def _context_limit(config: Config, settings: EngineSettings) -> int:
@@ -136,6 +147,18 @@ def _context_limit(config: Config, settings: EngineSettings) -> int:
             param="max_model_len",
         )
     return settings.max_model_len or limit
+
+
+def _check_result_fits(request: Request) -> None:
+    """Only the part that is certain counts, since most answers end long before `max_tokens`."""
+    asked = request.sampling
+    may_stop = asked.end_tokens or asked.stop
+    size = request.bytes_for(asked.min_tokens if may_stop else asked.max_tokens)
+    if size > _NEGLIGIBLE_BYTES and size > (free := free_memory()):
+        raise CapacityError(
+            f"the result would take {gigabytes(size)}, but only {gigabytes(free)} of memory is "
+            "free. Lower n, max_tokens or logprobs"
+        )
 
 
 def _check_weights_fit(source: Source, weight_bytes: int, backend: Backend) -> None:

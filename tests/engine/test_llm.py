@@ -24,6 +24,7 @@ from tests.support.pictures import noise, user
 
 SHORT = SamplingParams(temperature=0, max_tokens=8)
 ENDLESS = SamplingParams(temperature=0, max_tokens=4000, ignore_eos=True)
+ONE_STEP = 2304  # the most tokens that a step draws, on any number of cores
 
 
 def wait_until_idle(llm):
@@ -151,7 +152,8 @@ def test_ctrl_c_stops_the_work_and_leaves_the_llm_usable(llms, ctrl_c_raises):
     threading.Thread(target=interrupt_once_running).start()
     with pytest.raises(KeyboardInterrupt):
         llm.generate(["Hi"] * 200, ENDLESS)
-    assert wait_until_idle(llm) - before < 400_000
+    at_interrupt = llm._pipeline.engine.counters.generated_tokens
+    assert wait_until_idle(llm) - at_interrupt <= ONE_STEP
     assert digests(llm.generate("Hi", SHORT)) == expected
 
 
@@ -167,13 +169,13 @@ def test_stream_pieces_join_to_the_answer(llms):
 
 def test_closing_a_stream_frees_its_work(llms):
     llm = llms("llama")
-    before = wait_until_idle(llm)
     with llm.stream(
         [user("Hi")], SamplingParams(n=200, max_tokens=4000, ignore_eos=True)
     ) as stream:
         next(stream)
+    at_close = llm._pipeline.engine.counters.generated_tokens
     assert stream.result is None
-    assert wait_until_idle(llm) - before < 400_000
+    assert wait_until_idle(llm) - at_close <= ONE_STEP
 
 
 def test_it_works_inside_a_running_event_loop(llms):

@@ -15,6 +15,9 @@ class NoReservations:
     def reserve(self, sequence):
         return True
 
+    def is_ready(self, sequence):
+        return True
+
     def release(self, sequence):
         pass
 
@@ -26,7 +29,7 @@ class NoReservations:
     budget=st.integers(1, 200),
 )
 def test_every_sequence_finishes_and_reads_only_its_own_prefix(rows, blocks, budget):
-    scheduler = Scheduler(BlockPool(blocks), NoReservations(), 4, budget, prefix_caching=True)
+    scheduler = Scheduler(BlockPool(blocks), NoReservations(), 4, prefix_caching=True)
     final_length, cache = {}, {}  # a slot holds the whole prefix that it was computed from
     for token, length, new in rows:
         sequence = TokenSequence([token] * length, {})
@@ -37,7 +40,7 @@ def test_every_sequence_finishes_and_reads_only_its_own_prefix(rows, blocks, bud
         return sequence.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE
 
     while scheduler.running or scheduler.waiting:
-        chunks = scheduler.schedule()
+        chunks = scheduler.schedule(budget)
         assert 0 < sum(chunk.stop - chunk.start for chunk in chunks) <= budget
         for chunk in chunks:
             for position in range(chunk.start, chunk.stop):

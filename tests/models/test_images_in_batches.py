@@ -4,11 +4,11 @@ import pytest
 from PIL import Image
 
 from samebits import LLM, CapacityError, InvalidRequestError, SamplingParams
-from samebits.audit.stepping import new_engine
+from samebits.audit.stepping import new_engine, steps
 from samebits.prompts.chat import ChatOptions
 from samebits.prompts.images import Picture
 from tests.support.checkpoints import VISION_MODELS
-from tests.support.conformance import digests, run_by_steps, words
+from tests.support.conformance import digests, words
 from tests.support.pictures import noise, shape, user
 
 PARAMS = SamplingParams(temperature=0, max_tokens=10, ignore_eos=True, prompt_logprobs=0)
@@ -92,8 +92,9 @@ def test_encodings_stay_within_their_bound_and_are_rebuilt_when_evicted(cold):
     requests = [pipeline.prepare_chat(chat, UNSCORED, ChatOptions()) for chat in chats]
     bound = 2 * pipeline.engine.model.vision.encoded_bytes(requests[0].prompt.spans[0].images)
     engine = new_engine(pipeline, image_bytes=bound, prefix_caching=True)
-    results = run_by_steps(pipeline, engine, requests, [0, 0, 0, 0, 40])
-    assert engine.images.size == bound
+    jobs = [pipeline.new_job(request) for request in requests]
+    assert max(engine.images.size for _ in steps(engine, jobs, [0, 0, 0, 0, 40])) == bound
+    results = [job.future.result(timeout=0) for job in jobs]
     assert results[-1].num_cached_tokens > 0
     assert digests(results) == solo(cold, chats, UNSCORED)
 

@@ -214,6 +214,13 @@ def check_preemption_inside_an_image(pipeline):
     solo = [run_by_steps(pipeline, new_engine(pipeline), [r], [0])[0] for r in requests]
     blocks, coverage = 1 + -(-len(newer.prompt.token_ids) // BLOCK_SIZE), Coverage()
     for chunk in range(2, 4 + int(span.positions[-1]) // 6):
-        engine = new_engine(pipeline, cache_blocks=blocks, batched_tokens=chunk, draft_tokens=0)
+        engine = new_engine(
+            pipeline,
+            cache_blocks=blocks,
+            batched_tokens=chunk,
+            draft_tokens=0,
+            prefix_caching=False,
+        )
+        run_by_steps(pipeline, engine, [newer], [0])  # so that no step goes on encoding the image
         assert digests(run_by_steps(pipeline, engine, requests, [0, 0], coverage)) == digests(solo)
     assert coverage.preemptions_in_images

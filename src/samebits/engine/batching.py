@@ -41,12 +41,12 @@ def build_batch(
         images=[
             ImageUse(images.encoding(span), own + shift, parts)
             for chunk, shift in zip(chunks, shifts, strict=True)
-            for span, own, parts in image_spans(chunk)
+            for span, own, parts in _image_spans(chunk)
         ],
     )
 
 
-def image_spans(chunk: Chunk[Choice]) -> Iterator[tuple[ImageSpan, IntArray, IntArray]]:
+def _image_spans(chunk: Chunk[Choice]) -> Iterator[tuple[ImageSpan, IntArray, IntArray]]:
     """Each span that the chunk uses, with the positions that do and the part that each uses."""
     for span in chunk.sequence.request.prompt.spans:
         positions, parts = span.uses(chunk.start, chunk.stop)

@@ -41,7 +41,7 @@ class BlockPool:
             block = self._blank.pop()
         else:
             block, _ = self._idle.popitem(last=False)
-            del self._block_of[self._hash_of.pop(block)]
+            self.withdraw(block)
         self._holders[block] = 1
         return block
 
@@ -49,6 +49,11 @@ class BlockPool:
         if block_hash not in self._block_of:
             self._block_of[block_hash] = block
             self._hash_of[block] = block_hash
+
+    def withdraw(self, block: int) -> None:
+        """From now on, no prefix leads to it."""
+        if block in self._hash_of:
+            del self._block_of[self._hash_of.pop(block)]
 
     def release(self, blocks: list[int]) -> None:
         for block in reversed(blocks):  # so that a prefix outlives its continuations

@@ -1,23 +1,28 @@
 """The step loop: schedule, forward, sample, update. One thread at a time may use an engine."""
 
 import itertools
+import logging
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from samebits.backends.protocol import Draw, Tensor
-from samebits.engine.batching import build_batch, image_spans
+from samebits.engine.batching import build_batch
 from samebits.engine.blocks import BlockPool
-from samebits.engine.image_cache import ImageCache
+from samebits.engine.image_cache import ImageCache, Offload
 from samebits.engine.job import Choice, Job
 from samebits.engine.limits import Limits
 from samebits.engine.replays import Replays
 from samebits.engine.scheduler import Chunk, Scheduler
-from samebits.errors import CapacityError
+from samebits.errors import CapacityError, SamebitsError
 from samebits.models.decoder import Decoder
 
 _SCORED_AT_ONCE = 64  # rows of logits, so that scoring memory does not grow with the prompt
+_NAP_SECONDS = 0.002  # while there is nothing to do but wait for pixels
+
+_log = logging.getLogger("samebits")
 
 
 @dataclass
@@ -32,7 +37,13 @@ class Counters:
 
 
 class Engine:
-    def __init__(self, model: Decoder, limits: Limits, known_tokens: int) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        limits: Limits,
+        known_tokens: int,
+        offload: Offload = lambda work: work(),
+    ) -> None:
         """Ids from `known_tokens` up only pad the head, and are never generated."""
         self.model = model
         self.limits = limits
@@ -40,16 +51,18 @@ class Engine:
         self._backend = model.backend
         self._known_tokens = min(known_tokens, model.shape.vocabulary)
         self.replays = Replays(model, model.new_caches(limits.cache_blocks), limits.recordings)
-        self._start_empty()
+        self.images = ImageCache(model.vision, limits.image_bytes, offload)
+        self.scheduler: Scheduler[Choice] = Scheduler(
+            BlockPool(limits.cache_blocks), self.images, limits.sequences, limits.prefix_caching
+        )
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return bool(self.scheduler.running or self.scheduler.aside or self.scheduler.waiting)
 
     def add(self, job: Job) -> None:
         with job.guard:
             self.check_fits(len(job.request.prompt.token_ids))
-            job.start()
             for choice in job.choices:
                 self.scheduler.add(choice)
 
@@ -64,18 +77,55 @@ class Engine:
                 f"{self.limits.cache_tokens}. Raise kv_cache_tokens"
             )
 
-    def fail_running(self, error: BaseException) -> None:
-        """Recover from a step that broke off."""
-        for choice in self.scheduler.running:
-            choice.job.fail(error)
-        self._start_again()
-
     def step(self) -> None:
-        chunks = self.scheduler.schedule()
-        if not self._encode_images(chunks):
-            self._start_again()
+        """While an image is being encoded, it has half of the token budget."""
+        budget = self.limits.batched_tokens
+        has_encoded = self._encode_images(budget / 2)
+        chunks = self.scheduler.schedule(budget - budget // 2 if has_encoded else budget)
+        if not chunks and not has_encoded:
+            time.sleep(_NAP_SECONDS)
             return
         self._add_drafts(chunks)
+        self._update(self._compute_or_divide(chunks))
+        self.counters.steps += 1
+
+    def _encode_images(self, tokens: float) -> bool:
+        """Do as much work as that many tokens are, for the oldest choices that stand aside."""
+        left = budget = int(tokens * self.model.shape.work_per_token)
+        for choice in self.scheduler.aside:
+            with choice.job.guard:
+                left -= self.images.encode(choice, left)
+                self._backend.synchronize()
+            if choice.job.future.done():
+                self.remove(choice.job)
+                return True
+            if left <= 0 or not self.images.is_ready(choice):
+                break
+        return left < budget
+
+    def _compute_or_divide(self, chunks: list[Chunk[Choice]]) -> list[Chunk[Choice]]:
+        """Work that breaks off is done again in halves, which gives the same bits. So a lack of
+        memory usually passes, and a fault is left with its own request. Returns what was done."""
+        done, pending = [], [chunks] if chunks else []
+        while pending:
+            group = pending.pop()
+            try:
+                self._compute(group)
+                done += group
+            except Exception as error:
+                if isinstance(error, SamebitsError) and error.code == "closed":
+                    raise
+                if halves := _halves(group, isinstance(error, MemoryError)):
+                    pending += reversed(halves)
+                    continue
+                if not isinstance(error, MemoryError):
+                    _log.exception("a request broke off its step")
+                group[0].sequence.job.fail(error)
+                self.scheduler.take_back(itertools.chain(group, *pending))
+                return [*done, *group]  # so that the update removes the failed job
+        return done
+
+    def _compute(self, chunks: Sequence[Chunk[Choice]]) -> None:
         scored = [self._scored_positions(chunk) for chunk in chunks]
         sampled = [self._sampled_positions(chunk) for chunk in chunks]
         outputs = [[*a, *b] for a, b in zip(scored, sampled, strict=True)]
@@ -92,18 +142,6 @@ class Engine:
         self._score(states, to_score)
         self._sample(states, to_sample)
         self._backend.synchronize()
-        self._update(chunks)
-
-    def _encode_images(self, chunks: Sequence[Chunk[Choice]]) -> bool:
-        """False if one could not be encoded, which fails its own request."""
-        for chunk in chunks:
-            try:
-                for span, _, _ in image_spans(chunk):
-                    self.images.encoding(span)
-            except Exception as error:
-                chunk.sequence.job.fail(error)
-                return False
-        return True
 
     def _add_drafts(self, chunks: Sequence[Chunk[Choice]]) -> None:
         """Guesses fill the rows that a small step computes almost for free."""
@@ -183,7 +221,6 @@ class Engine:
         return self.model.logits(self._backend.take_rows(states, indices))
 
     def _update(self, chunks: Sequence[Chunk[Choice]]) -> None:
-        self.counters.steps += 1
         for chunk in chunks:
             choice = chunk.sequence
             self.counters.computed_tokens += chunk.stop - chunk.start
@@ -198,27 +235,22 @@ class Engine:
             with choice.job.guard:
                 self.check_fits(len(choice.tokens))
         for job in dict.fromkeys(chunk.sequence.job for chunk in chunks):
-            with job.guard:
-                job.complete_if_finished()
+            choices = job.choices.copy()
             if job.future.done():
                 self.remove(job)
+            elif all(choice.finish_reason for choice in choices):
+                self.remove(job)
+                job.deliver(job, choices)
 
-    def _start_again(self) -> None:
-        """Blocks of a step that did not run are published but unwritten, so none is kept."""
-        choices = [*self.scheduler.running, *self.scheduler.waiting]
-        self._start_empty()
-        for choice in choices:
-            choice.blocks = []
-            if not choice.job.future.done():
-                self.scheduler.add(choice)
 
-    def _start_empty(self) -> None:
-        limits = self.limits
-        self.images = ImageCache(self.model.vision, limits.image_bytes)
-        self.scheduler: Scheduler[Choice] = Scheduler(
-            BlockPool(limits.cache_blocks),
-            self.images,
-            limits.sequences,
-            limits.batched_tokens,
-            limits.prefix_caching,
-        )
+def _halves(chunks: list[Chunk[Choice]], may_cut: bool) -> list[list[Chunk[Choice]]]:
+    """Smaller groups with the same work, or none. Drafts go, since some may have been accepted."""
+    plain = [Chunk(chunk.sequence, chunk.start, chunk.stop - len(chunk.draft)) for chunk in chunks]
+    if len(plain) > 1:
+        return [plain[: len(plain) // 2], plain[len(plain) // 2 :]]
+    if chunks[0].draft:
+        return [plain]
+    choice, start, stop = plain[0].sequence, plain[0].start, plain[0].stop
+    if may_cut and (middle := (start + stop) // 2) > start:
+        return [[Chunk(choice, start, middle)], [Chunk(choice, middle, stop)]]
+    return []

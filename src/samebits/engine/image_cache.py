@@ -1,28 +1,41 @@
-"""Encoded images, kept by content within a memory bound."""
+"""Encoded images, made a piece at a time and kept by content within a memory bound."""
 
+import threading
 from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from samebits.arrays import FloatArray
 from samebits.engine.job import Choice
 from samebits.engine.request import ImageSpan
 from samebits.models.decoder import Vision
+
+Offload = Callable[[Callable[[], None]], None]
+"""Has some work done that needs no back end, now or on another thread."""
+
+
+def on_new_thread(work: Callable[[], None]) -> None:
+    threading.Thread(target=work, name="samebits-pixels", daemon=True).start()
 
 
 @dataclass
 class _Entry:
     size: int
     holders: set[Choice] = field(default_factory=set)
+    pieces: Iterator[int | None] | None = None  # of an encoding that is under way
     encoding: Any = None
 
 
 class ImageCache:
-    """A running choice pins its images. One that needs more than the bound runs alone."""
+    """An admitted choice pins its images. One that needs more than the bound runs alone."""
 
-    def __init__(self, vision: Vision | None, capacity: int) -> None:
+    def __init__(self, vision: Vision | None, capacity: int, offload: Offload) -> None:
         self.encoded_images = 0
         self._vision = vision
         self._capacity = capacity
+        self._offload = offload
         self._entries: OrderedDict[bytes, _Entry] = OrderedDict()  # least recently used first
 
     @property
@@ -46,14 +59,52 @@ class ImageCache:
                 excess -= self._entries.pop(key).size
         return True
 
+    def is_ready(self, sequence: Choice) -> bool:
+        return not self._missing(sequence)
+
     def release(self, sequence: Choice) -> None:
-        for span in sequence.request.prompt.spans:
-            self._entries[span.key].holders.discard(sequence)
+        for key in {span.key for span in sequence.request.prompt.spans}:
+            entry = self._entries[key]
+            entry.holders.discard(sequence)
+            if not entry.holders and entry.encoding is None:
+                entry.pieces = None  # they refer to the entry, and hold its pixels
+                del self._entries[key]
 
     def encoding(self, span: ImageSpan) -> Any:
-        """Encoded on first use, so that an image inside a cached prefix may never be."""
-        entry = self._entries[span.key]
-        if entry.encoding is None and self._vision is not None:
-            entry.encoding = self._vision.encode(span.images)
-            self.encoded_images += len(span.images)
-        return entry.encoding
+        return self._entries[span.key].encoding
+
+    def encode(self, sequence: Choice, budget: int) -> int:
+        """Go on with its images until `budget` multiply-adds are spent. Returns how many were."""
+        spent = 0
+        for span in self._missing(sequence):
+            entry = self._entries[span.key]
+            # Taken out while they run, so that after a fault another holder starts afresh.
+            pieces, entry.pieces = entry.pieces or self._pieces(span, entry), None
+            for work in pieces:
+                spent += work or 0
+                if work is None or spent >= budget:
+                    entry.pieces = pieces
+                    return spent
+        return spent
+
+    def _missing(self, sequence: Choice) -> list[ImageSpan]:
+        """An image inside a cached prefix need never be encoded."""
+        spans = {span.key: span for span in sequence.request.prompt.spans_from(sequence.computed)}
+        return [span for key, span in spans.items() if self._entries[key].encoding is None]
+
+    def _pieces(self, span: ImageSpan, entry: _Entry) -> Iterator[int | None]:
+        """The multiply-adds of each piece, or None while the pixels are being decoded and cut."""
+        assert self._vision is not None
+        tiles: Future[list[FloatArray]] = Future()
+
+        def load() -> None:
+            try:
+                tiles.set_result([image.load_tiles() for image in span.images])
+            except Exception as error:
+                tiles.set_exception(error)
+
+        self._offload(load)
+        while not tiles.done():
+            yield None
+        entry.encoding = yield from self._vision.encode(span.images, tiles.result())
+        self.encoded_images += len(span.images)

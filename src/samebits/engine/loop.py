@@ -9,6 +9,7 @@ from concurrent.futures import Future
 
 from samebits.engine.core import Engine
 from samebits.engine.job import Job
+from samebits.engine.results import ResultMaker
 from samebits.errors import SamebitsError
 from samebits.outputs import RequestOutput
 
@@ -18,8 +19,9 @@ _log = logging.getLogger("samebits")
 class EngineLoop:
     """Callers only wait on futures, so interrupting one never leaves a step half done."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, results: ResultMaker) -> None:
         self._engine = engine
+        self._results = results
         self._inbox: queue.SimpleQueue[list[Job] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()  # no job may enter the inbox behind the closing None
         self._closed = False
@@ -38,6 +40,8 @@ class EngineLoop:
                 "an LLM cannot be used in a forked process, where its threads do not exist. "
                 "Use multiprocessing's 'spawn' start method, or make the LLM after forking"
             )
+        for job in jobs:
+            self._watch(job)
         with self._lock:
             if not self.is_alive:
                 raise _closed_error()
@@ -57,11 +61,19 @@ class EngineLoop:
         engine = self._engine
         try:
             while self._receive():
-                if engine.is_busy:
-                    self._step()
+                engine.step()
+        except Exception:  # a step confines a request's faults, so its own state is in doubt
+            if not self._closed:
+                _log.exception("the engine has stopped")
         finally:
-            for choice in [*engine.scheduler.running, *engine.scheduler.waiting]:
-                choice.job.fail(_closed_error())
+            with self._lock:
+                self._closed = True
+            jobs = [choice.job for choice in engine.scheduler.sequences]
+            while not self._inbox.empty():
+                jobs += self._inbox.get() or []
+            for job in jobs:
+                job.fail(_closed_error())
+            self._results.close()
 
     def _receive(self) -> bool:
         """Take in new and cancelled jobs, waiting if there is nothing to do. False once closed."""
@@ -74,7 +86,6 @@ class EngineLoop:
                     self._engine.remove(job)
                 else:
                     self._engine.add(job)
-                    self._watch(job)
         return True
 
     def _watch(self, job: Job) -> None:
@@ -86,14 +97,6 @@ class EngineLoop:
                 inbox.put([cancelled])
 
         job.future.add_done_callback(on_done)
-
-    def _step(self) -> None:
-        try:
-            self._engine.step()
-        except Exception as error:
-            if not self._closed and not isinstance(error, MemoryError):
-                _log.exception("a step failed")
-            self._engine.fail_running(_closed_error() if self._closed else error)
 
 
 def _closed_error() -> SamebitsError:

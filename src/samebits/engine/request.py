@@ -8,6 +8,12 @@ import numpy as np
 
 from samebits.arrays import IntArray
 from samebits.models.batch import TiledImage
+from samebits.outputs import RequestOutput
+
+# What a result's Python objects take, in bytes.
+_PER_TOKEN = 100
+_PER_RANKING = 250
+_PER_LOGPROB = 170
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,10 @@ class Prompt:
     text: str | None
     token_ids: Sequence[int]
     spans: Sequence[ImageSpan] = ()
+
+    def spans_from(self, position: int) -> list[ImageSpan]:
+        """Those that a token from here on needs."""
+        return [span for span in self.spans if span.end is None or span.end > position]
 
     def placeholder_positions(self) -> set[int]:
         return {position for span in self.spans for position in span.positions.tolist()}
@@ -101,3 +111,24 @@ class Request:
     prompt: Prompt
     sampling: Sampling
     grammar: Grammar | None = None
+
+    @property
+    def result_bytes(self) -> int:
+        """The most memory that the result can take."""
+        return self.bytes_for(self.sampling.max_tokens)
+
+    def bytes_for(self, tokens: int) -> int:
+        """The memory of a result whose choices have this many tokens each."""
+
+        def per_token(rivals: int | None) -> int:
+            return _PER_TOKEN + (
+                0 if rivals is None else _PER_RANKING + _PER_LOGPROB * (rivals + 1)
+            )
+
+        asked = self.sampling
+        prompt = len(self.prompt.token_ids) * per_token(asked.prompt_logprobs)
+        return prompt + asked.n * tokens * per_token(asked.logprobs)
+
+    def read(self, result: RequestOutput) -> RequestOutput:
+        """What the caller gets. A request with a grammar parses its answers here."""
+        return result

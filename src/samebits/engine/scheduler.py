@@ -2,8 +2,8 @@
 
 import hashlib
 from array import array
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
@@ -60,46 +60,59 @@ class Chunk(Generic[S]):
 
 
 class Reservations(Protocol[S_contra]):
-    """Memory that a running sequence needs besides its blocks."""
+    """What a running sequence needs besides its blocks."""
 
     def reserve(self, sequence: S_contra) -> bool: ...
+
+    def is_ready(self, sequence: S_contra) -> bool:
+        """Whether all that it needs from `computed` on has been made."""
 
     def release(self, sequence: S_contra) -> None: ...
 
 
 class Scheduler(Generic[S]):
     """First come, first served. When blocks run out, the newest sequence gives up its own and is
-    computed again later. Every sequence must fit the pool alone, so the oldest always advances."""
+    computed again later. Every sequence must fit the pool alone, so the oldest always advances.
+
+    A sequence whose reservation is still being made stands aside, with no blocks, and lets others
+    pass. Once ready, it is first in line.
+    """
 
     def __init__(
         self,
         pool: BlockPool,
         reservations: Reservations[S],
         max_sequences: int,
-        max_tokens: int,
         prefix_caching: bool,
     ) -> None:
         self.pool = pool
         self.running: list[S] = []
-        self.waiting: deque[S] = deque()
+        self.aside: list[S] = []
+        self.waiting: OrderedDict[S, None] = OrderedDict()  # a queue that any member can leave
         self.preemptions = 0
         self.max_sequences = max_sequences
-        self.max_tokens = max_tokens
         self._reservations = reservations
         self._prefix_caching = prefix_caching
 
+    @property
+    def sequences(self) -> list[S]:
+        return [*self.running, *self.aside, *self.waiting]
+
     def add(self, sequence: S) -> None:
-        self.waiting.append(sequence)
+        self.waiting[sequence] = None
 
     def remove(self, sequence: S) -> None:
         if sequence.blocks:
             self._evict(sequence)
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
+        elif sequence in self.aside:
+            self.aside.remove(sequence)
+            self._reservations.release(sequence)
+        else:
+            self.waiting.pop(sequence, None)
 
-    def schedule(self) -> list[Chunk[S]]:
+    def schedule(self, budget: int) -> list[Chunk[S]]:
         """Spend the token budget closing the gap between each sequence's tokens and its cache."""
-        chunks, budget = [], self.max_tokens
+        chunks = []
         for sequence in self._runnable():
             stop = min(len(sequence.tokens), sequence.computed + budget)
             chunks.append(Chunk(sequence, sequence.computed, stop))
@@ -115,6 +128,19 @@ class Scheduler(Generic[S]):
             chunk.draft = tuple(draft)
             chunk.stop += len(draft)
 
+    def take_back(self, chunks: Iterable[Chunk[S]]) -> None:
+        """These were scheduled but not computed. Whoever counted on their blocks starts again."""
+        unwritten = set()
+        for chunk in chunks:
+            unwritten.update(
+                chunk.sequence.blocks[chunk.start // BLOCK_SIZE : chunk.sequence.published]
+            )
+        for block in unwritten:
+            self.pool.withdraw(block)
+        for sequence in self.running[::-1]:
+            if not unwritten.isdisjoint(sequence.blocks):
+                self._put_back(sequence)
+
     def _runnable(self) -> Iterator[S]:
         """Sequences that have blocks for all their tokens, admitted only as they are asked for."""
         index = 0
@@ -122,8 +148,7 @@ class Scheduler(Generic[S]):
             sequence = self.running[index]
             while not self._grow(sequence, len(sequence.tokens)):
                 newest = self.running[-1]
-                self._evict(newest)
-                self.waiting.appendleft(newest)
+                self._put_back(newest)
                 self.preemptions += 1
                 if newest is sequence:
                     return
@@ -131,21 +156,30 @@ class Scheduler(Generic[S]):
             index += 1
 
     def _admit(self) -> bool:
-        if not self.waiting or len(self.running) >= self.max_sequences:
-            return False
-        sequence = self.waiting[0]
-        reusable = sequence.first_needed // BLOCK_SIZE if self._prefix_caching else 0
-        found = self.pool.find(map(sequence.block_hash, range(reusable)))
-        new = -(-len(sequence.tokens) // BLOCK_SIZE) - len(found)
-        if not self.pool.can_take(found, new) or not self._reservations.reserve(sequence):
-            return False
-        self.pool.share(found)
-        sequence.blocks, sequence.published = found, len(found)
-        sequence.computed = len(found) * BLOCK_SIZE
-        if sequence.cached_at_start is None:
-            sequence.cached_at_start = sequence.computed
-        self.running.append(self.waiting.popleft())
-        return True
+        while (sequence := self._first_in_line()) is not None:
+            reusable = sequence.first_needed // BLOCK_SIZE if self._prefix_caching else 0
+            found = self.pool.find(map(sequence.block_hash, range(reusable)))
+            new = -(-len(sequence.tokens) // BLOCK_SIZE) - len(found)
+            if not self.pool.can_take(found, new) or not self._reservations.reserve(sequence):
+                break
+            self.waiting.pop(sequence, None)
+            self.aside = [other for other in self.aside if other is not sequence]
+            sequence.computed = len(found) * BLOCK_SIZE
+            if not self._reservations.is_ready(sequence):
+                self.aside.append(sequence)
+                continue
+            self.pool.share(found)
+            sequence.blocks, sequence.published = found, len(found)
+            if sequence.cached_at_start is None:
+                sequence.cached_at_start = sequence.computed
+            self.running.append(sequence)
+            return True
+        return False
+
+    def _first_in_line(self) -> S | None:
+        has_room = len(self.running) + len(self.aside) < self.max_sequences
+        ready = filter(self._reservations.is_ready, self.aside)
+        return next(ready, next(iter(self.waiting), None) if has_room else None)
 
     def _grow(self, sequence: S, length: int) -> bool:
         missing = -(-length // BLOCK_SIZE) - len(sequence.blocks)
@@ -161,6 +195,11 @@ class Scheduler(Generic[S]):
             index = sequence.published
             self.pool.publish(sequence.blocks[index], sequence.block_hash(index))
             sequence.published += 1
+
+    def _put_back(self, sequence: S) -> None:
+        self._evict(sequence)
+        self.add(sequence)
+        self.waiting.move_to_end(sequence, last=False)
 
     def _evict(self, sequence: S) -> None:
         self.running.remove(sequence)

@@ -5,11 +5,9 @@ The engine knows nothing of the second. A request without a constraint passes by
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import threading
 from collections.abc import Collection
-from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
@@ -110,32 +108,3 @@ def listener_for(request: Request, listener: Listener | None) -> Listener | None
     if listener is not None and isinstance(request, ConstrainedRequest):
         return request.constraint.watch(listener)
     return listener
-
-
-def future_for(request: Request, running: Future[RequestOutput]) -> Future[RequestOutput]:
-    """The engine's result once it has been read. Cancelling either future cancels the other."""
-    if not isinstance(request, ConstrainedRequest):
-        return running
-    finished: Future[RequestOutput] = Future()
-    waiting = [request]  # emptied at the end, so that a kept future does not keep the images
-
-    def finish() -> None:
-        read = waiting.pop().read
-        with contextlib.suppress(InvalidStateError):  # it was cancelled meanwhile
-            try:
-                result = read(running.result())
-            except BaseException as error:
-                finished.set_exception(error)
-            else:
-                finished.set_result(result)
-
-    def on_engine_done(_: object) -> None:
-        if running.cancelled():
-            waiting.clear()
-            finished.cancel()
-        else:  # off the engine's thread, since a Pydantic validator may take any time
-            threading.Thread(target=finish, name="samebits-validate", daemon=True).start()
-
-    finished.add_done_callback(lambda _: running.cancel())
-    running.add_done_callback(on_engine_done)
-    return finished

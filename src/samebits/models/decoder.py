@@ -1,16 +1,21 @@
 """The stack that all architectures share: embeddings, layers, a final norm and the head."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeVar
 
 from samebits import progress
+from samebits.arrays import FloatArray
 from samebits.backends.protocol import Cache, Tensor
 from samebits.checkpoint.config import Config
 from samebits.models.batch import Batch, TiledImage
 from samebits.models.rope import RopeTable, rope_settings
 from samebits.models.step import Step
 from samebits.models.weights import Weights
+
+T = TypeVar("T")
+InPieces = Generator[int, None, T]
+"""Work that can pause after each piece. It yields that piece's multiply-adds."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,11 @@ class TextShape:
     eps: float
     rope: Config
     tied: bool
+
+    @property
+    def work_per_token(self) -> int:
+        """Multiply-adds, roughly."""
+        return 12 * self.width**2 * self.layers
 
     @classmethod
     def read(cls, config: Config, *, eps: float, theta: float) -> Self:
@@ -59,8 +69,8 @@ class Layer(Protocol):
 
 
 class Vision(Protocol):
-    def encode(self, images: Sequence[TiledImage]) -> Any:
-        """What `ImageUse.encoding` will hold for these images."""
+    def encode(self, images: Sequence[TiledImage], tiles: Sequence[FloatArray]) -> InPieces[Any]:
+        """What `ImageUse.encoding` will hold for these images, given each one's tiles."""
 
     def encoded_bytes(self, images: Sequence[TiledImage]) -> int: ...
 

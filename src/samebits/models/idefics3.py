@@ -6,6 +6,7 @@ from samebits.arrays import FloatArray
 from samebits.backends.protocol import Tensor
 from samebits.checkpoint.config import Config
 from samebits.models import vision
+from samebits.models.decoder import InPieces
 from samebits.models.llama import Llama
 from samebits.models.weights import Weights
 
@@ -63,11 +64,11 @@ class _Encoder:
             self._backend, shape, np.full(shape.patches, shape.patches)
         )
 
-    def __call__(self, tile: FloatArray) -> Tensor:
+    def __call__(self, tile: FloatArray) -> InPieces[Tensor]:
         ops, shape = self._backend, self._shape
         pixels = ops.tensor(vision.cut_patches(tile, shape))
         x = ops.linear(pixels, self._patches, residual=self._positions)
         for layer in self._layers:
-            x = layer(x, self._attend)
+            x = yield from layer(x, self._attend)
         x = vision.pixel_shuffle(ops, self._norm(x), shape.side, self._block)
         return ops.linear(x, self._projection)

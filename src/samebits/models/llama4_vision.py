@@ -6,6 +6,7 @@ from samebits.arrays import FloatArray
 from samebits.backends.protocol import Tensor
 from samebits.checkpoint.config import Config
 from samebits.models import rope, vision
+from samebits.models.decoder import InPieces
 from samebits.models.weights import Weights
 
 
@@ -61,14 +62,14 @@ class _Encoder:
         self._projection = weights["multi_modal_projector"].linear({"linear_1": text_width}, output)
         self._attend = vision.PatchAttention(ops, shape, np.full(tokens, tokens))
 
-    def __call__(self, tile: FloatArray) -> Tensor:
+    def __call__(self, tile: FloatArray) -> InPieces[Tensor]:
         ops, shape = self._backend, self._shape
         pixels = np.pad(vision.cut_patches(tile, shape), ((0, 1), (0, 0)))  # a row for the class
         x = ops.linear(ops.tensor(pixels), self._patches)
         x = ops.put_rows(x, ops.indices(np.array([shape.patches])), self._class)
         x = self._first_norm(ops.add(x, self._positions))
         for layer in self._layers:
-            x = layer(x, self._attend, self._rotation)
+            x = yield from layer(x, self._attend, self._rotation)
         x = vision.pixel_shuffle(ops, self._last_norm(x), shape.side, self._block)
         for matrix in self._adapter:
             x = ops.linear(x, matrix, activation="gelu")

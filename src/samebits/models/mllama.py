@@ -6,11 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from samebits.arrays import IntArray
+from samebits.arrays import FloatArray, IntArray
 from samebits.backends.protocol import BLOCK_SIZE, Cache, Tensor, Visibility
 from samebits.checkpoint.config import Config
 from samebits.models.batch import Batch, TiledImage
-from samebits.models.decoder import Decoder, Layer, TextShape
+from samebits.models.decoder import Decoder, InPieces, Layer, TextShape
 from samebits.models.layers import GatedMlp
 from samebits.models.llama import llama_layer
 from samebits.models.mllama_vision import Encoder
@@ -126,12 +126,14 @@ class _CrossVision:
     layers: Sequence[_CrossLayer]
     bytes_per_key: int
 
-    def encode(self, images: Sequence[TiledImage]) -> _CrossKeys:
+    def encode(
+        self, images: Sequence[TiledImage], tiles: Sequence[FloatArray]
+    ) -> InPieces[_CrossKeys]:
         counts = [self.encoder.feature_rows(image) for image in images]
         ends = np.cumsum(counts)
         caches = {layer: layer.new_cache(sum(counts)) for layer in self.layers}
-        for image, count, end in zip(images, counts, ends, strict=True):
-            features = self.encoder(image)
+        for image, own, count, end in zip(images, tiles, counts, ends, strict=True):
+            features = yield from self.encoder(image, own)
             for layer, cache in caches.items():
                 layer.store(cache, features, np.arange(end - count, end))
         return _CrossKeys(caches, ends)

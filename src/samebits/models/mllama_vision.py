@@ -7,11 +7,12 @@ the real tokens first and the padding after, so that each token's keys are one r
 
 import numpy as np
 
-from samebits.arrays import IntArray
+from samebits.arrays import FloatArray, IntArray
 from samebits.backends.protocol import Matrix, Tensor
 from samebits.checkpoint.config import Config
 from samebits.models import vision
 from samebits.models.batch import TiledImage
+from samebits.models.decoder import InPieces
 from samebits.models.weights import Weights
 
 _OUTER_NORM_EPS = 1e-5
@@ -86,14 +87,15 @@ class Encoder:
     def feature_rows(self, image: TiledImage) -> int:
         return image.num_tiles * self._tokens
 
-    def __call__(self, image: TiledImage) -> Tensor:
+    def __call__(self, image: TiledImage, tiles: FloatArray) -> InPieces[Tensor]:
         """[feature rows, text width]: the real tiles only."""
         ops, ratio, real = self._backend, self._ratio_ids[image.grid], self.feature_rows(image)
         slots = np.arange(self._slots)
         slot_of_row = np.concatenate([slots.repeat(self._tokens), slots.repeat(-self._tokens % 8)])
         total = len(slot_of_row)
         embedded_rows = ops.indices(np.arange(self._slots * self._tokens))
-        x = ops.put_rows(ops.zeros(total, self._shape.width), embedded_rows, self._embed(image))
+        x = ops.zeros(total, self._shape.width)
+        x = ops.put_rows(x, embedded_rows, self._embed(image, tiles))
 
         end_keys = np.where(np.arange(total) < real, total, real)
         attend = vision.PatchAttention(ops, self._shape, end_keys)
@@ -102,17 +104,17 @@ class Encoder:
         for index, layer in enumerate(self._local_layers):
             if index in self._taps:  # the layer's input, as in Meta's reference
                 tapped[index] = ops.take_rows(x, real_rows)
-            x = layer(x, attend)
+            x = yield from layer(x, attend)
         x = self._tile_after.add_to(self._middle_norm(x), ratio, slot_of_row)
         for layer in self._global_layers:
-            x = layer(x, attend)
+            x = yield from layer(x, attend)
         states = [ops.take_rows(x, real_rows), *(tapped[index] for index in self._taps)]
         return ops.linear(ops.join_columns(states), self._projection)
 
-    def _embed(self, image: TiledImage) -> Tensor:
+    def _embed(self, image: TiledImage, tiles: FloatArray) -> Tensor:
         """[slots * tokens, width]. Unused slots hold pixels that are zero after normalising."""
         ops, shape, ratio = self._backend, self._shape, self._ratio_ids[image.grid]
-        patches = vision.cut_patches(image.load_tiles(), shape)
+        patches = vision.cut_patches(tiles, shape)
         pixels = np.zeros((self._slots, self._tokens, patches.shape[1]), np.float32)
         pixels[: image.num_tiles, 1:] = patches.reshape(image.num_tiles, shape.patches, -1)
         rows = np.arange(self._slots * self._tokens)

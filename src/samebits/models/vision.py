@@ -1,5 +1,6 @@
 """The parts that vision encoders share."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from samebits.backends.protocol import (
 )
 from samebits.checkpoint.config import Config
 from samebits.models.batch import TiledImage
+from samebits.models.decoder import InPieces
 from samebits.models.weights import Weights
 
 _ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
@@ -101,6 +103,7 @@ class PatchAttention:
 
     def __init__(self, backend: Backend, shape: VisionShape, end_keys: IntArray) -> None:
         count = len(end_keys)
+        self.patches = count
         self._backend = backend
         self._cache = backend.new_cache(blocks_for(count), shape.heads, shape.head_dim)
         self._slots = backend.indices(np.arange(count))
@@ -149,8 +152,10 @@ class EncoderLayer:
         self._attention_gate = weights.gate("gate_attn") if gated else 1.0
         self._mlp_gate = weights.gate("gate_ffn") if gated else 1.0
 
-    def __call__(self, x: Tensor, attend: PatchAttention, rotation: Tensor = None) -> Tensor:
-        ops, width = self._backend, self._shape.width
+    def __call__(
+        self, x: Tensor, attend: PatchAttention, rotation: Tensor = None
+    ) -> InPieces[Tensor]:
+        ops, width, rows = self._backend, self._shape.width, attend.patches
         qkv = ops.linear(self._attention_norm(x), self._qkv)
         qk = qkv if rotation is None else ops.rope(ops.columns(qkv, 0, 2 * width), rotation)
         mixed = attend(
@@ -160,7 +165,9 @@ class EncoderLayer:
         )
         x = ops.linear(mixed, self._output, residual=x, scale=self._attention_gate)
         inner = ops.linear(self._mlp_norm(x), self._up, activation=self._shape.activation)
-        return ops.linear(inner, self._down, residual=x, scale=self._mlp_gate)
+        x = ops.linear(inner, self._down, residual=x, scale=self._mlp_gate)
+        yield 2 * rows * width * (2 * width + rows + self._shape.inner)
+        return x
 
 
 @dataclass(frozen=True)
@@ -168,17 +175,16 @@ class TileFeatures:
     """A `Vision` whose tiles are encoded one by one, into features that replace placeholders."""
 
     backend: Backend
-    encode_tile: Callable[[FloatArray], Tensor]
+    encode_tile: Callable[[FloatArray], InPieces[Tensor]]
     rows_per_tile: int
     width: int
 
-    def encode(self, images: Sequence[TiledImage]) -> Tensor:
+    def encode(self, images: Sequence[TiledImage], tiles: Sequence[FloatArray]) -> InPieces[Tensor]:
         ops, count = self.backend, self.rows_per_tile
-        tiles = [tile for image in images for tile in image.load_tiles()]
-        features = ops.zeros(len(tiles) * count, self.width)
-        for index, tile in enumerate(tiles):
-            rows = ops.indices(np.arange(count) + index * count)
-            features = ops.put_rows(features, rows, self.encode_tile(tile))
+        features = ops.zeros(sum(map(len, tiles)) * count, self.width)
+        for index, tile in enumerate(itertools.chain(*tiles)):
+            own = yield from self.encode_tile(tile)
+            features = ops.put_rows(features, ops.indices(np.arange(count) + index * count), own)
         return features
 
     def encoded_bytes(self, images: Sequence[TiledImage]) -> int:

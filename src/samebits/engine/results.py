@@ -1,0 +1,95 @@
+"""Finished choices, made into results away from the engine's thread."""
+
+import contextlib
+import functools
+import math
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import InvalidStateError
+
+from samebits.engine.job import Choice, Job
+from samebits.engine.picks import ranked_logprobs
+from samebits.engine.request import Spelling
+from samebits.outputs import CompletionOutput, RequestOutput, result_digest
+
+_QUICK_VALUES = 10_000  # log-probabilities; that many take some 20 ms to format
+
+
+class ResultMaker:
+    """One thread takes the quick results in turn. Any other gets a thread, and delays nobody."""
+
+    def __init__(self, tokenizer: Spelling, fingerprint: str) -> None:
+        self._spell: Callable[[int], str] = functools.cache(lambda t: tokenizer.decode([t]))
+        self._fingerprint = fingerprint
+        self._inbox: queue.SimpleQueue[tuple[Job, list[Choice]] | None] = queue.SimpleQueue()
+        self._large = threading.Lock()  # each busy thread makes the engine wait longer for the GIL
+        threading.Thread(target=self._serve, name="samebits-results", daemon=True).start()
+
+    def deliver_later(self, job: Job, choices: list[Choice]) -> None:
+        self._inbox.put((job, choices))
+
+    def deliver(self, job: Job, choices: list[Choice]) -> None:
+        with job.guard:
+            with self._large if _is_large(choices) else contextlib.nullcontext():
+                if job.future.cancelled():
+                    return
+                result = self._result(job, choices)
+            with contextlib.suppress(InvalidStateError):  # it was cancelled meanwhile
+                job.future.set_result(job.request.read(result))
+
+    def close(self) -> None:
+        """Results that are already due are still delivered."""
+        self._inbox.put(None)
+
+    def _serve(self) -> None:
+        while self._start(self._inbox.get()):
+            pass
+
+    def _start(self, finished: tuple[Job, list[Choice]] | None) -> bool:
+        if finished is None:
+            return False
+        job, choices = finished
+        if job.request.grammar or _is_large(choices):  # a user's validator may take any time
+            with job.guard:
+                name = "samebits-result"
+                threading.Thread(target=self.deliver, args=finished, name=name, daemon=True).start()
+        else:
+            self.deliver(job, choices)
+        return True
+
+    def _result(self, job: Job, choices: list[Choice]) -> RequestOutput:
+        prompt, first = job.request.prompt, choices[0]
+        entries = scored = None
+        if picks := list(first.prompt_picks or ()):
+            entries = [pick and ranked_logprobs(pick, self._spell) for pick in picks]
+            scored = [pick.logprob for pick in picks if pick]
+        return RequestOutput(
+            prompt=prompt.text,
+            prompt_token_ids=list(prompt.token_ids),
+            prompt_logprobs=entries,
+            outputs=[self._output(choice, scored) for choice in choices],
+            num_cached_tokens=first.cached_at_start or 0,
+            seed=job.request.sampling.seed,
+            fingerprint=self._fingerprint,
+        )
+
+    def _output(self, choice: Choice, prompt_logprobs: list[float] | None) -> CompletionOutput:
+        assert choice.finish_reason is not None
+        picks, text = [pick for pick in choice.picks if pick], choice.text.text
+        token_ids, values = [pick.token for pick in picks], [pick.logprob for pick in picks]
+        wants_logprobs = choice.request.sampling.logprobs is not None
+        return CompletionOutput(
+            index=choice.index,
+            text=text,
+            token_ids=token_ids,
+            logprobs=[ranked_logprobs(p, self._spell) for p in picks] if wants_logprobs else None,
+            cumulative_logprob=math.fsum(values),
+            finish_reason=choice.finish_reason,
+            digest=result_digest(token_ids, values, text, choice.finish_reason, prompt_logprobs),
+        )
+
+
+def _is_large(choices: list[Choice]) -> bool:
+    kept = [picks for choice in choices for picks in (choice.picks, choice.prompt_picks) if picks]
+    return sum(picks.values for picks in kept) > _QUICK_VALUES
