@@ -52,12 +52,13 @@ class Pipeline:
         self.settings = settings
         self.max_model_len = _context_limit(config, settings)
         self.tokenizer = Tokenizer(source)
-        templates = find_templates(source, self.tokenizer.settings)
         tiler = open_tiler(source, config, settings.mm_processor_kwargs or {})
         self.takes_images = tiler is not None
+        templates = find_templates(source, self.tokenizer.settings, self.takes_images)
         self.vocabulary = text_config(config).size("vocab_size")  # the head's width
         ends = end_tokens([generation, config, text_config(config)]) | self.tokenizer.end_ids
-        self.defaults = SamplingDefaults(generation, ends, self.vocabulary, self.max_model_len)
+        suggested = generation if generation.values else config  # where older checkpoints keep them
+        self.defaults = SamplingDefaults(suggested, ends, self.vocabulary, self.max_model_len)
 
         gpu_bytes = source.weight_bytes(halved=not settings.full_precision)
         backend = open_backend(settings, gpu_bytes)
@@ -72,7 +73,7 @@ class Pipeline:
                 {
                     "weights": hash_weights(files),
                     "config": hash_content([config.values, generation.values]),
-                    "tokenizer": hash_content([self.tokenizer.definition, self.tokenizer.settings]),
+                    "tokenizer": hash_content(self.tokenizer.stored),
                     "chat_template": hash_content(templates),
                     "image_settings": hash_content(tiler and tiler.settings.values),
                     "dtype": "float32" if settings.full_precision else "auto",
@@ -100,18 +101,20 @@ class Pipeline:
 
     def prepare_raw(self, prompt: object, params: SamplingParams | None) -> Request:
         """Check, tokenise and compile one prompt of `LLM.generate`, on the caller's thread."""
-        request = self._request(self.prompts.from_raw(prompt), params)
+        request = self._request(self.prompts.from_raw(prompt, self.max_model_len), params)
         return self.constrainer.constrain(request, StructuredAnswer.asked_by(params))
 
     def prepare_chat(
         self, messages: object, params: SamplingParams | None, options: ChatOptions
     ) -> Request:
         """Check, render, tokenise and compile one conversation, on the caller's thread."""
-        request = self._request(self.chat_prompt(messages, options), params)
+        request = self._request(self.chat_prompt(messages, options, self.max_model_len), params)
         return self.constrainer.constrain(request, self._tools.constraint(options, params))
 
-    def chat_prompt(self, messages: object, options: ChatOptions) -> Prompt:
-        return self.prompts.from_chat(*self._tools.for_template(messages, options))
+    def chat_prompt(
+        self, messages: object, options: ChatOptions, context: int | None = None
+    ) -> Prompt:
+        return self.prompts.from_chat(*self._tools.for_template(messages, options), context)
 
     def submit(self, request: Request, listener: Listener | None = None) -> Future[RequestOutput]:
         """Join the running batch. Cancelling the future frees the request's work."""

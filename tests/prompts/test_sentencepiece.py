@@ -20,6 +20,7 @@ def folder(request, tmp_path):
     )
     tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
     tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in pieces[:3]])
+    tokenizer.add_tokens([AddedToken("[i]", normalized=True)])
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     names = {"bos_token": {"__type": "AddedToken", "content": "<s>"}, "eos_token": "</s>"}
@@ -31,8 +32,9 @@ def folder(request, tmp_path):
 def test_ids_match_transformers_and_decode_back(folder):
     ours = OurTokenizer(Source("model", folder))
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
-    for text in ["Hi", " Hi  Hi", "<s>[Hi] é🍞</s><s>Hi", "Hi</s> Hi"]:
+    for text in ["Hi", " Hi  Hi", "<s>[Hi] é🍞</s><s>Hi", "Hi</s> Hi", "Hi[i] [i]"]:
         assert ours.encode(text) == theirs.encode(text, add_special_tokens=False)
     assert (ours.bos_id, ours.end_ids) == (1, {2})
-    assert ours.decode(ours.encode(ours.as_plain_text("Hi é🍞 </s>"))) == " Hi é🍞 </s>"
-    assert 2 not in ours.encode(ours.as_plain_text("Hi </s>"))
+    as_plain_text = ours.plain_text_marker()
+    assert ours.decode(ours.encode(as_plain_text("Hi é🍞 </s>"))) == " Hi é🍞 </s>"
+    assert 2 not in ours.encode(as_plain_text("Hi </s>"))

@@ -1,6 +1,7 @@
 """From what a caller set, and what the checkpoint suggests, to a full `Sampling`."""
 
 import secrets
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -24,6 +25,17 @@ _CHECKPOINT_NAMES = {
     "max_tokens": "max_new_tokens",
     "min_tokens": "min_new_tokens",
 }
+# The other fields of transformers' GenerationConfig that change its answer, and their idle values.
+_NOT_APPLIED: dict[str, object] = {
+    **dict.fromkeys(["num_beams", "num_return_sequences", "typical_p", "guidance_scale"], 1),
+    "encoder_repetition_penalty": 1,
+    **dict.fromkeys(["min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"], 0),
+    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "penalty_alpha", "token_healing"], 0),
+    **dict.fromkeys(["stop_strings", "bad_words_ids", "sequence_bias", "force_words_ids"]),
+    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "constraints", "max_time"]),
+    **dict.fromkeys(["exponential_decay_length_penalty", "watermarking_config", "dola_layers"]),
+    "top_h": None,
+}
 
 
 def end_tokens(configs: Iterable[Config]) -> set[int]:
@@ -31,6 +43,17 @@ def end_tokens(configs: Iterable[Config]) -> set[int]:
     values = [config.values.get("eos_token_id") for config in configs]
     listed = [token for v in values for token in (v if isinstance(v, list) else [v])]
     return {token for token in listed if isinstance(token, int)}
+
+
+def context_exceeded(
+    tokens: int | str, context: int, in_images: int = 0, ending: str = ""
+) -> InvalidRequestError:
+    images = f", {in_images} of them for images," if in_images else ""
+    return InvalidRequestError(
+        f"the prompt has {tokens} tokens{images} and the context holds {context}{ending}",
+        param="prompt",
+        code="context_length_exceeded",
+    )
 
 
 class SamplingDefaults:
@@ -48,6 +71,9 @@ class SamplingDefaults:
             self._suggested = SamplingParams(**suggested)
         except InvalidRequestError as error:
             raise CheckpointError(f"{generation.where}: {error}") from None
+        self._suppressed = self._token_list(generation, "suppress_tokens")
+        self._suppressed_first = self._token_list(generation, "begin_suppress_tokens")
+        _warn_of_unapplied_fields(generation, context)
 
     def resolve(self, params: SamplingParams | None, prompt: Prompt) -> Sampling:
         if not isinstance(params, SamplingParams | None):
@@ -83,23 +109,42 @@ class SamplingDefaults:
             frequency_penalty=value("frequency_penalty", 0.0),
             repetition_penalty=value("repetition_penalty", 1.0),
             logit_bias=asked.logit_bias or {},
+            suppressed=self._suppressed,
+            suppressed_first=self._suppressed_first,
             logprobs=asked.logprobs,
             prompt_logprobs=asked.prompt_logprobs,
             skip_special_tokens=asked.skip_special_tokens,
         )
+
+    def _token_list(self, generation: Config, key: str) -> frozenset[int]:
+        tokens = generation.items(key, [])
+        if not all(isinstance(token, int) for token in tokens):
+            raise generation.fault(key, "must be a list of token ids")
+        return frozenset(token for token in tokens if 0 <= token < self._vocabulary)
 
     def _cut_to_fit(self, max_tokens: int, asked: SamplingParams, prompt: Prompt) -> int:
         length = len(prompt.token_ids)
         room = self._context - length
         only_scores = max_tokens == 0 or asked.prompt_logprobs is not None
         if room < (asked.min_tokens or (0 if only_scores else 1)):
-            in_images = len(prompt.placeholder_positions())
-            raise InvalidRequestError(
-                f"the prompt has {length} tokens"
-                + (f", {in_images} of them for images," if in_images else "")
-                + f" and the context holds {self._context}"
-                + (", which leaves too little room for the answer" if room >= 0 else ""),
-                param="prompt",
-                code="context_length_exceeded",
+            ending = ", which leaves too little room for the answer" if room >= 0 else ""
+            raise context_exceeded(
+                length, self._context, len(prompt.placeholder_positions()), ending
             )
         return min(max_tokens, room)
+
+
+def _warn_of_unapplied_fields(generation: Config, context: int) -> None:
+    values = generation.values
+    names = [
+        name for name, idle in _NOT_APPLIED.items() if values.get(name) not in (None, [], idle)
+    ]
+    length = values.get("max_length")
+    if isinstance(length, int) and length < context and "max_new_tokens" not in generation:
+        names.append("max_length")
+    if names:
+        warnings.warn(
+            f"{generation.where} sets {', '.join(names)}, which samebits does not apply, so "
+            "answers may differ from transformers'",
+            stacklevel=1,
+        )

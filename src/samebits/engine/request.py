@@ -77,6 +77,8 @@ class Sampling:
     logprobs: int | None
     prompt_logprobs: int | None
     skip_special_tokens: bool
+    suppressed: frozenset[int] = frozenset()  # never generated
+    suppressed_first: frozenset[int] = frozenset()  # never an answer's first token
 
 
 class Spelling(Protocol):

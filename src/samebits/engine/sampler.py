@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from samebits.arrays import IntArray
 from samebits.backends.protocol import Draw, Penalties
 from samebits.engine.request import Request
 
@@ -44,10 +45,16 @@ class Sampler:
                 settings.presence_penalty,
                 settings.frequency_penalty,
             )
+        banned = settings.suppressed
+        if self._generated == 0:
+            banned |= settings.suppressed_first
         if self._generated < settings.min_tokens:
-            draw.banned = sorted(settings.end_tokens)
+            banned |= settings.end_tokens
+        draw.banned = sorted(banned)
         if self.matcher is not None:
             draw.allowed = self.matcher.allowed()
+            if banned and not _allows_others(draw.allowed, draw.banned):
+                draw.banned = ()  # the request's grammar outranks the checkpoint's wishes
         if settings.temperature > 0:
             draw.temperature = settings.temperature
             draw.top_k, draw.top_p, draw.min_p = settings.top_k, settings.top_p, settings.min_p
@@ -60,6 +67,12 @@ class Sampler:
             self._seen.count(token)
         if self.matcher is not None:
             self.matcher.advance(token)
+
+
+def _allows_others(allowed: IntArray, tokens: Sequence[int]) -> bool:
+    bits = np.unpackbits(allowed.view(np.uint8), bitorder="little")
+    bits[list(tokens)] = 0
+    return bool(bits.any())
 
 
 class _SeenTokens:

@@ -91,8 +91,12 @@ class Decoder:
         self.embedding_rows = shape.vocabulary + extra_embeddings
         self._rope = RopeTable(shape.rope, shape.head_dim)
         # The two largest tensors come first, while there is room for a mapped file beside its copy.
-        self._embeddings = body.linear({"embed_tokens": self.embedding_rows}, shape.width)
-        if shape.tied and "weight" not in head and not extra_embeddings:
+        # A tied model may store either one. If it stores both, they may have been trained apart.
+        table = body["embed_tokens"]
+        if shape.tied and not extra_embeddings and ("weight" in table) != ("weight" in head):
+            table = head = table if "weight" in table else head
+        self._embeddings = table.matrix([table.read("weight", self.embedding_rows, shape.width)])
+        if head is table:
             self._head = self._embeddings
         else:
             stored = head.read("weight", shape.vocabulary, shape.width)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from samebits.checks import brief, check_integer, check_names, check_text
+from samebits.engine.defaults import context_exceeded
 from samebits.engine.request import ImageSpan, Prompt
 from samebits.errors import InvalidRequestError
 from samebits.models.batch import TiledImage
@@ -19,6 +20,8 @@ _PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data")
 
 
 class PromptBuilder:
+    """Given a `context`, it gives up on a prompt as soon as that is known not to fit."""
+
     def __init__(
         self, tokenizer: Tokenizer, templates: Mapping[str, str], tiler: Tiler | None, num_ids: int
     ) -> None:
@@ -27,12 +30,15 @@ class PromptBuilder:
         self._tiler = tiler
         self._num_ids = num_ids
 
-    def from_chat(self, messages: object, options: ChatOptions) -> Prompt:
+    def from_chat(
+        self, messages: object, options: ChatOptions, context: int | None = None
+    ) -> Prompt:
         conversation = read_messages(messages)
-        images = self._tile([part.source for message in conversation for part in message.images])
-        return self._from_text(self.renderer.render(conversation, options), images, add_bos=False)
+        sources = [part.source for message in conversation for part in message.images]
+        images = self._tile(sources, context)
+        return self._from_text(self.renderer.render(conversation, options), images, context)
 
-    def from_raw(self, prompt: object) -> Prompt:
+    def from_raw(self, prompt: object, context: int) -> Prompt:
         """A string, or a dict with `prompt` or `prompt_token_ids` and perhaps images."""
         if isinstance(prompt, str):
             prompt = {"prompt": prompt}
@@ -45,11 +51,11 @@ class PromptBuilder:
                 param="prompt",
             )
         check_names("a prompt", map(str, prompt), _PROMPT_KEYS, {})
-        images = self._tile(_image_sources(prompt.get("multi_modal_data")))
+        images = self._tile(_image_sources(prompt.get("multi_modal_data")), context)
         if "prompt" in prompt:
             text = self._tokenizer.with_control_tokens(check_text("prompt", prompt["prompt"]))
-            return self._from_text(text, images, add_bos=True)
-        token_ids = self.check_token_ids("prompt_token_ids", prompt["prompt_token_ids"])
+            return self._from_text(text, images, context, add_bos=True)
+        token_ids = self.check_token_ids("prompt_token_ids", prompt["prompt_token_ids"], context)
         return self._finish(None, token_ids, images)
 
     def tokenize(self, text: object, add_bos: bool = True) -> list[int]:
@@ -57,25 +63,38 @@ class PromptBuilder:
         token_ids = self._tokenizer.encode(marked)
         return self._with_bos(token_ids) if add_bos else token_ids
 
-    def check_token_ids(self, name: str, token_ids: Any) -> list[int]:
+    def check_token_ids(self, name: str, token_ids: Any, context: int | None = None) -> list[int]:
         if hasattr(token_ids, "tolist"):  # an array or a tensor
             token_ids = token_ids.tolist()
         if not isinstance(token_ids, list | tuple | range):
             raise InvalidRequestError(f"{name} must be a list, not {brief(token_ids)}", param=name)
+        if context and len(token_ids) > context:
+            raise context_exceeded(len(token_ids), context)
+        are_plain = set(map(type, token_ids)) == {int}  # far quicker than the full check
+        if are_plain and min(token_ids) >= 0 and max(token_ids) < self._num_ids:
+            return list(token_ids)
         return [check_integer(name, token, 0, self._num_ids - 1) for token in token_ids]
 
-    def _tile(self, sources: Sequence[object]) -> list[TiledImage]:
-        if self._tiler is not None:
-            return [self._tiler.tile(open_picture(source)) for source in sources]
-        if sources:
-            raise InvalidRequestError(
-                "this model reads only text, but the request has an image. Use a vision model, "
-                "such as HuggingFaceTB/SmolVLM-256M-Instruct",
-                param="image",
-            )
-        return []
+    def _tile(self, sources: Sequence[object], context: int | None) -> list[TiledImage]:
+        images: list[TiledImage] = []
+        slots = 0
+        for source in sources:
+            if (tiler := self._tiler) is None:
+                raise InvalidRequestError(
+                    "this model reads only text, but the request has an image. Use a vision model, "
+                    "such as HuggingFaceTB/SmolVLM-256M-Instruct",
+                    param="image",
+                )
+            fewest = slots + len(sources) - len(images)  # each one still to open needs a token
+            if context and fewest > context:
+                raise context_exceeded(fewest, context, fewest, ". The rest was not counted")
+            images.append(tiler.tile(open_picture(source)))
+            slots += tiler.expand(images[-1]).count(tiler.slot_token)
+        return images
 
-    def _from_text(self, marked: str, images: Sequence[TiledImage], add_bos: bool) -> Prompt:
+    def _from_text(
+        self, marked: str, images: Sequence[TiledImage], context: int | None, add_bos: bool = False
+    ) -> Prompt:
         expanded = marked
         if tiler := self._tiler:
             first, *others = marked.split(tiler.placeholder)
@@ -89,15 +108,17 @@ class PromptBuilder:
                 tiler.expand(image) + text for image, text in zip(images, others, strict=True)
             )
             expanded = first + "".join(pieces)
+        if context and self._tokenizer.surely_exceeds(expanded, context):
+            raise context_exceeded(f"more than {context}", context)
         token_ids = self._tokenizer.encode(expanded)
+        if token_ids and add_bos:
+            token_ids = self._with_bos(token_ids)
         if token_ids and max(token_ids) >= self._num_ids:
             unknown = self._tokenizer.decode([max(token_ids)])
             raise InvalidRequestError(
                 f"the tokenizer has the token {unknown!r}, but the model has no embedding for it",
                 param="prompt",
             )
-        if token_ids and add_bos:
-            token_ids = self._with_bos(token_ids)
         return self._finish(self._tokenizer.unmarked(marked), token_ids, images)
 
     def _with_bos(self, token_ids: list[int]) -> list[int]:

@@ -1,7 +1,9 @@
 """A conversation through the model's chat template, as marked text."""
 
+import contextlib
+import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
@@ -11,7 +13,10 @@ from samebits.prompts.messages import ImagePart, Message
 from samebits.prompts.template import render
 from samebits.prompts.tokenizer import Tokenizer
 
+Mark = Callable[[str], str]
+
 _CUT_HERE = "CONTINUE\ufdd2HERE "  # its trailing space shows whether the template trims
+_PROBES = ("user", "system user", "user assistant user", "user assistant tool", "user tool user")
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
 
@@ -56,6 +61,7 @@ class ChatRenderer:
         self._tokenizer = tokenizer
         self._templates = templates
         self._placeholder = image_placeholder
+        self._marker_for = functools.lru_cache(16)(self._plain_text_marker)
 
     def template_for(self, options: ChatOptions) -> str:
         if (given := options.chat_template) is not None:
@@ -74,7 +80,7 @@ class ChatRenderer:
         return self._templates[name]
 
     def render(self, messages: Sequence[Message], options: ChatOptions) -> str:
-        """Only the template's own special tokens are control tokens in the result."""
+        """Only what the template itself prints can be a control token or a turn marker."""
         if options.continue_final_message:
             *earlier, final = messages
             if not final.parts or not isinstance(final.parts[-1], str):
@@ -106,34 +112,34 @@ class ChatRenderer:
         self, messages: Sequence[Message], options: ChatOptions, inline_images: bool
     ) -> str:
         template = self.template_for(options)
+        mark = self._marker_for(template)
         only_parts = self._placeholder is not None and not self._takes_strings(template)
         shown = [
             {
                 "role": message.role,
-                "content": self._content(message, only_parts, inline_images),
-                **self._as_plain_text(message.other_keys),
+                "content": self._content(message, mark, only_parts, inline_images),
+                **_marked(message.other_keys, mark),
             }
             for message in messages
         ]
         variables = {
             **self._tokenizer.named_tokens,
             "documents": None,
-            **self._as_plain_text(options.chat_template_kwargs or {}),
+            **_marked(options.chat_template_kwargs or {}, mark),
             "messages": shown,
-            "tools": self._as_plain_text(options.tools or None),
+            "tools": _marked(options.tools or None, mark),
             "add_generation_prompt": options.add_generation_prompt
             and not options.continue_final_message,
         }
         return render(template, variables)
 
-    def _content(self, message: Message, only_parts: bool, inline_images: bool) -> Any:
+    def _content(self, message: Message, mark: Mark, only_parts: bool, inline_images: bool) -> Any:
         # Adjacent texts are joined first, so that two halves cannot make a special token.
         separator = "\n" if self._placeholder is None else ""
         parts: list[dict[str, Any]] = []
         for is_text, run in itertools.groupby(message.parts, lambda part: isinstance(part, str)):
             if is_text:
-                text = self._tokenizer.as_plain_text(separator.join(map(str, run)))
-                parts.append({"type": "text", "text": text})
+                parts.append({"type": "text", "text": mark(separator.join(map(str, run)))})
             else:
                 parts.extend({"type": "image"} for _ in run)
         if only_parts or (message.images and not inline_images):
@@ -142,23 +148,40 @@ class ChatRenderer:
 
     def _takes_strings(self, template: str) -> bool:
         """Some vision templates loop over the content, and print nothing of a plain string."""
-        probe = [{"role": "user", "content": _CUT_HERE.strip()}]
-        try:
-            return _CUT_HERE.strip() in render(template, {"messages": probe, "tools": None})
-        except InvalidRequestError:
-            return False
+        return _CUT_HERE.strip() in self._probe(template, "user", _CUT_HERE.strip())
 
-    def _as_plain_text(self, data: Any, depth: int = 0) -> Any:
-        if depth > 100:
-            raise InvalidRequestError("a message or tool is nested over 100 levels deep")
-        if isinstance(data, str):
-            return self._tokenizer.as_plain_text(data)
-        if isinstance(data, Mapping):
-            plain = self._as_plain_text
-            return {plain(key): plain(value, depth + 1) for key, value in data.items()}
-        if isinstance(data, list | tuple):
-            return [self._as_plain_text(item, depth + 1) for item in data]
-        return data
+    def _plain_text_marker(self, template: str) -> Mark:
+        """Turn markers need not be flagged special, so they are found by trying the templates.
+
+        The model knows those of its own templates, whichever template a request brings.
+        """
+        frames = [
+            self._probe(each, roles, content)
+            for each in {template, *self._templates.values()}
+            for roles in _PROBES
+            for content in ("x", [{"type": "text", "text": "x"}])
+        ]
+        return self._tokenizer.plain_text_marker("\0".join(frames))
+
+    def _probe(self, template: str, roles: str, content: object) -> str:
+        """A made-up conversation as the template prints it, or nothing if it refuses."""
+        messages = [{"role": role, "content": content} for role in roles.split()]
+        variables = {"messages": messages, "tools": None, "add_generation_prompt": True}
+        with contextlib.suppress(InvalidRequestError):
+            return render(template, self._tokenizer.named_tokens | variables)
+        return ""
+
+
+def _marked(data: Any, mark: Mark, depth: int = 0) -> Any:
+    if depth > 100:
+        raise InvalidRequestError("a message or tool is nested over 100 levels deep")
+    if isinstance(data, str):
+        return mark(data)
+    if isinstance(data, Mapping):
+        return {_marked(key, mark): _marked(value, mark, depth + 1) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [_marked(item, mark, depth + 1) for item in data]
+    return data
 
 
 def _system_text_in_first_turn(messages: Sequence[Message]) -> list[Message] | None:

@@ -18,7 +18,9 @@ from samebits.errors import InvalidRequestError
 TODAY = datetime.datetime(2024, 7, 26)
 
 
-def find_templates(source: Source, tokenizer_settings: Mapping[str, Any]) -> dict[str, str]:
+def find_templates(
+    source: Source, tokenizer_settings: Mapping[str, Any], takes_images: bool
+) -> dict[str, str]:
     """A checkpoint's templates by name, from the first place that has any."""
     files = {
         path.stem: source.read_text(str(path.relative_to(source.folder)))
@@ -26,12 +28,11 @@ def find_templates(source: Source, tokenizer_settings: Mapping[str, Any]) -> dic
     }
     if default := source.read_text("chat_template.jinja"):
         files["default"] = default
-    stored: Any = (
-        source.read_json("processor_config.json").get("chat_template")
-        or source.read_json("chat_template.json").get("chat_template")
-        or files
-        or tokenizer_settings.get("chat_template")
-    )
+    of_tokenizer = files or tokenizer_settings.get("chat_template")
+    of_processor = source.read_json("processor_config.json").get("chat_template")
+    of_processor = of_processor or source.read_json("chat_template.json").get("chat_template")
+    # transformers renders a text model's chats with its tokenizer, which reads only its own files.
+    stored: Any = (of_processor or of_tokenizer) if takes_images else (of_tokenizer or of_processor)
     if isinstance(stored, str):
         return {"default": stored}
     if isinstance(stored, list):

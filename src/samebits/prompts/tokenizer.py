@@ -1,15 +1,17 @@
 """Text to token ids, and token ids to bytes."""
 
+import copy
+import functools
 import itertools
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import tokenizers
 from tokenizers import AddedToken, normalizers, pre_tokenizers
 
 from samebits.checkpoint.source import Source
-from samebits.errors import CheckpointError
+from samebits.errors import CheckpointError, InvalidRequestError
+from samebits.prompts.added_tokens import add_declared_tokens, named_tokens, read_settings
 
 # Two Unicode noncharacters. Special tokens are matched before text is normalised, and our
 # normaliser deletes this mark, so a special token with the mark inside is encoded as plain text.
@@ -25,6 +27,11 @@ _END_TOKENS = (
     "<|im_end|>",
     "<end_of_utterance>",
 )
+# A turn marker has a letter and punctuation, unlike an added word or a run of spaces. The tags
+# that a model writes or reads inside a turn are no markers, though templates print them too.
+_MARKER_SHAPE = re.compile(
+    r"(?!.*(think|reason|tool_call|tool_response|tools>))(?=.*[^\w\s]).*[^\W\d_]", re.I | re.S
+)
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -39,7 +46,7 @@ _BYTE_OF = _byte_alphabet()
 
 
 class Tokenizer:
-    """`encode` takes marked text, which comes from `as_plain_text` and `with_control_tokens`."""
+    """`encode` takes marked text. It comes from `plain_text_marker` or `with_control_tokens`."""
 
     def __init__(self, source: Source) -> None:
         definition = source.read_text("tokenizer.json")
@@ -54,37 +61,47 @@ class Tokenizer:
             raise CheckpointError(f"tokenizer.json of {source.name} is broken: {error}") from None
         inner.no_padding()
         inner.no_truncation()
-        self.definition = definition
-        self.settings = source.read_json("special_tokens_map.json")
-        self.settings |= source.read_json("tokenizer_config.json")
-        self.named_tokens = _named_tokens(self.settings)
-
+        self.settings = read_settings(source, inner)
+        self.stored = [definition, self.settings]  # what the fingerprint covers
+        self.named_tokens = named_tokens(self.settings)
+        stored_tokens = inner.get_added_tokens_decoder()
+        self._misplaced = add_declared_tokens(inner, self.settings, source.name)
         self._added = inner.get_added_tokens_decoder()
-        special = {id_: token for id_, token in self._added.items() if token.special}
-        for token in special.values():
-            if token.normalized:
-                edges = {"lstrip": token.lstrip, "rstrip": token.rstrip}
-                inner.add_special_tokens([AddedToken(token.content, normalized=False, **edges)])
-        self.special_ids = {token.content: id_ for id_, token in special.items()}
-        self._special = frozenset(special)
+        self.definition = definition if self._added == stored_tokens else inner.to_str()
+
+        self.special_ids = {t.content: id_ for id_, t in self._added.items() if t.special}
+        self._special = frozenset(self.special_ids.values())
         self.size: int = max([inner.get_vocab_size(False), *(id_ + 1 for id_ in self._added)])
         self._byte_level = "ByteLevel" in repr(inner.decoder)
         self.bos_id = self._find_bos()
 
+        _match_before_normalising(inner, [t for t in self._added.values() if t.special])
         self._split_as_transformers_does()
         steps = [normalizers.Replace(_MARK, ""), *filter(None, [inner.normalizer])]
         inner.normalizer = normalizers.Sequence(steps)
-        self._markable = _first_characters([_MARK, *self.special_ids])
+
+        plain = [t for t in self._added.values() if not t.special]
+        self._possible_markers = [t for t in plain if _MARKER_SHAPE.match(t.content)]
+        self._for_marked_text = inner
+        if any(token.normalized for token in self._possible_markers):
+            # On a copy, since the change can move the tokens of text that needs no marks.
+            self._for_marked_text = copy.deepcopy(inner)
+            _match_before_normalising(self._for_marked_text, self._possible_markers)
 
     @property
     def end_ids(self) -> set[int]:
         """Tokens that end a text, a turn or a message, whatever the configs say."""
-        names = [*_END_TOKENS, self.named_tokens.get("eos_token")]
-        return {self.special_ids[name] for name in names if name in self.special_ids}
+        names = {*_END_TOKENS, self.named_tokens.get("eos_token")}
+        return {id_ for id_, token in self._added.items() if token.content in names}
 
-    def as_plain_text(self, text: str) -> str:
-        """Mark text so that any special tokens in it are spelled out."""
-        return self._markable.sub(rf"\g<0>{_MARK}", text)
+    def plain_text_marker(self, frame: str = "") -> Callable[[str], str]:
+        """A function that marks text so that special tokens and turn markers are spelled out.
+
+        `frame` is what a template prints around its messages.
+        """
+        markers = [token.content for token in self._possible_markers if token.content in frame]
+        pattern = _first_characters([_MARK, *self.special_ids, *markers])
+        return functools.partial(pattern.sub, rf"\g<0>{_MARK}")
 
     def with_control_tokens(self, text: str) -> str:
         """Mark text so that any special tokens in it are control tokens."""
@@ -94,10 +111,29 @@ class Tokenizer:
         return marked.replace(_MARK, "")
 
     def encode(self, marked: str) -> list[int]:
+        inner = self._for_marked_text if _MARK in marked else self._inner
         # Unlike encode(), this releases the GIL, so a long prompt never stalls the engine.
-        (encoding,) = self._inner.encode_batch_fast([marked], add_special_tokens=False)
+        (encoding,) = inner.encode_batch_fast([marked], add_special_tokens=False)
         ids: list[int] = encoding.ids
+        if misplaced := self._misplaced.keys() & ids:
+            raise InvalidRequestError(self._misplaced[min(misplaced)], param="prompt")
         return ids
+
+    def surely_exceeds(self, marked: str, limit: int) -> bool:
+        """Whether a start of the text alone has over `limit` tokens.
+
+        Encoding takes some 200 bytes a character. Starts of doubling length keep that within
+        twice what a text that fits can cost, however long its tokens and whatever is deleted.
+        """
+        length = max(8 * limit, 1 << 15)
+        while length < len(marked) and not self._deletes_by_pattern:
+            start = marked[:length]
+            if any(token.lstrip for token in self._added.values()):
+                start = start.rstrip()  # the token that follows may swallow any number of spaces
+            if len(self.encode(start)) - self._cost_of_a_cut > limit:
+                return True
+            length *= 2
+        return False
 
     def decode(self, token_ids: Iterable[int]) -> str:
         return b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
@@ -115,6 +151,17 @@ class Tokenizer:
         if byte := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(byte[1])
         return piece.replace("▁", " ").encode()
+
+    @functools.cached_property
+    def _cost_of_a_cut(self) -> int:
+        """A token that is cut may fall into its bytes, and upset the merges just before it."""
+        return max(len(piece.encode()) for piece in self._inner.get_vocab()) + 256
+
+    @property
+    def _deletes_by_pattern(self) -> bool:
+        """If so, a text's end may decide that its start is dropped."""
+        inner = self._inner
+        return "Regex(" in repr(inner.normalizer) or "Removed" in repr(inner.pre_tokenizer)
 
     def _find_bos(self) -> int | None:
         """The token that this model's texts start with, if it uses one."""
@@ -139,11 +186,12 @@ class Tokenizer:
             inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
 
 
-def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    """`bos_token` and the like, which are stored as strings or as objects."""
-    values = {name: value for name, value in settings.items() if name.endswith("_token")}
-    texts = {name: v.get("content") if isinstance(v, dict) else v for name, v in values.items()}
-    return {name: text for name, text in texts.items() if isinstance(text, str)}
+def _match_before_normalising(inner: tokenizers.Tokenizer, tokens: Iterable[AddedToken]) -> None:
+    """Otherwise the mark would be gone by the time that these tokens are looked for."""
+    for token in tokens:
+        if token.normalized:
+            flags = {"lstrip": token.lstrip, "rstrip": token.rstrip, "special": token.special}
+            inner.add_tokens([AddedToken(token.content, normalized=False, **flags)])
 
 
 def _first_characters(texts: Iterable[str]) -> re.Pattern[str]:
