@@ -240,6 +240,7 @@ def test_no_text_becomes_live_html(server, chat):
     chat.digest()
     expect(chat.page.get_by_role("article", name="You")).to_have_text(markup)
     links = f'[a](javascript:alert(1)) ![b]({server.url}/x) [c]({server.url}/"onclick="alert(1))'
+    links += " <javascript:alert(1)> [d](JaVa&#x53;cript:1) ![e](data:image/png;base64,AA) ![f]()"
     answer = play_answer(chat, f"# {markup}\n\n**{markup}** {links}\n\n```<b>\n{markup}\n```")
     assert answer.inner_text().count(markup) == 3
     assert chat.page.locator("#turns :is(img, script, b, [onclick], [onerror])").count() == 0
@@ -249,24 +250,52 @@ def test_no_text_becomes_live_html(server, chat):
 
 def test_markdown(server, chat):
     cases = {
-        "# A\nb **c** *d* ~~e~~": "<h2>A</h2><p>b <strong>c</strong> <em>d</em> <del>e</del></p>",
+        "# A\nb **c** *d* ~~e~~": "<h2>A</h2><p>b <strong>c</strong> <em>d</em> <s>e</s></p>",
         "a_b_c, 2 * 3 * 4, \\*d\\*, `**e**`": "<p>a_b_c, 2 * 3 * 4, *d*, <code>**e**</code></p>",
-        "***a*** **b** **c": "<p><strong><em>a</em></strong> <strong>b</strong> **c</p>",
+        "***a*** **b** **c": "<p><em><strong>a</strong></em> <strong>b</strong> **c</p>",
         "3. a\n   - b\n\n4. c": '<ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li>'
         "<li><p>c</p></li></ol>",
         "> a\n\n---": "<blockquote><p>a</p></blockquote><hr>",
-        "a|b\n-|-\n1|2": "<tr><th>a</th><th>b</th></tr><tr><td>1</td><td>2</td></tr></table>",
+        "a|b\n-|-:\n1|2": '<tbody><tr><td>1</td><td style="text-align: right;">2</td></tr>',
+        "main.py, //a.b &lt; c\n\n[1]: d": "<p>main.py, //a.b &lt; c</p><p>[1]: d</p>",
         "```py\n  return 1": '<code>  <span class="keyword">return</span> <span class="number">1',
         ">" * 5000: "&gt;" * 4000,
     }
     chat.open(server)
     render = """async (text) => {
-        const { renderMarkdown } = await import("./page/markdown.js");
-        for (let end = 0; end < 60; end++) renderMarkdown(text.slice(0, end));
-        return renderMarkdown(text).map((node) => node.outerHTML).join("");
+        const { showMarkdown } = await import("./page/markdown.js");
+        const [whole, streamed] = [0, 1].map(() => document.createElement("div"));
+        for (let end = 0; end < 60; end++) showMarkdown(streamed, text.slice(0, end));
+        for (const parent of [whole, streamed]) showMarkdown(parent, text);
+        return [whole.innerHTML, streamed.innerHTML];
     }"""
     for text, html in cases.items():
-        assert html in chat.page.evaluate(render, text)
+        whole, streamed = chat.page.evaluate(render, text)
+        assert html in whole and streamed == whole
+
+
+def test_a_growing_answer_rebuilds_only_its_last_block(server, chat):
+    chat.open(server)
+    kept = """async () => {
+        const { showMarkdown } = await import("./page/markdown.js");
+        const [parent, text] = [document.createElement("div"), "# A\\n\\n```\\nb\\n```\\n\\nc"];
+        showMarkdown(parent, text);
+        const before = [...parent.children];
+        showMarkdown(parent, `${text}d`);
+        return before.map((node) => parent.contains(node));
+    }"""
+    assert chat.page.evaluate(kept) == [True, True, False]
+
+
+def test_the_pages_files_carry_their_type_and_policy(server):
+    kinds = {"/": "text/html", "/page/turns.css": "text/css", "/page/icon.svg": "image/svg+xml"}
+    kinds["/page/vendor/markdown-it.umd.min.js"] = "text/javascript"
+    for path, kind in kinds.items():
+        headers = server.client.get(path).headers
+        assert headers["content-type"].startswith(kind)
+        assert "default-src 'self'" in headers["content-security-policy"]
+        assert headers["x-content-type-options"] == "nosniff"
+    assert server.client.head("/").status_code == 200
 
 
 def test_nothing_overflows_a_phone_or_comes_from_elsewhere(server, chat):

@@ -1,9 +1,8 @@
 """The routes, and the layers that a request passes on its way to them."""
 
+import mimetypes
 import time
 from importlib.metadata import version
-from importlib.resources import files
-from pathlib import PurePath
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -12,6 +11,7 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
+from starlette.staticfiles import StaticFiles
 
 from samebits.checks import brief
 from samebits.errors import SamebitsError
@@ -29,13 +29,6 @@ _BODIES = (
     bodies.TokenizeBody,
     bodies.DetokenizeBody,
 )
-# Not from `mimetypes`, which on Windows may call JavaScript plain text.
-_MEDIA_TYPES = {
-    ".html": "text/html",
-    ".css": "text/css",
-    ".js": "text/javascript",
-    ".svg": "image/svg+xml",
-}
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; object-src 'none'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
@@ -130,23 +123,18 @@ def _api_routes(service: Service, metrics: Metrics) -> APIRouter:
 
 
 def _page_routes() -> APIRouter:
-    router = APIRouter()
-    assets = {
-        file.name: (file.read_bytes(), _MEDIA_TYPES[suffix])
-        for file in (files("samebits.server") / "page").iterdir()
-        if (suffix := PurePath(file.name).suffix) in _MEDIA_TYPES
-    }
+    router, page = APIRouter(), StaticFiles(packages=[("samebits.server", "page")])
+    mimetypes.add_type("text/javascript", ".js")  # Windows may call it plain text
 
-    @router.get("/page/{name}")
-    async def asset(name: str) -> Response:
-        if name not in assets:
-            raise HTTPException(404)
-        content, media_type = assets[name]
-        return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
+    @router.get("/page/{name:path}")
+    async def asset(name: str, request: Request) -> Response:
+        response = await page.get_response(name, request.scope)
+        response.headers.update(_PAGE_HEADERS)
+        return response
 
     @router.api_route("/", methods=["GET", "HEAD"])
-    async def chat_page() -> Response:
-        return await asset("index.html")
+    async def chat_page(request: Request) -> Response:
+        return await asset("index.html", request)
 
     return router
 

@@ -4,7 +4,7 @@ import { describeModel, streamChat } from "./api.js";
 import { Composer, EMPTY } from "./composer.js";
 import { apiKey, askForKey, confirmValid, requestFor, restoreSettings } from "./settings.js";
 import { load, save } from "./storage.js";
-import { answerContent, answerTurn, userTurn } from "./turns.js";
+import { answerTurn, showAnswer, userTurn } from "./turns.js";
 
 const SAVE_EVERY_MS = 2000;
 const $ = (id) => document.getElementById(id);
@@ -82,7 +82,7 @@ async function receive(reply, chunks) {
       reply.text += choice.delta.content;
       frame ??= requestAnimationFrame(() => {
         frame = null;
-        followingTheEnd(() => prose.replaceChildren(...answerContent(reply)));
+        followingTheEnd(() => showAnswer(prose, reply));
       });
     }
     if (choice?.finish_reason) {

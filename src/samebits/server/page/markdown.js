@@ -1,30 +1,15 @@
-// The Markdown that chat models write, as DOM nodes. Any prefix of a text renders, since answers
-// arrive in pieces. HTML stays text, and an image is only a link, so an answer loads nothing.
+// The Markdown that chat models write, as DOM nodes built from markdown-it's tokens. HTML stays
+// text, and an image is only a link, so an answer loads and runs nothing.
 
+import "./vendor/markdown-it.umd.min.js";
 import { copyButton, element } from "./dom.js";
 
-const MAX_DEPTH = 12;
-const FENCE = /^(\s*)(`{3,}|~{3,})\s*([^\s`]*)[^`]*$/;
-const HEADING = /^ {0,3}(#{1,6})\s+(.*)$/;
-const RULE = /^ {0,3}([-*_])( *\1){2,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) +/;
-const TABLE_RULE = /^(?=.*\|)(?=.*-)[ |:-]+$/;
+// A link's definition stays text, so that every block depends on its own lines alone.
+const parser = markdownit({ html: false, linkify: true }).disable("reference");
+parser.validateLink = (address) => /^(https?:\/\/|mailto:)/i.test(address);
+parser.linkify.set({ fuzzyLink: false, fuzzyEmail: false }); // or main.py would be a link
 
-const INLINE = new RegExp(
-  [
-    /\\(?<escaped>[\\`*_[\]()#|~<>!.+-])/,
-    /(?<ticks>`{1,3})(?<code>[^`].*?)\k<ticks>/,
-    /!?\[(?<label>[^[\]\n]+)\]\((?<target>(?:https?:\/\/|mailto:)(?:[^\s()]|\([^\s()]*\))+)\)/,
-    /(?<address>https?:\/\/[^\s<>]*[^\s<>.,;:!?)\]"'*])/,
-    /\*\*(?<strong>\S(?:.*?\S)??\*?)\*\*/,
-    /~~(?<del>\S(?:.*?\S)??)~~/,
-    /(?<![\w*])(?<mark>[*_])(?<em>[^\s*_](?:.*?[^\s*_])??)\k<mark>(?![\w*])/,
-  ]
-    .map((pattern) => pattern.source)
-    .join("|"),
-  "g",
-);
+const sources = new WeakMap(); // of the blocks on the page
 
 const CODE_TOKEN = new RegExp(
   [
@@ -38,13 +23,29 @@ const CODE_TOKEN = new RegExp(
   "gm",
 );
 
-export function renderMarkdown(text) {
-  return blocks(text.split(/\r?\n/), 0);
+/** Blocks that `parent` already shows are left alone, and so keep their selection and focus. */
+export function showMarkdown(parent, text) {
+  const tokens = parser.parse(text, {});
+  if (tokens.some(({ level }) => level >= parser.options.maxNesting - 1)) {
+    return parent.replaceChildren(element("p", {}, text)); // the parser has dropped what is deeper
+  }
+  const lines = text.split(/\r\n?|\n/);
+  const starts = [...tokens.keys()].filter((at) => !tokens[at].level && tokens[at].nesting >= 0);
+  starts.forEach((start, index) => {
+    const source = lines.slice(...tokens[start].map).join("\n");
+    const shown = parent.children[index];
+    if (sources.get(shown) === source) return;
+    const [block] = nodesOf(tokens.slice(start, starts[index + 1]));
+    sources.set(block, source);
+    if (shown) shown.replaceWith(block);
+    else parent.append(block);
+  });
+  while (parent.children.length > starts.length) parent.lastChild.remove();
 }
 
 export function codeBlock(code, language) {
   const isPlain = ["", "text", "txt", "plaintext"].includes(language);
-  const content = isPlain ? code : replaceMatches(code, CODE_TOKEN, highlighted);
+  const content = isPlain ? code : highlighted(code);
   return element(
     "figure",
     { class: "code" },
@@ -53,99 +54,58 @@ export function codeBlock(code, language) {
   );
 }
 
-function blocks(lines, depth) {
-  if (depth > MAX_DEPTH) return [element("p", {}, lines.join("\n"))];
-  const nodes = [];
-  let at = 0;
-  const takeWhile = (test) => {
-    const start = at;
-    while (at < lines.length && test(lines[at])) at++;
-    return lines.slice(start, at);
-  };
-  const startsTable = () => lines[at].includes("|") && TABLE_RULE.test(lines[at + 1] ?? "");
-  const startsBlock = (line) =>
-    [FENCE, HEADING, RULE, QUOTE, ITEM].some((start) => start.test(line)) || startsTable();
-
-  while (at < lines.length) {
-    const line = lines[at];
-    let match;
-    if (!line.trim()) {
-      at++;
-    } else if ((match = FENCE.exec(line))) {
-      const [, indent, fence, language] = match;
-      at++;
-      const code = takeWhile((next) => !closesFence(next, fence));
-      at++;
-      nodes.push(codeBlock(code.map((one) => outdent(one, indent.length)).join("\n"), language));
-    } else if ((match = HEADING.exec(line))) {
-      at++;
-      nodes.push(element(`h${Math.min(match[1].length + 1, 6)}`, {}, inline(match[2])));
-    } else if (RULE.test(line)) {
-      at++;
-      nodes.push(element("hr"));
-    } else if (QUOTE.test(line)) {
-      const quoted = takeWhile((next) => QUOTE.test(next)).map((one) => one.replace(QUOTE, ""));
-      nodes.push(element("blockquote", {}, blocks(quoted, depth + 1)));
-    } else if ((match = ITEM.exec(line))) {
-      const [, indent, number] = match;
-      const items = [];
-      while ((match = ITEM.exec(lines[at] ?? "")) && !match[2] === !number) {
-        const [marker, first] = [match[0], lines[at++]];
-        const rest = takeWhile((next) => !next.trim() || next.search(/\S/) > indent.length + 1);
-        const own = [first.slice(marker.length), ...rest.map((one) => outdent(one, marker.length))];
-        items.push(element("li", {}, blocks(own, depth + 1)));
-      }
-      nodes.push(number ? element("ol", { start: number }, items) : element("ul", {}, items));
-    } else if (startsTable()) {
-      const [head, , ...body] = takeWhile((next) => next.includes("|"));
-      const rows = [row("th", head), ...body.map((one) => row("td", one))];
-      nodes.push(element("div", { class: "table", tabindex: 0 }, element("table", {}, rows)));
+function nodesOf(tokens) {
+  const open = [{ children: [] }];
+  for (const token of tokens) {
+    if (token.nesting > 0) {
+      open.push({ token, children: [] });
     } else {
-      const paragraph = takeWhile((next) => next.trim() && !startsBlock(next));
-      nodes.push(element("p", {}, inline(paragraph.join("\n"))));
+      const done = token.nesting ? open.pop() : { token, children: nodesOf(token.children ?? []) };
+      open.at(-1).children.push(nodeOf(done.token, done.children.flat()));
     }
   }
-  return nodes;
+  return open[0].children;
 }
 
-function closesFence(line, fence) {
-  return line.trim().startsWith(fence) && /^[`~]+$/.test(line.trim());
-}
-
-function outdent(line, width) {
-  return line.slice(Math.min(width, line.search(/[^ ]|$/)));
-}
-
-function row(tag, line) {
-  const cells = line.trim().replace(/^\||\|$/g, "").split(/(?<!\\)\|/);
-  return element("tr", {}, cells.map((cell) => element(tag, {}, inline(cell.trim()))));
-}
-
-function inline(text, depth = 0) {
-  if (depth > MAX_DEPTH) return [text];
-  return replaceMatches(text, INLINE, ({ escaped, code, label, target, address, ...styles }) => {
-    if (escaped) return escaped;
-    if (code) return element("code", {}, code);
-    if (target || address) {
-      const attributes = { href: target ?? address, target: "_blank", rel: "noopener noreferrer" };
-      return element("a", attributes, label ?? address);
+function nodeOf(token, children) {
+  const { type, tag, content, info } = token;
+  switch (type) {
+    case "inline":
+      return children;
+    case "softbreak":
+      return "\n";
+    case "code_inline":
+      return element("code", {}, content);
+    case "fence":
+    case "code_block":
+      return codeBlock(content.replace(/\n$/, ""), info.trim().split(/\s/)[0]);
+    case "link_open":
+    case "image": {
+      const href = token.attrGet("href") ?? token.attrGet("src");
+      const attributes = { href, target: "_blank", rel: "noopener noreferrer" };
+      const label = children.length ? children : href;
+      return href ? element("a", attributes, label) : element("span", {}, label);
     }
-    const tag = ["strong", "del", "em"].find((name) => styles[name]);
-    return element(tag, {}, inline(styles[tag], depth + 1));
-  });
+    case "heading_open": // the page's own title is its h1
+      return element(`h${Math.min(Number(tag[1]) + 1, 6)}`, {}, children);
+    case "ordered_list_open":
+      return element("ol", { start: token.attrGet("start") ?? 1 }, children);
+    case "table_open":
+      return element("div", { class: "table", tabindex: 0 }, element("table", {}, children));
+    default: {
+      const style = token.attrGet("style"); // a column's alignment
+      return tag ? Object.assign(element(tag, {}, children), style && { style }) : content;
+    }
+  }
 }
 
-function highlighted(groups) {
-  const [kind, text] = Object.entries(groups).find(([, found]) => found);
-  return element("span", { class: kind }, text);
-}
-
-function replaceMatches(text, pattern, toNode) {
+function highlighted(code) {
   const nodes = [];
   let done = 0;
-  for (const match of text.matchAll(pattern)) {
-    nodes.push(text.slice(done, match.index), toNode(match.groups));
-    done = match.index + match[0].length;
+  for (const match of code.matchAll(CODE_TOKEN)) {
+    const [kind, text] = Object.entries(match.groups).find(([, found]) => found);
+    nodes.push(code.slice(done, match.index), element("span", { class: kind }, text));
+    done = match.index + text.length;
   }
-  return [...nodes, text.slice(done)];
+  return [...nodes, code.slice(done)];
 }

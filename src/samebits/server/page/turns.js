@@ -1,7 +1,7 @@
 // How the turns of a conversation look.
 
 import { copy, copyButton, element, icon, iconButton } from "./dom.js";
-import { codeBlock, renderMarkdown } from "./markdown.js";
+import { codeBlock, showMarkdown } from "./markdown.js";
 
 export function userTurn({ text, images }, onEdit) {
   const pictures = images.map(({ url, name }) => element("img", { src: url, alt: name }));
@@ -17,10 +17,12 @@ export function userTurn({ text, images }, onEdit) {
 
 export function answerTurn(answer, { isRunning, onRegenerate }) {
   const regenerate = onRegenerate && iconButton("again", "Regenerate", onRegenerate);
+  const prose = element("div", { class: "prose", dir: "auto" });
+  showAnswer(prose, answer);
   return element(
     "article",
     { class: "turn answer", "aria-label": "Model", "aria-busy": isRunning },
-    element("div", { class: "prose", dir: "auto" }, answerContent(answer)),
+    prose,
     answer.error && element("p", { class: "notice" }, answer.error),
     !isRunning &&
       element(
@@ -32,8 +34,9 @@ export function answerTurn(answer, { isRunning, onRegenerate }) {
   );
 }
 
-export function answerContent({ text, isJson }) {
-  return isJson && text ? [codeBlock(text, "json")] : renderMarkdown(text);
+export function showAnswer(prose, { text, isJson }) {
+  if (isJson && text) prose.replaceChildren(codeBlock(text, "json"));
+  else showMarkdown(prose, text);
 }
 
 function facts({ usage, speed, seed, digest, finishReason, error, isRepeat }) {
