@@ -1,6 +1,8 @@
 """Images as people have them: the model sees what a viewer shows."""
 
 import functools
+import gzip
+import hashlib
 import http.server
 import io
 import struct
@@ -12,6 +14,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from samebits import InvalidRequestError, SamplingParams
+from samebits.prompts import images
 from samebits.prompts.images import open_picture
 from tests.support.pictures import data_url, encoded, noise, user
 
@@ -44,7 +47,7 @@ UPRIGHT = {
 
 
 @pytest.mark.parametrize("orientation", UPRIGHT)
-@pytest.mark.parametrize("file_format", ["JPEG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("file_format", ["JPEG", "TIFF", "WEBP", "AVIF"])
 def test_12_exif_orientation_on_every_route(tmp_path, orientation, file_format):
     picture, exif = noise(60, 40), Image.Exif()
     picture.paste("green", (0, 0, 60, 8))
@@ -54,6 +57,84 @@ def test_12_exif_orientation_on_every_route(tmp_path, orientation, file_format):
     stored = np.asarray(Image.open(io.BytesIO(encoded(picture, file_format))))
     for source in (tmp_path / "photo", data_url(content), Image.open(io.BytesIO(content))):
         np.testing.assert_array_equal(pixels(source), UPRIGHT[orientation](stored))
+
+
+@pytest.mark.parametrize("kind", [2, 3, 4, 5, 7, 11, 99])
+@pytest.mark.parametrize("file_format", ["JPEG", "PNG", "WEBP"])
+def test_a_mistyped_exif_tag_does_not_hide_the_orientation(file_format, kind):
+    picture = noise(60, 40)
+    upright = UPRIGHT[6](pixels(encoded(picture, file_format)))
+    for tag in (0x010F, 0x011B, 0x0128, 0x0132, 0x8769):  # text, fraction, number, date, pointer
+        tags = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHII", tag, kind, 1, 8)
+        exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+        np.testing.assert_array_equal(pixels(encoded(picture, file_format, exif=exif)), upright)
+
+
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+@pytest.mark.parametrize("junk", [b"not EXIF at all", b"II*\0", b"MM\0*\xff\xff\xff\xff"])
+@pytest.mark.parametrize("file_format", ["JPEG", "PNG", "WEBP"])
+def test_junk_exif_is_ignored(file_format, junk):
+    picture = noise(60, 40)
+    content = encoded(picture, file_format, exif=b"Exif\0\0" + junk)
+    np.testing.assert_array_equal(pixels(content), pixels(encoded(picture, file_format)))
+
+
+@pytest.mark.parametrize("orientation", UPRIGHT)
+def test_bands_join_to_the_whole_picture_and_its_digest(monkeypatch, orientation):
+    monkeypatch.setattr(images, "_BAND_PIXELS", 130)
+    exif, colour = Image.Exif(), noise(41, 29)
+    exif[0x0112] = orientation
+    deep = np.ones((29, 41), np.float32)
+    deep[-1, -1] = 255  # which sets the scale of every band
+    for content, stored in [
+        (encoded(colour.convert("RGBA"), exif=exif), np.asarray(colour)),
+        (encoded(Image.fromarray(deep), "TIFF", exif=exif), np.dstack([deep.astype("u1")] * 3)),
+    ]:
+        upright, picture = UPRIGHT[orientation](stored), open_picture(content)
+        np.testing.assert_array_equal(picture.pixels(), upright)
+        size = struct.pack("<2I", upright.shape[1], upright.shape[0])
+        assert picture.digest == hashlib.sha256(size + upright.tobytes()).digest()
+
+
+def test_checking_a_file_makes_no_second_whole_image(monkeypatch):
+    monkeypatch.setattr(images, "_BAND_PIXELS", 1000)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    content = encoded(noise(200, 100).convert("RGBA"), exif=exif)
+    made, start = [], Image.Image.__init__
+    monkeypatch.setattr(Image.Image, "__init__", lambda self: made.append(self) or start(self))
+    open_picture(content)
+    assert [image.size for image in made if image.width * image.height > 1000] == [(200, 100)]
+
+
+def test_a_pil_image_is_copied():
+    drawing = noise(8, 8)
+    picture = open_picture(drawing)
+    drawing.paste("red", (0, 0, 8, 8))
+    np.testing.assert_array_equal(picture.pixels(), noise(8, 8))
+
+
+def test_a_download_may_be_redirected_and_compressed_but_not_endless(monkeypatch):
+    picture = noise(30, 20)
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200 if self.path == "/moved" else 302)
+            self.send_header("Location", "/moved")
+            self.send_header("Content-Encoding", "gzip")
+            self.end_headers()
+            self.wfile.write(gzip.compress(encoded(picture)))
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            url = f"http://127.0.0.1:{server.server_port}/photo"
+            np.testing.assert_array_equal(pixels(url), picture)
+            monkeypatch.setattr(images, "MAX_FILE_BYTES", 1000)
+            with pytest.raises(InvalidRequestError, match=r"photo'.* limit of 1,000 bytes"):
+                open_picture(url)
+        finally:
+            server.shutdown()
 
 
 def test_13_transparency_is_flattened_on_white():

@@ -8,7 +8,7 @@ import time
 
 import httpx
 
-from samebits.server.listener import Listener, bind
+from samebits.server.http_server import HttpServer, bind
 from samebits.server.settings import ServerSettings
 
 CHAT = "/v1/chat/completions"
@@ -17,12 +17,13 @@ PATIENCE = 120  # seconds; only a failing test waits this long
 
 
 class Server:
-    def __init__(self, llm, listener, client):
+    def __init__(self, llm, http, client):
         self.llm = llm
         self.engine = llm._pipeline.engine
-        self.listener = listener
-        self.url = listener.url
-        self.model = listener.service.model
+        self.http = http
+        self.service = http.service
+        self.url = http.url
+        self.model = http.service.model
         self.client = client
 
     def post(self, path, **body):
@@ -45,19 +46,23 @@ class Server:
         content = json.dumps(body).encode()
         return self.open_socket(f"POST {path} HTTP/1.1", f"Content-Length: {len(content)}", content)
 
-    def open_socket(self, first_line, header, content=b""):
+    def connect(self):
         address = httpx.URL(self.url)
-        connection = socket.create_connection((address.host, address.port), PATIENCE)
+        return socket.create_connection((address.host, address.port), PATIENCE)
+
+    def open_socket(self, first_line, header, content=b""):
+        connection = self.connect()
         head = f"{first_line}\r\nHost: localhost\r\n{header}\r\n\r\n"
         connection.sendall(head.encode() + content)
         return connection
 
     @property
     def places_taken(self):
-        return self.listener.service.queue.used
+        return self.service.queue.used
 
     def wait_until_idle(self):
         wait_for(lambda: not self.places_taken and not self.engine.is_busy)
+        wait_for(lambda: not self.service.memory.used and not self.service.bodies.used)
         pool = self.engine.scheduler.pool
         wait_for(lambda: pool.available == pool.size)
 
@@ -67,15 +72,15 @@ def running(llm, **settings):
     """`settings` are fields of `ServerSettings`. Gives a `Server`, with `url` and `model`."""
     settings = ServerSettings(**{"port": 0, "shutdown_seconds": 0} | settings)
     with bind(settings) as port:
-        listener = Listener(llm._pipeline, settings, port)
-        thread = threading.Thread(target=listener.serve_until_stopped, daemon=True)
+        http = HttpServer(llm._pipeline, settings, port)
+        thread = threading.Thread(target=http.serve_until_stopped, daemon=True)
         thread.start()
         try:
-            wait_for(lambda: listener.started or not thread.is_alive())
-            with httpx.Client(base_url=listener.url, timeout=PATIENCE, trust_env=False) as client:
-                yield Server(llm, listener, client)
+            wait_for(lambda: http.started or not thread.is_alive())
+            with httpx.Client(base_url=http.url, timeout=PATIENCE, trust_env=False) as client:
+                yield Server(llm, http, client)
         finally:
-            listener.should_exit = True
+            http.should_exit = True
             thread.join(PATIENCE)
             assert not thread.is_alive()
 

@@ -1,6 +1,7 @@
 """Other clients, whatever they do, change no result."""
 
 import gc
+import json
 import random
 import threading
 import weakref
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from samebits import SamplingParams
+from samebits.server import answers, wire
 from tests.server.running import CHAT, TEXT, held, image, refusal, running, turn, wait_for
 from tests.support.pictures import data_url, noise
 
@@ -72,6 +74,33 @@ def test_nothing_of_a_request_outlives_it(server, monkeypatch, stream, leaves):
         server.wait_until_idle()
     gc.collect()
     assert len(requests) <= 1  # an idle thread may still name the last thing that it handled
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_large_answer_is_encoded_in_small_pieces_off_the_event_loop(server, monkeypatch, stream):
+    body = {"prompt": "the water " * 9, "n": 3, "max_tokens": 30, "ignore_eos": True, "seed": 1}
+    body |= {"echo": True, "logprobs": 20, "temperature": 1}
+    ask = server.chunks if stream else lambda *path, **body: [server.answer(*path, **body)]
+
+    def choices():
+        found = [choice for one in ask(TEXT, **body) for choice in one["choices"]]
+        return sorted(found, key=lambda choice: choice["index"])
+
+    with monkeypatch.context() as patch:
+        patch.setattr(answers, "json_in_pieces", wire.whole_json)
+        expected = choices()
+    encode, calls = wire._ENCODER.encode, []
+
+    def encode_and_note(value):
+        calls.append((threading.current_thread().name, len(text := encode(value))))
+        return text
+
+    monkeypatch.setattr(wire._ENCODER, "encode", encode_and_note)
+    monkeypatch.setattr(wire, "_SLICE_ITEMS", 2)
+    monkeypatch.setattr(answers, "_BLOCK_BYTES", 1000)
+    assert choices() == expected
+    assert {thread for thread, _ in calls} == {"samebits-render_0"}
+    assert max(size for _, size in calls) < len(json.dumps(expected)) / 30
 
 
 def test_a_thousand_copies_among_changing_traffic_give_one_digest(llms):

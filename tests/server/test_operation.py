@@ -102,8 +102,8 @@ def test_a_stop_lets_open_requests_finish_unless_it_is_repeated(server, signals)
             sent = [pool.submit(stopping.post, TEXT, stream=s, **BODY) for s in (False, True)]
             wait_for(lambda: len(server.engine.scheduler.waiting) == 2)
             for _ in range(signals):
-                stopping.listener.handle_exit(signal.SIGTERM, None)
-            wait_for(lambda: not stopping.listener.servers[0].is_serving())
+                stopping.http.handle_exit(signal.SIGTERM, None)
+            wait_for(lambda: not stopping.http.servers[0].is_serving())
             wait_for(lambda: signals == 1 or not stopping.places_taken)
         plain, streamed = (future.result() for future in sent)
     last = stream_chunks(streamed.text)[-1]

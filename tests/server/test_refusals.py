@@ -1,6 +1,8 @@
 """Wrong and oversized requests get a 4xx that names the cause."""
 
+import contextlib
 import json
+import select
 
 import pytest
 import schemathesis
@@ -8,10 +10,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 
+from samebits import InvalidRequestError
 from samebits.openai_api.bodies import ChatBody, CompletionBody
-from samebits.server import wire
+from samebits.prompts import images
+from samebits.server import answers, http_server, wire
 from tests.server.running import CHAT, TEXT, held, image, refusal, running, turn, wait_for
-from tests.support.pictures import data_url, shape
+from tests.support.pictures import data_url, encoded, shape
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CIRCLE = image(data_url(shape("circle", "red", (8, 8))))
@@ -99,7 +103,8 @@ def test_a_wrong_body(small, content, words):
 
 def test_wrong_routes_and_methods(small):
     assert CHAT in refusal(small.client.post("/v1/responses"), 404)["message"]
-    refusal(small.client.get("/page/..%2Fapp.py"), 404)
+    for name in ("..%2Fapp.py", "vendor", "", "%00", "a" * 999):
+        refusal(small.client.get(f"/page/{name}"), 404)
     response = small.client.get(CHAT)
     assert refusal(response, 405) and response.headers["allow"] == "POST"
 
@@ -124,11 +129,143 @@ def test_too_much_text_or_json_is_refused_before_it_is_worked_on(server):
     assert "JSON values" in refusal(server.post(TEXT, prompt=[0] * 2_000_000), 413)["message"]
 
 
-def test_a_stalled_upload_gives_its_place_back(small, monkeypatch):
-    monkeypatch.setattr(wire, "IDLE_UPLOAD_SECONDS", 0.05)
-    with small.open_socket(f"POST {TEXT} HTTP/1.1", "Content-Length: 9", b"{") as connection:
-        assert connection.recv(100).startswith(b"HTTP/1.1 408")
+def test_what_a_string_holds_is_not_a_json_value(server):
+    text = '\\",[{\\' * 700_000
+    assert server.post(TEXT, prompt="a", max_tokens=1, user=text).status_code == 200
+
+
+@settings(max_examples=200, **FUZZING)
+@given(st.lists(st.text('",[{\\é'), min_size=1), st.booleans())
+def test_the_limit_on_json_values_is_exact(monkeypatch, strings, escapes):
+    body = bytearray(json.dumps({strings[0]: strings}, ensure_ascii=escapes).encode())
+    monkeypatch.setattr(wire, "MAX_VALUES", len(strings) + 1)
+    assert wire.parse_body(body) == {strings[0]: strings}
+    monkeypatch.setattr(wire, "MAX_VALUES", len(strings))
+    with pytest.raises(InvalidRequestError, match="JSON values"):
+        wire.parse_body(body)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_body_saved_on_windows_is_read(small, encoding):
+    response = small.client.post("/tokenize", content='{"prompt": "é"}'.encode(encoding))
+    assert response.json() == small.answer("/tokenize", prompt="é")
+
+
+def trickle(connection):
+    """Sends a byte at a time until the server speaks or hangs up, and gives what it said."""
+    with contextlib.suppress(ConnectionError):
+        for _ in range(5_000):
+            if select.select([connection], [], [], 0.01)[0]:
+                return connection.recv(100)
+            connection.sendall(b"a")
+        pytest.fail("the server is still listening")
+    return b""
+
+
+@pytest.mark.parametrize("start", [1, 90_000])
+def test_a_stalled_or_trickling_upload_is_ended(small, monkeypatch, start):
+    monkeypatch.setattr(wire, "UPLOAD_SECONDS", 0.2)
+    for wait in (trickle, lambda connection: connection.recv(100)):
+        head = (f"POST {TEXT} HTTP/1.1", "Content-Length: 99999")
+        with small.open_socket(*head, b" " * start) as connection:
+            assert wait(connection).startswith(b"HTTP/1.1 408")
     small.wait_until_idle()
+
+
+def test_unfinished_uploads_keep_nobody_out(small):
+    """They are more than the queue has places, and they fill all the room for bodies."""
+    with contextlib.ExitStack() as stack:
+        for _ in range(20):
+            head = (f"POST {TEXT} HTTP/1.1", "Content-Length: 99999")
+            stack.enter_context(small.open_socket(*head, b" " * 80_000))
+        wait_for(lambda: small.service.bodies.used == 1_600_000)
+        assert len(small.answer(TEXT, prompt="a", n=4, max_tokens=2)["choices"]) == 4
+        refusal(small.post(TEXT, prompt="a", user="a" * 80_000), 429)
+    small.wait_until_idle()
+
+
+@pytest.mark.parametrize(
+    "before",
+    [None, "GET /health HTTP/1.1\r\n", "POST /absent HTTP/1.1\r\nContent-Length: 99999\r\n"],
+)
+def test_endless_headers_and_refused_bodies_are_hung_up_on(small, monkeypatch, before):
+    with small.connect() as connection:
+        if before:
+            connection.sendall(f"{before}Host: localhost\r\n\r\n".encode())
+            while not connection.recv(999).endswith(b"}"):
+                pass
+        monkeypatch.setattr(http_server, "HEADER_SECONDS", 0.2)
+        with small.connect() as silent, small.connect() as fresh:
+            slow = connection if before else fresh
+            slow.sendall(b"GET / HTTP/1.1\r\nName: ")
+            assert trickle(slow) == silent.recv(100) == b""
+
+
+def test_the_deadline_for_headers_does_not_end_a_long_answer(small, monkeypatch):
+    monkeypatch.setattr(http_server, "HEADER_SECONDS", 1)
+    with contextlib.ExitStack() as stack:
+        with held(small.engine):
+            asking = stack.enter_context(small.open_request(TEXT, prompt="a", max_tokens=2))
+            assert stack.enter_context(small.connect()).recv(100) == b""  # a later deadline
+        assert asking.recv(100).startswith(b"HTTP/1.1 200")
+    small.wait_until_idle()
+
+
+def test_a_client_that_never_reads_gives_its_memory_back(server, monkeypatch):
+    monkeypatch.setattr(answers, "UNREAD_SECONDS", 0.2)
+    monkeypatch.setattr(answers.Call, "response", lambda *_, **__: {"text": ["a" * 999] * 50_000})
+    with server.open_request(TEXT, prompt="a", max_tokens=1, logprobs=1) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 200"
+        server.wait_until_idle()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_results_count_at_admission(server, stream):
+    body = {"messages": HELLO, "max_tokens": 20, "logprobs": True, "top_logprobs": 20}
+    body |= {"stream": stream}
+    with held(server.engine), server.open_request(CHAT, **body):
+        wait_for(lambda: server.engine.is_busy)
+        needed = server.service.memory.used
+    server.wait_until_idle()
+    assert needed > len(server.post(CHAT, ignore_eos=True, **body).content)
+    with running(server.llm, max_memory_bytes=needed * 3 // 2) as tight:
+        with held(tight.engine), tight.open_request(CHAT, **body):
+            wait_for(lambda: tight.engine.is_busy)
+            assert refusal(tight.post(CHAT, **body), 429)["code"] == "queue_full"
+            message = refusal(tight.post(CHAT, n=4, **body), 413)["message"]
+            assert "--max-memory-mb" in message and "max_tokens" in message
+        tight.wait_until_idle()
+        assert tight.post(CHAT, **body).status_code == 200
+
+
+def test_a_prompts_scores_count_once_for_each_choice(server):
+    body = {"prompt": "the water " * 20, "n": 64, "max_tokens": 1, "prompt_logprobs": 5}
+    size = len(server.post(TEXT, **body).content)
+    with running(server.llm, max_memory_bytes=size) as tight:
+        refusal(tight.post(TEXT, **body), 413)
+        assert tight.post(TEXT, **body | {"n": 1}).status_code == 200
+
+
+@pytest.mark.parametrize("path", [CHAT, "/tokenize"])
+def test_pixels_count_before_they_are_decoded(server, monkeypatch, path):
+    photo, larger = (encoded(shape("circle", "red", (side, side))) for side in (300, 400))
+    needed = images.decoding_bytes(photo)
+
+    def post(*files):
+        parts = [image(data_url(content)) for content in files]
+        return tight.post(
+            path, messages=[turn(*parts)], **{"max_tokens": 1} if path == CHAT else {}
+        )
+
+    with running(server.llm, max_memory_bytes=needed) as tight:
+        assert post(photo, photo).status_code == 200
+        tight.wait_until_idle()
+        monkeypatch.delattr(images, "_View")  # so that decoding would give another error
+        error = refusal(post(larger), 413)
+        assert error["param"] == "messages[0].content[0]" and "decoding" in error["message"]
+        with tight.service.memory.share() as hold:
+            hold(1)
+            assert refusal(post(photo), 429)["code"] == "queue_full"
 
 
 def test_a_full_queue_answers_429_at_once(small):

@@ -11,7 +11,7 @@ from samebits.cli.options import Model, template_text
 from samebits.pipeline import Pipeline
 from samebits.prompts.chat import ChatOptions
 from samebits.server.access import is_loopback
-from samebits.server.listener import Listener, bind
+from samebits.server.http_server import HttpServer, bind
 from samebits.server.observation import log
 from samebits.server.settings import ServerSettings
 from samebits.settings import EngineSettings
@@ -60,6 +60,9 @@ def serve(
     max_images: Annotated[int, _limit("Most images in a request.", 0)] = _DEFAULT.max_images,
     max_choices: Annotated[int, _limit("Most prompts times n.")] = _DEFAULT.max_choices,
     max_queue: Annotated[int, _limit("Most choices running or waiting.")] = _DEFAULT.max_queue,
+    max_memory_mb: Annotated[
+        int, _limit("Most memory for results and for decoding images.")
+    ] = _DEFAULT.max_memory_bytes // _MEGABYTE,
     shutdown_seconds: Annotated[
         float, _limit("Time for open requests to finish on a stop.", 0)
     ] = _DEFAULT.shutdown_seconds,
@@ -79,6 +82,7 @@ def serve(
         max_images=max_images,
         max_choices=max_choices,
         max_queue=max_queue,
+        max_memory_bytes=max_memory_mb * _MEGABYTE,
         shutdown_seconds=shutdown_seconds,
     )
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
@@ -89,4 +93,4 @@ def serve(
             pipeline.prompts.from_chat([{"role": "user", "content": "Hello"}], options)
         if api_key is None and not is_loopback(host):
             log.warning("anyone who can reach this machine can use the model: set --api-key")
-        Listener(pipeline, settings, bound).serve_until_stopped()
+        HttpServer(pipeline, settings, bound).serve_until_stopped()

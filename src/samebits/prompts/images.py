@@ -1,29 +1,37 @@
 """Images as people have them, decoded to the upright RGB pixels that a viewer shows."""
 
-import base64
-import binascii
 import contextlib
 import hashlib
 import io
 import os
 import struct
-import time
-import urllib.parse
-import urllib.request
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from samebits.checks import brief
-from samebits.errors import InvalidRequestError
+from samebits.prompts.fetch import Fetcher, image_fault
+from samebits.prompts.fetch import describe_source as describe_source
 
 MAX_PIXELS = 80_000_000
 MAX_FILE_BYTES = 100_000_000
 FETCH_SECONDS = 30
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+# Each format, with the bytes for a pixel that Pillow and its decoder may hold while they work.
+FORMATS = {"JPEG": 12, "PNG": 4, "WEBP": 20, "GIF": 4, "BMP": 4, "TIFF": 12, "AVIF": 20}
+
+_BAND_PIXELS = 1 << 20
+_BAND_BYTES_PER_PIXEL = 48  # of all the copies that converting a band makes
+_UPRIGHTING = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 @dataclass(frozen=True)
@@ -35,129 +43,129 @@ class Picture:
     digest: bytes  # SHA-256 of the size and the pixels
 
     def pixels(self) -> Image.Image:
-        return self.content if isinstance(self.content, Image.Image) else _decode(self.content)
+        if isinstance(self.content, Image.Image):
+            return self.content
+        with _opened(self.content) as stored:
+            view = _View(stored)
+            return stored if view.is_as_stored else view.new_image()
 
 
 def open_picture(source: object) -> Picture:
     """From a path, URL, data URL, bytes or PIL image. Errors name a file but not its folder."""
     if isinstance(source, Picture):
         return source
-    content: bytes | Image.Image
     if isinstance(source, Image.Image):
         with _explained("the PIL image"):
-            content = pixels = _as_shown(source)
-    else:
-        content = read_image_bytes(source)
-        with _explained(describe_source(source)):
-            pixels = _decode(content)
-    digest = hashlib.sha256(struct.pack("<2I", *pixels.size))
-    digest.update(pixels.tobytes())
-    return Picture(content, pixels.size, digest.digest())
+            shown = _View(_within_limit(source)).new_image()
+            return Picture(shown, shown.size, _View(shown).digest())
+    content = read_image_bytes(source)
+    with _explained(describe_source(source)), _opened(content) as stored:
+        view = _View(stored)
+        return Picture(content, view.size, view.digest())
 
 
 def read_image_bytes(source: object) -> bytes:
-    """The file behind a path, URL or data URL, undecoded."""
+    """The file behind any path, URL or data URL, undecoded."""
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
     if not isinstance(source, str | os.PathLike):
-        raise _fault(
+        raise image_fault(
             f"an image must be a path, URL, data URL, bytes or PIL image, not {brief(source)}"
         )
-    location = str(os.fspath(source))
-    match location[:8].partition(":")[0].lower():
-        case "data":
-            content = _read_data_url(location)
-        case "http" | "https":
-            content = _fetch(location)
-        case "file":
-            content = _read_file(urllib.request.url2pathname(urllib.parse.urlsplit(location).path))
-        case _:
-            content = _read_file(location)
-    if len(content) > MAX_FILE_BYTES:
-        raise _fault(f"{describe_source(source)} is larger than {MAX_FILE_BYTES:,} bytes")
-    return content
+    return Fetcher(MAX_FILE_BYTES, FETCH_SECONDS).read(str(os.fspath(source)))
 
 
-def describe_source(source: object) -> str:
-    if not isinstance(source, str | os.PathLike) or str(source)[:5].lower() == "data:":
-        return "the image data"
-    location = str(os.fspath(source))
-    return f"the image {brief(location if '://' in location else Path(location).name)}"
+def decoding_bytes(content: bytes) -> int:
+    """An upper estimate of the memory that `open_picture` takes for a file, from its header."""
+    with _explained(describe_source(content)), _opened(content) as stored:
+        pixels = stored.width * stored.height
+        band = min(pixels, max(_BAND_PIXELS, *stored.size))
+        per_pixel = FORMATS.get(stored.format or "", FORMATS["JPEG"])  # Pillow calls some MPO
+        return pixels * per_pixel + band * _BAND_BYTES_PER_PIXEL
 
 
-def _read_data_url(url: str) -> bytes:
-    header, _, payload = url.partition(",")
-    if not header.lower().endswith(";base64"):
-        raise _fault("an image data URL must look like data:image/png;base64,...")
-    try:
-        return base64.b64decode("".join(payload.split()), validate=True)
-    except (binascii.Error, ValueError) as error:
-        raise _fault(f"the image data URL is not valid base64: {error}") from None
+def _opened(content: bytes) -> Image.Image:
+    """Only the header is read."""
+    return _within_limit(Image.open(io.BytesIO(content), formats=list(FORMATS)))
 
 
-def _read_file(path: str) -> bytes:
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            return file.read(MAX_FILE_BYTES + 1)
-    except (OSError, ValueError, RuntimeError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise _fault(f"cannot read {describe_source(path)}: {reason}") from None
-
-
-def _fetch(url: str) -> bytes:
-    import httpx
-
-    content, deadline = bytearray(), time.monotonic() + FETCH_SECONDS
-    agent = {"User-Agent": "samebits"}
-    try:
-        with httpx.stream(
-            "GET", url, headers=agent, follow_redirects=True, timeout=FETCH_SECONDS
-        ) as response:
-            if not response.is_success:
-                raise httpx.HTTPError(f"HTTP status {response.status_code}")
-            for piece in response.iter_bytes():
-                content += piece
-                if time.monotonic() > deadline:
-                    raise httpx.HTTPError(f"it took over {FETCH_SECONDS} seconds")
-                if len(content) > MAX_FILE_BYTES:
-                    break
-    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-        raise _fault(f"cannot fetch {describe_source(url)}: {error}") from None
-    return bytes(content)
-
-
-def _decode(content: bytes) -> Image.Image:
-    with Image.open(io.BytesIO(content), formats=FORMATS) as image:
-        return _as_shown(image)
-
-
-def _as_shown(image: Image.Image) -> Image.Image:
-    """A new image: upright, 8-bit sRGB, with anything transparent laid over white."""
-    if not 0 < image.width * image.height <= MAX_PIXELS:  # known from the header alone
+def _within_limit(image: Image.Image) -> Image.Image:
+    if not 0 < image.width * image.height <= MAX_PIXELS:
         raise ValueError(
             f"it is {image.width} x {image.height}, and the limit is 1 to {MAX_PIXELS:,} pixels"
         )
-    profile = image.info.get("icc_profile")
-    image = ImageOps.exif_transpose(image)
-    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
-        image = _to_eight_bits(image)
-    alpha = None
-    if image.has_transparency_data:
-        image = image.convert("LA" if image.mode in ("L", "LA", "La") else "RGBA")
-        alpha = image.getchannel("A")
-    colours = _to_srgb(image, profile)
-    shown = Image.new("RGB", image.size, "white")
-    shown.paste(colours, mask=alpha)
-    return shown
+    return image
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
+class _View:
+    """A stored image as it is shown: upright, 8-bit sRGB, with anything transparent over white.
+
+    Every conversion makes a copy, so the work is done on one band of rows at a time.
+    """
+
+    def __init__(self, stored: Image.Image) -> None:
+        self._stored = stored
+        self._profile = stored.info.get("icc_profile")
+        stored.load()
+        self._orientation = _orientation(stored)
+        self.size = (stored.height, stored.width) if self._orientation >= 5 else stored.size
+        self._white = self._white_of_deep_grey()
+        needs_work = self._orientation != 1 or stored.has_transparency_data or self._profile
+        self.is_as_stored = stored.mode == "RGB" and not needs_work
+
+    def digest(self) -> bytes:
+        digest = hashlib.sha256(struct.pack("<2I", *self.size))
+        for _, band in self._upright_bands():
+            digest.update(self._in_srgb_over_white(band).tobytes())
+        return digest.digest()
+
+    def new_image(self) -> Image.Image:
+        shown = Image.new("RGB", self.size)
+        for top, band in self._upright_bands():
+            shown.paste(self._in_srgb_over_white(band), (0, top))
+        return shown
+
+    def _upright_bands(self) -> Iterator[tuple[int, Image.Image]]:
+        (width, height), orientation = self.size, self._orientation
+        rows = max(_BAND_PIXELS // width, 1)
+        for top in range(0, height, rows):
+            start, stop = top, min(top + rows, height)
+            if orientation in (3, 4, 7, 8):  # the top is stored last
+                start, stop = height - stop, height - start
+            box = (start, 0, stop, width) if orientation >= 5 else (0, start, width, stop)
+            band = self._stored.crop(box)
+            yield top, band if orientation == 1 else band.transpose(_UPRIGHTING[orientation])
+
+    def _white_of_deep_grey(self) -> float | None:
+        mode = self._stored.mode
+        if mode not in ("I", "F"):
+            return 65535.0 if mode.startswith("I;16") else None
+        peak = max(np.nan_to_num(np.asarray(band)).max() for _, band in self._upright_bands())
+        lower, higher = (1.0, 255.0) if mode == "F" else (255.0, 65535.0)
+        return lower if peak <= lower else higher
+
+    def _in_srgb_over_white(self, band: Image.Image) -> Image.Image:
+        if self._white:
+            band = _to_eight_bits(band, self._white)
+        if not band.has_transparency_data:
+            return _to_srgb(band, self._profile)
+        band = band.convert("LA" if band.mode in ("L", "LA", "La") else "RGBA")
+        shown = Image.new("RGB", band.size, "white")
+        shown.paste(_to_srgb(band, self._profile), mask=band.getchannel("A"))
+        return shown
+
+
+def _orientation(image: Image.Image) -> int:
+    """Pillow's `exif_transpose` also writes every other tag back, and fails on a mistyped one."""
+    with contextlib.suppress(Exception):  # viewers ignore junk, on which Pillow raises many types
+        if (orientation := image.getexif().get(ExifTags.Base.Orientation)) in _UPRIGHTING:
+            return int(orientation)
+    return 1
+
+
+def _to_eight_bits(image: Image.Image, white: float) -> Image.Image:
     """Pillow clips deep greys at 255 where a viewer scales them."""
     values = np.nan_to_num(np.asarray(image).astype(np.float64))
-    if image.mode == "F":
-        white = 1.0 if values.max() <= 1 else 255.0
-    else:
-        white = 255.0 if image.mode == "I" and values.max() <= 255 else 65535.0
     grey = Image.fromarray(np.rint(np.clip(values, 0, white) * (255 / white)).astype(np.uint8))
     if (clear := image.info.get("transparency")) is not None:
         grey.putalpha(Image.fromarray((values != clear).astype(np.uint8) * 255))
@@ -185,16 +193,12 @@ def _explained(name: str) -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError:
-        raise _fault(f"{name} is not a readable {', '.join(FORMATS)} file") from None
+        raise image_fault(f"{name} is not a readable {', '.join(FORMATS)} file") from None
     except Image.DecompressionBombError:
-        raise _fault(
+        raise image_fault(
             f"cannot decode {name}: it is over the limit of {MAX_PIXELS:,} pixels"
         ) from None
     except MemoryError:
         raise
     except Exception as error:  # decoders raise many types on damaged files
-        raise _fault(f"cannot decode {name}: {error}") from None
-
-
-def _fault(message: str) -> InvalidRequestError:
-    return InvalidRequestError(message, param="image", code="invalid_image")
+        raise image_fault(f"cannot decode {name}: {error}") from None

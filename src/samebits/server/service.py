@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import secrets
-import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -14,34 +12,30 @@ from starlette.types import Receive, Scope, Send
 
 from samebits.checks import brief
 from samebits.errors import InvalidRequestError, SamebitsError
-from samebits.openai_api import Call, error_body, prepare
+from samebits.openai_api import Call, prepare
 from samebits.openai_api.bodies import ConversationBody, DetokenizeBody, TokenizeBody
-from samebits.openai_api.call import served_fingerprint, usage
-from samebits.openai_api.chunks import Chunks
-from samebits.openai_api.conversation import read_conversation
+from samebits.openai_api.call import served_fingerprint
+from samebits.openai_api.conversation import ImageLoader, read_conversation
 from samebits.openai_api.limits import RequestLimits
-from samebits.outputs import RequestOutput
 from samebits.pipeline import Pipeline
+from samebits.prompts.fetch import AddressPolicy, Fetcher
+from samebits.prompts.images import FETCH_SECONDS, decoding_bytes
 from samebits.server.admission import Allowance
-from samebits.server.images import RequestImages
+from samebits.server.answers import Answer, answer_bytes
 from samebits.server.observation import Visit
 from samebits.server.running_call import RunningCall
 from samebits.server.settings import ServerSettings
-from samebits.server.wire import json_response, parse_body, read_body, stream_event
+from samebits.server.wire import json_response, parse_body, read_body
 
 _PREPARING_THREADS = 8
 _BODIES_HELD = 16  # of the largest size
 _MIN_CHARACTERS = 4_000_000
 _CHARACTERS_PER_TOKEN = 8
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
-]
+_RESULTS = "this answer (n times max_tokens times log-probabilities for each token)"
 
 T = TypeVar("T")
 Json = dict[str, Any]
-Preparation = Callable[[Json, RequestImages], T]
+Preparation = Callable[[Json, ImageLoader], T]
 
 
 class Service:
@@ -50,14 +44,22 @@ class Service:
         self.settings = settings
         self.model = settings.model_name or pipeline.name
         self.fingerprint = served_fingerprint(pipeline, settings.chat_template)
-        self.queue = Allowance(settings.max_queue, "choices")
-        self._memory = Allowance(_BODIES_HELD * settings.max_body_bytes, "bytes of requests")
+        self.queue = Allowance(settings.max_queue, "choices", "--max-queue")
+        self.bodies = Allowance(
+            _BODIES_HELD * settings.max_body_bytes, "bytes of requests", "--max-body-mb"
+        )
+        self.memory = Allowance(
+            settings.max_memory_bytes, "bytes of results and pixels", "--max-memory-mb"
+        )
+        self._addresses = AddressPolicy(settings.image_dirs, settings.image_hosts)
         self._limits = RequestLimits(
             choices=min(settings.max_choices, settings.max_queue),
             images=settings.max_images,
             characters=max(_MIN_CHARACTERS, _CHARACTERS_PER_TOKEN * pipeline.max_model_len),
         )
         self._workers = ThreadPoolExecutor(_PREPARING_THREADS, "samebits-prepare")
+        # Rendering is all Python, so a second thread would only take the GIL from the engine.
+        self._renderer = ThreadPoolExecutor(1, "samebits-render")
         self._running: set[RunningCall] = set()
         # Later, indexing the vocabulary for grammars would pause every stream.
         with contextlib.suppress(SamebitsError):
@@ -72,20 +74,22 @@ class Service:
             )
 
     def generate(self, request: Request, url: str) -> Response:
-        def prepare_call(body: Json, images: RequestImages) -> Call:
+        def prepare_call(body: Json, load_image: ImageLoader) -> Call:
             return prepare(
                 self.pipeline,
                 url,
                 body | {"model": self.model},
-                load_image=images.load,
+                load_image=load_image,
                 chat_template=self.settings.chat_template,
                 limits=self._limits,
             )
 
         async def respond(send: Send) -> None:
-            async with self._admitted(request, prepare_call) as (call, take_places):
-                take_places(sum(one.sampling.n for one in call.requests) - 1)
-                await _while_connected(request, self._answer(call, request, send))
+            async with self._admitted(request, prepare_call) as (call, hold_places):
+                hold_places(sum(one.sampling.n for one in call.requests))
+                with self.memory.share(_RESULTS) as hold_memory:
+                    hold_memory(answer_bytes(call))
+                    await _while_connected(request, self._answer(call, request, send))
 
         return _DeferredResponse(respond)
 
@@ -93,10 +97,10 @@ class Service:
         async with self._admitted(request, work) as (answer, _):
             return json_response(answer)
 
-    def tokenize(self, body: Json, images: RequestImages) -> Json:
+    def tokenize(self, body: Json, load_image: ImageLoader) -> Json:
         if "messages" in body:
             read, template = ConversationBody.read(body), self.settings.chat_template
-            conversation = read_conversation(read, images.load, template, self._limits)
+            conversation = read_conversation(read, load_image, template, self._limits)
             tokens = self.pipeline.chat_prompt(*conversation).token_ids
         else:
             text = TokenizeBody.read(body)
@@ -105,7 +109,7 @@ class Service:
         context = self.pipeline.max_model_len
         return {"count": len(tokens), "max_model_len": context, "tokens": tokens}
 
-    def detokenize(self, body: Json, _: RequestImages) -> Json:
+    def detokenize(self, body: Json, _: ImageLoader) -> Json:
         tokens = self.pipeline.prompts.check_token_ids("tokens", DetokenizeBody.read(body).tokens)
         return {"prompt": self.pipeline.tokenizer.decode(tokens)}
 
@@ -115,81 +119,49 @@ class Service:
 
     def close(self) -> None:
         self._workers.shutdown(wait=False, cancel_futures=True)
+        self._renderer.shutdown(wait=False, cancel_futures=True)
 
     @contextlib.asynccontextmanager
     async def _admitted(
         self, request: Request, work: Preparation[T]
     ) -> AsyncIterator[tuple[T, Callable[[int], None]]]:
-        """Holds one place in the queue from before the body is read, so a refusal costs little."""
-        with self.queue.share() as take_places, self._memory.share() as take_bytes:
-            take_places(1)
-            raw = await read_body(request, self.settings.max_body_bytes, take_bytes)
-            images = RequestImages(self.settings)
+        """A place is taken only once the body is here, so that slow uploads keep nobody out."""
+        with self.queue.share() as hold_places:
+            hold_places(1)  # a full server need not read the body
+        with self.queue.share() as hold_places, self.bodies.share() as hold_bytes:
+            raw = await read_body(request, self.settings.max_body_bytes, hold_bytes)
+            hold_places(1)
+            size = len(raw)
+            fetcher = Fetcher(self.settings.max_body_bytes, FETCH_SECONDS, self._addresses)
+            prepared = await _while_connected(request, self._prepare(raw, fetcher, work))
+            if fetcher.bytes_read:
+                hold_bytes(size + fetcher.bytes_read)
+            yield prepared, hold_places
 
-            def parse_and_work() -> T:
-                body = parse_body(raw)
-                raw.clear()
-                self.check_model(body.get("model"))
-                return work(body, images)
+    async def _prepare(self, raw: bytearray, fetcher: Fetcher, work: Preparation[T]) -> T:
+        def parse_and_work() -> T:
+            body = parse_body(raw)
+            raw.clear()
+            self.check_model(body.get("model"))
+            # Images are decoded in turn and only their files are kept, so the largest one counts.
+            with self.memory.share("decoding this image") as hold_memory:
 
-            prepared = await _while_connected(request, self._off_loop(parse_and_work))
-            take_bytes(images.bytes_read)
-            yield prepared, take_places
+                def load_image(location: str) -> bytes:
+                    content = fetcher.read(location)
+                    hold_memory(decoding_bytes(content))
+                    return content
 
-    async def _off_loop(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._workers, work)
+                return work(body, load_image)
+
+        return await asyncio.get_running_loop().run_in_executor(self._workers, parse_and_work)
 
     async def _answer(self, call: Call, request: Request, send: Send) -> None:
-        id_, created = call.id_prefix + secrets.token_hex(12), int(time.time())
-        visit = Visit.of(request.scope)
         with RunningCall(self.pipeline, call) as running:
             self._running.add(running)
             try:
-                if call.stream:
-                    await _stream(Chunks(call, id=id_, created=created), running, visit, send)
-                    return
-                async for _ in running:
-                    pass
-                results = running.results()
+                await Answer(call, Visit.of(request.scope), send, self._renderer).write(running)
             finally:
                 self._running.remove(running)
-        visit.usage = usage(results)
-
-        def render() -> Response:
-            return json_response(call.response(results, id=id_, created=created))
-
-        # With log-probabilities it can be megabytes. Without, it is not worth a thread.
-        sampling = call.requests[0].sampling
-        is_small = sampling.logprobs is None and sampling.prompt_logprobs is None
-        response = render() if is_small else await self._off_loop(render)
-        await response(request.scope, request.receive, send)
-
-
-async def _stream(chunks: Chunks, running: RunningCall, visit: Visit, send: Send) -> None:
-    async def write(events: Iterable[Json], end: bytes = b"") -> None:
-        if body := b"".join(map(stream_event, events)) + end:
-            await send({"type": "http.response.body", "body": body, "more_body": not end})
-
-    await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
-    await write(chunks.opening())
-    try:
-        async for news in running:
-            visit.note_token()
-            await write(
-                chunk
-                for row, item in news
-                for chunk in (
-                    chunks.finished(row, item)
-                    if isinstance(item, RequestOutput)
-                    else chunks.token(row, item)
-                )
-            )
-        visit.usage = usage(running.results())
-        last = list(chunks.closing(running.results()))
-    except Exception as error:  # the status has gone out, so the error must go as an event
-        visit.note_error(error)
-        last = [error_body(error)]
-    await write(last, end=b"data: [DONE]\n\n")
 
 
 async def _while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:

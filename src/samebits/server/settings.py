@@ -22,6 +22,7 @@ class ServerSettings:
     max_images: int = 32
     max_choices: int = 128  # of one request: prompts times n
     max_queue: int = 1024  # choices of all open requests, running or waiting
+    max_memory_bytes: int = 2_000_000_000  # for all results, and the images being decoded
     shutdown_seconds: float = 30
 
     def __post_init__(self) -> None:

@@ -7,6 +7,7 @@ import time
 from types import FrameType
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from samebits.errors import InvalidRequestError
 from samebits.pipeline import Pipeline
@@ -14,6 +15,8 @@ from samebits.server.app import create_app
 from samebits.server.observation import log
 from samebits.server.service import Service
 from samebits.server.settings import ServerSettings
+
+HEADER_SECONDS = 30
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients' pools, so that it is they who close
 _LAST_WORDS_SECONDS = 2  # for failed requests to send their errors
@@ -41,7 +44,32 @@ def bind(settings: ServerSettings) -> socket.socket:
         ) from None
 
 
-class Listener(uvicorn.Server):
+class _Connection(H11Protocol):
+    """uvicorn has no deadline for headers, nor for the rest of a body that was refused."""
+
+    _closing: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._set_deadline(True)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._set_deadline(self.cycle is None or self.cycle.response_complete)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._set_deadline(False)
+
+    def _set_deadline(self, awaits_request: bool) -> None:
+        if awaits_request and not self._closing:
+            self._closing = self.loop.call_later(HEADER_SECONDS, self.transport.close)
+        elif self._closing and not awaits_request:
+            self._closing.cancel()
+            self._closing = None
+
+
+class HttpServer(uvicorn.Server):
     """On a signal, open requests get `shutdown_seconds` to finish. A second one cuts that short."""
 
     def __init__(self, pipeline: Pipeline, settings: ServerSettings, port: socket.socket) -> None:
@@ -53,6 +81,7 @@ class Listener(uvicorn.Server):
         self.url = f"http://[{host}]:{number}" if ":" in host else f"http://{host}:{number}"
         config = uvicorn.Config(
             create_app(self.service),
+            http=_Connection,
             lifespan="off",
             ws="none",
             log_config=None,
