@@ -1,5 +1,6 @@
 """Ways in which a CPU back end quietly loses its bits, its speed or its life."""
 
+import ctypes
 import multiprocessing
 import os
 import shutil
@@ -16,7 +17,7 @@ import torch
 
 from samebits import LLM, SamebitsError, SamplingParams
 from samebits.backends import cpu
-from samebits.backends.cpu import attention, compiler, matmul, sampling, target
+from samebits.backends.cpu import attention, compiler, matmul, native, sampling, target
 from samebits.backends.cpu.backend import CpuBackend
 from samebits.backends.protocol import NON_FINITE, Draw
 from tests.support.kernel_suite import Paged, assert_same_bits, normal
@@ -64,12 +65,15 @@ def test_idle_threads_sleep_and_a_missing_one_holds_nobody_up():
     def is_waiting(thread):  # on its inbox, not spinning in native code
         return sys._current_frames()[thread.ident].f_code.co_name == "_serve"
 
+    deadline = time.monotonic() + 120
     while not all(map(is_waiting, workers)):
+        assert time.monotonic() < deadline, "idle threads went on spinning"
         time.sleep(0.01)
     for inbox in backend._stream._inboxes:  # as if another process had their cores for good
         inbox.put(None)
     for worker in workers:
-        worker.join()
+        worker.join(120)
+        assert not worker.is_alive()
     assert_same_bits(backend.to_host(backend.linear(x, matrix)), expected)
 
 
@@ -101,7 +105,7 @@ def test_after_a_fork_an_inherited_llm_refuses_and_a_new_one_works(llms, tiny):
     process.start()
     assert "spawn" in said.get(timeout=120)
     assert said.get(timeout=120) == expected
-    process.join()
+    process.join(120)
 
 
 @pytest.mark.skipif(not target.IS_X86, reason="these are x86 features")
@@ -148,6 +152,35 @@ def test_compiled_kernels_call_no_libm_and_allow_no_fast_math(monkeypatch, tmp_p
             ".pow",
         ):
             assert word not in ir
+
+
+def test_any_damage_to_a_cached_kernel_means_compiling_it_again(tmp_path, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(compiler, "kernel_folder", lambda: tmp_path)
+    monkeypatch.setattr(compiler, "_announce", lambda: compiled.append(True))
+
+    def store(task: int, scratch: native.Floats, value: float) -> None:
+        scratch[task] = value
+
+    def compilations():
+        compiled.clear()
+        kernel, scratch = compiler.Kernel(store).plain, np.zeros(1, np.float32)
+        words = np.array([2.5])
+        call = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
+        call(kernel.address)(0, scratch.ctypes.data, words.ctypes.data)
+        assert scratch[0] == 2.5
+        return len(compiled)
+
+    assert [compilations(), compilations()] == [1, 0]
+    (file,) = tmp_path.iterdir()
+    good = file.read_bytes()
+    flipped = good[:500] + bytes([good[500] ^ 1]) + good[501:]
+    for damaged in (b"", good[:-100], bytes(len(good)), flipped):
+        file.write_bytes(damaged)
+        assert [compilations(), compilations()] == [1, 0]
+    file.unlink()
+    file.mkdir()  # it can be neither read nor written
+    assert compilations() == 1
 
 
 def test_the_kernel_cache_is_keyed_on_every_kernel_source(tmp_path, monkeypatch):

@@ -1,9 +1,12 @@
 """Kernels: compiled on first use, for one storage format, and kept in the user's cache folder."""
 
+import contextlib
 import functools
 import hashlib
 import inspect
+import pickle
 import struct
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,11 +14,12 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any, TypeVar, cast
 
+import llvmlite.binding
 import numba
 import numpy as np
 from numba import types
-from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
+from numba.core.compiler import CompileResult
 from numba.extending import register_jitable
 
 from samebits import progress
@@ -81,12 +85,14 @@ class Kernel:
             native.Stored: types.CPointer(_ELEMENTS[format_name]),
         }
         declared = [p.annotation for p in inspect.signature(self._function).parameters.values()][2:]
-        # A copy of `_entry` with its own globals and name. Numba would not cache a closure.
+        # A copy of `_entry` with its own globals and name.
         scope = {"__name__": __name__, "kernel": self._function}
         scope["unpack"] = native.unpacker([kinds[annotation] for annotation in declared])
         entry = FunctionType(_entry.__code__, scope)
         entry.__qualname__ = f"{self._function.__name__}_{format_name}"
-        code = _compile_cached(entry)
+        code: Any = CFunc(entry, (_ENTRY, types.void), {}, dict(_OPTIONS))
+        code._cache = _KernelFile(kernel_folder() / entry.__qualname__)
+        code.compile()
         layout = struct.Struct("=4q" + "".join("d" if a is float else "q" for a in declared))
         return Compiled(entry.__qualname__, code.address, layout.pack, layout.size // 8, code)
 
@@ -95,26 +101,30 @@ def _entry(task: int, scratch: native.Floats, words: native.Ints) -> None:
     kernel(task, scratch, *unpack(words))  # type: ignore[name-defined]  # noqa: F821
 
 
-class _KernelCache(FunctionCache):  # type: ignore[misc]
-    """Loads without first importing Numba's whole library and SciPy, which no kernel links to."""
+class _KernelFile:
+    """A kernel's machine code after its SHA-256, so that any damage means compiling again.
+
+    This replaces Numba's `cache=True`, through names that are private, so its version is pinned.
+    That cache runs whatever it reads, and first imports Numba's whole library and SciPy, which no
+    kernel links to and which adds up to 0.7 s to every start.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        with self._guard_against_spurious_io_errors():
-            return self._load_overload(signature, context)
-
-
-def _compile_cached(entry: Callable[..., None]) -> Any:
-    code: Any = CFunc(entry, (_ENTRY, types.void), {}, dict(_OPTIONS))
-    folder = kernel_folder()
-    previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
-    try:
-        code._cache = _KernelCache(entry)
-    finally:
-        numba.config.CACHE_DIR = previous
-    if not any(folder.glob(f"*/*.{entry.__qualname__}-*.nbi")):
+        with contextlib.suppress(OSError):
+            content = self._path.read_bytes()
+            if hashlib.sha256(content[32:]).digest() == content[:32]:
+                return CompileResult._rebuild(context, *pickle.loads(content[32:]))
         _announce()
-    code.compile()
-    return code
+        return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        assert not result.library.has_dynamic_globals, "the code holds this process's addresses"
+        content = pickle.dumps(result._reduce())
+        with contextlib.suppress(OSError):  # a full disk costs only time
+            self._path.write_bytes(hashlib.sha256(content).digest() + content)
 
 
 @functools.cache
@@ -124,8 +134,11 @@ def _announce() -> None:
 
 @functools.cache
 def kernel_folder(sources: Path = Path(__file__).parent) -> Path:
-    """Numba's cache watches only a kernel's own file, so the folder is named for all of them."""
-    key = hashlib.sha256(" ".join([numba.__version__, *sorted(FEATURES)]).encode())
+    """It is named for all that shapes the code: the processor, the compiler and every source."""
+    processor = numba.config.CPU_NAME or llvmlite.binding.get_host_cpu_name()
+    target = [llvmlite.binding.get_process_triple(), processor, *sorted(FEATURES)]
+    tools = [sys.version_info[:2], numba.__version__, llvmlite.__version__]
+    key = hashlib.sha256(repr([target, tools]).encode())
     for path in [*sorted(sources.glob("*.py")), sources.parent / "protocol.py"]:
         key.update(path.read_bytes())
     return cache_folder(f"kernels/{key.hexdigest()[:16]}")
