@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import platform
 import subprocess
 import sys
 import venv
@@ -14,8 +15,10 @@ def environment(name: str, extras: str = "") -> Path:
     """The Python of a virtual environment that has this checkout installed."""
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("samebits needs Python 3.11 or later")
+    if sys.platform == "darwin" and platform.machine() == "x86_64":
+        sys.exit("Numba and torch have no Intel Mac builds. On Apple silicon, use an ARM Python")
     folder = ROOT / name
-    python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    python = python_of(folder)
     wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()
     stamp = folder / "installed"
     if not stamp.exists() or stamp.read_text() != wanted:
@@ -25,6 +28,10 @@ def environment(name: str, extras: str = "") -> Path:
         run([*pip, "--editable", f".{extras}"])
         stamp.write_text(wanted)
     return python
+
+
+def python_of(folder: Path) -> Path:
+    return folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 
 def run(command: list[str]) -> None:

@@ -1,0 +1,111 @@
+"""Build the wheel, install it into a clean environment, and use it from outside the checkout."""
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import tomllib
+import urllib.request
+import venv
+from pathlib import Path
+
+from bootstrap import ROOT, python_of
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PAGE = ROOT / "src/samebits/server/page"
+QUESTIONS = ["Is the sea salty?", "Is snow warm?"]
+SCHEMA = {"type": "object", "properties": {"yes": {"type": "boolean"}}, "required": ["yes"]}
+SCHEMA["additionalProperties"] = False
+PATIENCE = 900  # seconds for a step, which may download the model and compile kernels
+
+
+def call(*command: object) -> None:
+    print("$", *command, flush=True)
+    subprocess.run([str(word) for word in command], check=True, timeout=PATIENCE)
+
+
+def floors() -> list[str]:
+    """Each requirement, pinned to the lowest version that it allows."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    return [re.sub(r">=([\w.]+)[^;]*", r"==\1", each) for each in project["dependencies"]]
+
+
+def install(pins: list[str]) -> Path:
+    venv.create("venv", with_pip=True)
+    python = python_of(Path("venv").resolve())
+    call(python, "-m", "pip", "wheel", "--quiet", "--no-deps", ROOT)
+    call(python, "-m", "pip", "install", "--quiet", *Path().glob("samebits-*.whl"), *pins)
+    return python
+
+
+def check_batch_job(samebits: Path) -> str:
+    """Gives the digest of the first answer."""
+    Path("rows.csv").write_text("\n".join(["prompt", *QUESTIONS]), encoding="utf-8")
+    Path("schema.json").write_text(json.dumps(SCHEMA), encoding="utf-8")
+    flags = "-i rows.csv -o answers.jsonl --json-schema schema.json --temperature 0 --max-tokens 30"
+    call(samebits, "batch", MODEL, *flags.split())
+    lines = Path("answers.jsonl").read_text(encoding="utf-8").splitlines()
+    answers = [json.loads(line) for line in lines]
+    assert [type(json.loads(each["text"])["yes"]) for each in answers] == [bool, bool], answers
+    return answers[0]["digest"]
+
+
+def check_server(samebits: Path, digest: str) -> None:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def fetch(path: str, body: object = None) -> bytes:
+        data, headers = body and json.dumps(body).encode(), {"Content-Type": "application/json"}
+        request = urllib.request.Request(f"http://127.0.0.1:{port}{path}", data, headers)
+        with direct.open(request, timeout=PATIENCE) as response:
+            return response.read()
+
+    def is_ready() -> bool:
+        try:
+            return bool(fetch("/v1/models"))
+        except OSError:
+            return False
+
+    with subprocess.Popen([samebits, "serve", MODEL, "--port", str(port)]) as server:
+        try:
+            deadline = time.monotonic() + PATIENCE
+            while not is_ready():
+                assert server.poll() is None and time.monotonic() < deadline, "it did not start"
+                time.sleep(0.5)
+            assert fetch("/") == (PAGE / "index.html").read_bytes()
+            for file in PAGE.rglob("*"):
+                if file.suffix in (".js", ".css", ".svg"):
+                    assert fetch(f"/page/{file.relative_to(PAGE).as_posix()}") == file.read_bytes()
+            shape = {"type": "json_schema", "json_schema": {"name": "answer", "schema": SCHEMA}}
+            body = {"model": MODEL, "messages": [{"role": "user", "content": QUESTIONS[0]}]}
+            body |= {"response_format": shape, "temperature": 0, "max_tokens": 30}
+            answer = json.loads(fetch("/v1/chat/completions", body))
+            assert answer["choices"][0]["digest"] == digest, answer
+        finally:
+            server.kill()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--floors", action="store_true", help="with the oldest dependencies; needs Python 3.11"
+    )
+    pins = floors() if parser.parse_args().floors else []
+    os.environ.pop("PYTHONPATH", None)
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        python = install(pins)
+        call(python, "-m", "samebits.audit.known_answers")
+        samebits = python.with_stem("samebits")
+        check_server(samebits, check_batch_job(samebits))
+    print("The wheel works.", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()
