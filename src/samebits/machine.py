@@ -1,12 +1,14 @@
-"""The cores and memory that this process may use, container limits included."""
+"""The cores and memory that this process may use, within the limits of Docker, Slurm or systemd."""
 
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def usable_cores(cgroup: Path = _CGROUP) -> int:
@@ -14,22 +16,20 @@ def usable_cores(cgroup: Path = _CGROUP) -> int:
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
-    quota = _numbers(cgroup / "cpu.max") or (
-        _numbers(cgroup / "cpu/cpu.cfs_quota_us") + _numbers(cgroup / "cpu/cpu.cfs_period_us")
-    )
-    if len(quota) == 2:  # an unlimited quota reads "max" or "-1", which leaves only the period
-        limits.append(math.ceil(quota[0] / quota[1]))
+    for group in _groups(cgroup, "cpu"):
+        quota = _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        if len(quota) == 2:  # an unlimited quota reads "max" or "-1", which leaves only the period
+            limits.append(math.ceil(quota[0] / quota[1]))
     return max(1, min(limits))
 
 
 def free_memory(cgroup: Path = _CGROUP) -> int:
-    """Bytes that this process could still allocate."""
-    free = psutil.virtual_memory().available + psutil.swap_memory().free
-    for limit in _numbers(cgroup / "memory.max") + _numbers(
-        cgroup / "memory/memory.limit_in_bytes"
-    ):
-        # The group's own usage counts file pages that it would give back, so ours stands in.
-        free = min(free, limit - psutil.Process().memory_info().rss)
+    """Bytes that this process could still allocate. Swap is no use: a step reads every weight."""
+    free = psutil.virtual_memory().available
+    for group in _groups(cgroup, "memory"):
+        for limit in _numbers(group, "memory.max", "memory.limit_in_bytes"):
+            # The group's own usage counts file pages that it would give back, so ours stands in.
+            free = min(free, limit - psutil.Process().memory_info().rss)
     return max(0, free)
 
 
@@ -37,8 +37,22 @@ def gigabytes(size: int) -> str:
     return f"{size / 1e9:,.1f} GB"
 
 
-def _numbers(path: Path) -> list[int]:
+def _groups(cgroup: Path, controller: str) -> Iterator[Path]:
+    """This process's control group and those above it, under cgroup v2 and v1. Each may limit."""
+    for line in _read(_MEMBERSHIP).splitlines() or ["0::/"]:
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            mount = cgroup / controller if controllers else cgroup
+            yield from (mount / each for each in (group, *group.parents))
+
+
+def _numbers(group: Path, *files: str) -> list[int]:
+    return [int(word) for file in files for word in _read(group / file).split() if word.isdecimal()]
+
+
+def _read(path: Path) -> str:
     try:
-        return [int(word) for word in path.read_text(encoding="ascii").split() if word.isdecimal()]
+        return os.fsdecode(path.read_bytes())
     except OSError:
-        return []
+        return ""

@@ -4,33 +4,25 @@ import atexit
 import functools
 import os
 import shutil
-import sys
 import tempfile
 from pathlib import Path
+
+import platformdirs
 
 
 def cache_folder(name: str) -> Path:
     """A writable folder: a lasting one if possible, else one that lasts for this process."""
     try:
-        folder = _root() / name
+        root = os.environ.get("SAMEBITS_CACHE") or platformdirs.user_cache_dir(
+            "samebits", appauthor=False, opinion=False
+        )
+        folder = Path(root, name).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             return folder
     except (OSError, RuntimeError):  # a read-only home, or none
         pass
     return _temporary_folder(name)
-
-
-def _root() -> Path:
-    if chosen := os.environ.get("SAMEBITS_CACHE"):
-        return Path(chosen)
-    if sys.platform == "win32":
-        base = os.environ.get("LOCALAPPDATA") or Path.home() / "AppData/Local"
-    elif sys.platform == "darwin":
-        base = Path.home() / "Library/Caches"
-    else:
-        base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(base) / "samebits"
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """GPUs that exist only as descriptions. Tensors on them have shapes and devices but no values."""
 
 import contextlib
+import sys
 import warnings
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -24,6 +25,7 @@ class Card:
     free: float = 80e9
     major: int = 9
     minor: int = 0
+    held: bool = False  # exclusively, by another process
 
 
 @dataclass
@@ -44,6 +46,7 @@ class Machine:
     launches: list[Launch] = field(default_factory=list)
     downloads: list[torch.Size] = field(default_factory=list)
     self_tested: list[torch.device] = field(default_factory=list)
+    contexts: set[int] = field(default_factory=set)
 
     def is_available(self):
         return bool(self.cards)
@@ -52,11 +55,15 @@ class Machine:
         return len(self.cards)
 
     def get_device_properties(self, index):
-        return self.cards[index]
+        return SimpleNamespace(**vars(self.cards[index]), uuid=index)
+
+    def memory_reserved(self, device):
+        return 0
 
     def mem_get_info(self, device):
-        if not self.cards[device.index].free:
-            raise RuntimeError("CUDA error: out of memory")
+        if not self.cards[device.index].free or self.cards[device.index].held:
+            raise RuntimeError("CUDA error: out of memory, or busy")
+        self.contexts.add(device.index)
         return int(self.cards[device.index].free), 0
 
     def empty_cache(self):
@@ -80,6 +87,15 @@ def install(monkeypatch, cards, cuda_version="12.8"):
         version=SimpleNamespace(cuda=cuda_version),
         __version__=torch.__version__,
     )
+    nvml = SimpleNamespace(
+        NVML_COMPUTEMODE_DEFAULT=0,
+        nvmlInit=lambda: None,
+        nvmlDeviceGetHandleByUUID=lambda uuid: cards[int(uuid.removeprefix("GPU-"))],
+        nvmlDeviceGetComputeMode=lambda card: 3 * card.held,
+        nvmlDeviceGetComputeRunningProcesses=lambda card: ["another"] * card.held,
+        nvmlDeviceGetMemoryInfo=lambda card: card,
+    )
+    monkeypatch.setitem(sys.modules, "pynvml", nvml)
     monkeypatch.setattr(gpus, "torch", stand_in)
     monkeypatch.setattr(backends, "count_gpus", lambda: len(cards))
     monkeypatch.setattr(

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,10 +10,11 @@ import torch
 from tests.cuda import fake_gpus  # first, since it skips this file where Triton is absent
 
 # isort: split
-from samebits import CapacityError, InvalidRequestError, backends
+from samebits import LLM, CapacityError, InvalidRequestError, backends
 from samebits.backends.cuda import gpus, runtime
 from samebits.settings import EngineSettings
 from tests.cuda.fake_gpus import Card
+from tests.support.checkpoints import edit_tensors, edited_copy
 
 H100, A100, T4 = Card(), Card("NVIDIA A100", 40e9, 8), Card("Tesla T4", 16e9, 7, 5)
 BUSY = Card(free=10e9)
@@ -37,11 +39,12 @@ def open_on(monkeypatch):
         ([], 16e9, "cpu", "running on the CPU\n"),
         ([H100, H100], 16e9, [0], "running on cuda:0 (NVIDIA H100)"),
         ([Card(free=0), H100], 16e9, [1], "running on cuda:1"),
+        ([Card(held=True), H100], 16e9, [1], "running on cuda:1"),
         ([T4, BUSY, A100], 16e9, [2], "running on cuda:2 (NVIDIA A100)"),
         ([H100] * 8, 218e9, [0, 1, 2, 3], "cuda:0, cuda:1, cuda:2, cuda:3"),
         ([H100] * 3, 218e9, [0, 1, 2], "cuda:0, cuda:1, cuda:2"),
         ([A100, H100, A100, A100], 90e9, [0, 2, 3], "NVIDIA A100"),
-        ([H100, A100], 100e9, "cpu", "has a GPU: the weights take 100.0 GB, but only 78.9 GB"),
+        ([H100, A100], 100e9, "cpu", "has a GPU: the weights take 100.0 GB, but only 78.3 GB"),
         ([T4], 1e9, "cpu", "has a GPU: cuda:0 (Tesla T4) has compute capability 7.5"),
     ],
 )
@@ -78,10 +81,38 @@ def test_refusals(open_on, cards, device, message):
 
 def test_a_missing_extra_is_named(open_on, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "triton", None)
-    with pytest.raises(InvalidRequestError, match=r"triton cannot be .*samebits\[cuda\]"):
+    with pytest.raises(InvalidRequestError, match=r"triton cannot be .*install '\.\[cuda\]'"):
         open_on([H100], "cuda")
     assert open_on([H100]) == "cpu"
     assert "has a GPU: a GPU needs the cuda extra" in capsys.readouterr().err
+
+
+def test_windows_is_not_told_to_install_triton(open_on, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setattr(backends, "sys", SimpleNamespace(platform="win32"))
+    with pytest.raises(InvalidRequestError, match=r"only for Linux. On Windows, use WSL 2"):
+        open_on([H100], "cuda")
+
+
+@pytest.mark.parametrize(("has_nvml", "touched"), [(True, {1}), (False, {0, 1, 2})])
+def test_auto_leaves_no_context_on_the_gpus_that_it_passes_over(monkeypatch, has_nvml, touched):
+    machine = fake_gpus.install(monkeypatch, [BUSY, H100, A100])
+    if not has_nvml:
+        monkeypatch.setitem(sys.modules, "pynvml", None)
+    backends.open_backend(EngineSettings(), 16 * 10**9)
+    assert machine.self_tested == [torch.device("cuda:1")]
+    assert machine.contexts == touched
+
+
+def test_float32_weights_need_room_only_as_they_are_rounded(tiny, tmp_path, monkeypatch):
+    folder = edited_copy(tiny("qwen2"), tmp_path / "model")
+    edit_tensors(folder, lambda tensors: tensors.update({k: v.float() for k, v in tensors.items()}))
+    room = int((folder / "model.safetensors").stat().st_size * 0.75)
+    monkeypatch.setattr(gpus.Gpu, "free_memory", lambda gpu: room)
+    with fake_gpus.running([H100]):
+        LLM(folder, device="cuda", kv_cache_tokens=64).close()
+        with pytest.raises(CapacityError, match="of weights, but only"):
+            LLM(folder, device="cuda", kv_cache_tokens=64, dtype="float32")
 
 
 def test_a_torch_without_cuda_is_named(open_on):

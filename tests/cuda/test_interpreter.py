@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -20,15 +21,33 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def test_the_device_suites_pass(tmp_path):
-    folder, logs = Path(__file__).parent, [tmp_path / f"{suite}.log" for suite in SUITES]
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """Each suite's process, log and report. They start together."""
+    folder, started = tmp_path_factory.mktemp("suites"), {}
     environment = os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
     with contextlib.ExitStack() as stack:
-        runs = []
-        for suite, log in zip(SUITES, logs, strict=True):
-            command = [sys.executable, "-m", "pytest", "-q", "--tb=short", folder / suite]
+        for suite in SUITES:
+            log, report = folder / f"{suite}.log", folder / f"{suite}.xml"
+            command = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"--junitxml={report}"]
+            command.append(Path(__file__).parent / suite)
             output = stack.enter_context(log.open("wb"))
-            runs.append(subprocess.Popen(command, env=environment, stdout=output, stderr=output))
-            stack.callback(runs[-1].kill)
-        failed = [log for run, log in zip(runs, logs, strict=True) if run.wait()]
-    assert not failed, "\n".join(log.read_text(encoding="utf-8") for log in failed)
+            run = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+            stack.callback(run.kill)
+            started[suite] = run, log, report
+        yield started
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("suite", SUITES)
+def test_under_the_interpreter(runs, subtests, suite):
+    run, log, report = runs[suite]
+    status = run.wait()
+    assert report.exists(), log.read_text(encoding="utf-8")
+    for case in ElementTree.parse(report).iter("testcase"):
+        with subtests.test(case.get("name")):
+            for outcome in case:
+                if outcome.tag == "skipped":
+                    pytest.skip(outcome.get("message"))
+                assert outcome.tag not in ("failure", "error"), outcome.text
+    assert status == 0, log.read_text(encoding="utf-8")

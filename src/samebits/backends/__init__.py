@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import os
+import platform
 import re
 import sys
 from collections.abc import Sequence
@@ -10,14 +11,14 @@ from collections.abc import Sequence
 from samebits import progress
 from samebits.backends.protocol import Backend
 from samebits.checks import brief
-from samebits.errors import InvalidRequestError
+from samebits.errors import InvalidRequestError, SamebitsError
 from samebits.settings import EngineSettings
 
 _GPU_NAME = re.compile(r"(?:cuda:)?([0-9]{1,4})|cuda")
 
 
 def open_backend(settings: EngineSettings, weight_bytes: int) -> Backend:
-    """The back end that `settings.device` asks for, for a model of this size."""
+    """The back end that `settings.device` asks for, for weights of this size on a GPU."""
     if settings.device == "cpu":
         return _open_cpu(settings)
     if settings.device == "auto":
@@ -46,6 +47,11 @@ def count_gpus() -> int:
 
 
 def _open_cpu(settings: EngineSettings) -> Backend:
+    if sys.platform == "darwin" and platform.machine() == "x86_64":
+        raise SamebitsError(
+            "Intel Macs are not supported, since Numba is no longer built for them. On Apple "
+            "silicon, use an ARM Python"
+        )
     from samebits.backends.cpu.backend import CpuBackend
 
     return CpuBackend(settings.threads, settings.full_precision)
@@ -87,9 +93,13 @@ def _require_extra() -> None:
         try:
             importlib.import_module(module)
         except (ImportError, OSError) as error:
+            if sys.platform != "linux":
+                raise _refusal(
+                    "a GPU needs Triton, which is made only for Linux. On Windows, use WSL 2"
+                ) from error
             raise _refusal(
                 f"a GPU needs the cuda extra, but {module} cannot be imported ({error}). "
-                "Run: pip install 'samebits[cuda]'"
+                "In the clone, run: pip install '.[cuda]'"
             ) from error
 
 

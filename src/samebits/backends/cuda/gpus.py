@@ -1,6 +1,7 @@
 """Which GPUs to use, and where on them each part of a model goes."""
 
 import bisect
+import contextlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from samebits.backends.cuda.runtime import INTERPRETED
 from samebits.errors import InvalidRequestError
 
 _WORKING_BYTES = 1 << 30  # of each GPU, kept for the activations of a step
+_CONTEXT_BYTES = 600_000_000  # about what a process takes of a GPU by using it at all
 _HEADROOM = 1.15  # "auto" takes another GPU rather than leave a cache less than this allows
 
 
@@ -114,6 +116,18 @@ def _visible_gpus() -> list[Gpu]:
 
 
 def _room_on(gpu: Gpu) -> int:
+    """NVML can tell without leaving a context on the GPU, which asking CUDA does."""
+    if not torch.cuda.memory_reserved(gpu.device):  # else this process has one there already
+        with contextlib.suppress(Exception):  # NVML is absent, or does not know a MIG slice
+            import pynvml
+
+            pynvml.nvmlInit()
+            uuid = torch.cuda.get_device_properties(gpu.device.index).uuid
+            card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+            shared = pynvml.nvmlDeviceGetComputeMode(card) == pynvml.NVML_COMPUTEMODE_DEFAULT
+            if shared or not pynvml.nvmlDeviceGetComputeRunningProcesses(card):
+                free: int = pynvml.nvmlDeviceGetMemoryInfo(card).free
+                return max(free - _CONTEXT_BYTES - _WORKING_BYTES, 0)
     try:
         return gpu.free_memory()
     except RuntimeError:  # another process has filled it, or holds it exclusively
