@@ -59,15 +59,25 @@ def test_12_exif_orientation_on_every_route(tmp_path, orientation, file_format):
         np.testing.assert_array_equal(pixels(source), UPRIGHT[orientation](stored))
 
 
-@pytest.mark.parametrize("kind", [2, 3, 4, 5, 7, 11, 99])
+@pytest.mark.parametrize("kind", [1, 2, 3, 4, 5, 7, 11, 99])
 @pytest.mark.parametrize("file_format", ["JPEG", "PNG", "WEBP"])
 def test_a_mistyped_exif_tag_does_not_hide_the_orientation(file_format, kind):
     picture = noise(60, 40)
     upright = UPRIGHT[6](pixels(encoded(picture, file_format)))
-    for tag in (0x010F, 0x011B, 0x0128, 0x0132, 0x8769):  # text, fraction, number, date, pointer
-        tags = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHII", tag, kind, 1, 8)
-        exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    for tag in (0x010F, 0x011A, 0x0131, 0x0132, 0x8769):  # of text, a fraction, a date, a pointer
+        entries = [(0x0112, 3, 1, 6), (0x0128, 3, 1, 2), (tag, kind, 1, 8)]
+        tags = b"".join(struct.pack("<HHII", *entry) for entry in entries)
+        exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 3) + tags + bytes(4)
         np.testing.assert_array_equal(pixels(encoded(picture, file_format, exif=exif)), upright)
+
+
+@pytest.mark.parametrize(
+    ("file_format", "options"),
+    [("JPEG", {"keep_rgb": True}), ("MPO", {"save_all": True, "append_images": [noise(9, 9)]})],
+)
+def test_unusual_jpegs_have_the_pixels_that_pillow_reads(file_format, options):
+    content = encoded(noise(60, 40), file_format, **options)
+    np.testing.assert_array_equal(pixels(content), Image.open(io.BytesIO(content)))
 
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")

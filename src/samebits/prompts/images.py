@@ -23,6 +23,10 @@ FORMATS = {"JPEG": 12, "PNG": 4, "WEBP": 20, "GIF": 4, "BMP": 4, "TIFF": 12, "AV
 
 _BAND_PIXELS = 1 << 20
 _BAND_BYTES_PER_PIXEL = 48  # of all the copies that converting a band makes
+_JPEG_START = b"\xff\xd8"
+# Without one, Pillow looks in EXIF, and cannot open a file whose tag is mistyped. This JFIF segment
+# is too short for libjpeg, which would take a whole one as a statement about colours.
+_JPEG_RESOLUTION = b"\xff\xe0\0\x0eJFIF\0\1\1\1\0\x48\0\x48"
 _UPRIGHTING = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -86,6 +90,8 @@ def decoding_bytes(content: bytes) -> int:
 
 def _opened(content: bytes) -> Image.Image:
     """Only the header is read."""
+    if content.startswith(_JPEG_START):
+        content = content.replace(_JPEG_START, _JPEG_START + _JPEG_RESOLUTION, 1)
     return _within_limit(Image.open(io.BytesIO(content), formats=list(FORMATS)))
 
 
