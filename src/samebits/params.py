@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 
 from samebits.checks import brief, check_integer, check_names
 from samebits.errors import InvalidRequestError
-from samebits.validation import Between, check_fields, plain
+from samebits.validation import Between, check_fields, field_error, plain
 
 MAX_CHOICES = 1024
 MAX_LOGPROBS = 100
@@ -74,17 +74,16 @@ class StructuredOutputsParams:
         self.json_object = self.json_object or None
         given = [name for name in _CONSTRAINTS if getattr(self, name) is not None]
         if len(given) != 1:
-            raise InvalidRequestError(
-                f"structured_outputs takes exactly one of {', '.join(_CONSTRAINTS)}, "
+            raise field_error(
+                "structured_outputs",
+                f"takes exactly one of {', '.join(_CONSTRAINTS)}, "
                 f"but has {' and '.join(given) or 'none'}",
-                param="structured_outputs",
             )
         if self.choice == []:
-            raise InvalidRequestError("choice must hold at least one string", param="choice")
+            raise field_error("choice", "must hold at least one string")
         if self.whitespace_pattern is not None and self.json is None and not self.json_object:
-            raise InvalidRequestError(
-                f"whitespace_pattern applies to json and json_object, not to {given[0]}",
-                param="whitespace_pattern",
+            raise field_error(
+                "whitespace_pattern", f"applies to json and json_object, not to {given[0]}"
             )
 
 
@@ -129,12 +128,11 @@ class SamplingParams:
             self.structured_outputs = _structured_outputs(self.structured_outputs)
         check_fields(self)
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
-            raise InvalidRequestError(
-                f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})",
-                param="min_tokens",
+            raise field_error(
+                "min_tokens", f"({self.min_tokens}) is above max_tokens ({self.max_tokens})"
             )
         if self.stop and "" in self.stop:
-            raise InvalidRequestError("stop must not hold an empty string", param="stop")
+            raise field_error("stop", "must not hold an empty string")
         if self.structured_outputs is not None:
             refuse_length_overrides(self, "structured_outputs")
         if self.seed == -1:
@@ -163,7 +161,7 @@ def json_schema_of(structured: StructuredOutputsParams) -> Any:
         try:
             return json.loads(given)
         except (ValueError, RecursionError) as error:
-            raise InvalidRequestError(f"json is not valid JSON: {error}", param="json") from None
+            raise field_error("json", f"is not valid JSON: {error}") from None
     return {"type": "object"} if structured.json_object else given
 
 
@@ -172,10 +170,9 @@ def _structured_outputs(value: object) -> StructuredOutputsParams:
     if isinstance(value, StructuredOutputsParams):
         value = vars(value)  # checks fields that were assigned later
     if not isinstance(value, Mapping):
-        raise InvalidRequestError(
-            f"structured_outputs must look like StructuredOutputsParams(json=...), "
-            f"not {brief(value)}",
-            param="structured_outputs",
+        raise field_error(
+            "structured_outputs",
+            f"must look like StructuredOutputsParams(json=...), not {brief(value)}",
         )
     return StructuredOutputsParams(**{str(name): field for name, field in value.items()})
 
@@ -183,18 +180,16 @@ def _structured_outputs(value: object) -> StructuredOutputsParams:
 def _check_schema_form(schema: object) -> None:
     is_model = isinstance(schema, type) and hasattr(schema, "model_validate_json")
     if not is_model and not isinstance(schema, Mapping | str | None):
-        raise InvalidRequestError(
-            "json must be a JSON Schema, as a dict or a string, or a Pydantic model class, "
+        raise field_error(
+            "json",
+            "must be a JSON Schema, as a dict or a string, or a Pydantic model class, "
             f"not {brief(schema)}",
-            param="json",
         )
 
 
 def _logit_bias(bias: object) -> dict[int, float]:
     if not isinstance(bias, Mapping):
-        raise InvalidRequestError(
-            f"logit_bias must map token ids to numbers, not {brief(bias)}", param="logit_bias"
-        )
+        raise field_error("logit_bias", f"must map token ids to numbers, not {brief(bias)}")
     checked = {}
     for key, value in bias.items():
         is_json_key = isinstance(key, str) and key.isdecimal() and len(key) < 20

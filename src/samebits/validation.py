@@ -73,6 +73,11 @@ def plain(name: str, value: object) -> Any:
     return value
 
 
+def field_error(where: str, problem: str) -> InvalidRequestError:
+    """`problem` ends a sentence that starts with the field's name."""
+    return InvalidRequestError(f"{where} {problem}", param=where)
+
+
 def invalid_request(error: ValidationError, *, whole_field: bool = False) -> InvalidRequestError:
     """Names the first place at fault, as a path such as `a.b[0]`, or only its field."""
     faults = error.errors()
@@ -85,7 +90,7 @@ def invalid_request(error: ValidationError, *, whole_field: bool = False) -> Inv
     problem = {"missing": "is required", "extra_forbidden": "is not a known field"}.get(
         fault["type"], f"{rule}, not {brief(fault['input'])}"
     )
-    return InvalidRequestError(f"{where} {problem}", param=where)
+    return field_error(where, problem)
 
 
 @functools.cache

@@ -4,8 +4,10 @@ import json
 
 import pytest
 
-from samebits import SamplingParams
+from samebits import CapacityError, SamplingParams, run_batch
+from samebits.openai_api import error_status
 from tests.server.running import CHAT, TEXT, image, refusal, running, turn
+from tests.structured.helpers import make_it_say, record, tool
 from tests.support.pictures import data_url, shape
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -193,6 +195,7 @@ def test_harmless_extras_change_nothing(server, ceiling):
     ]
     extras = {"user": "u", "store": True, "metadata": {"a": "b"}, "stop": None, "tools": []}
     extras |= {"best_of": 1, "modalities": ["text"], "reasoning_effort": "low", "audio": None}
+    extras |= {"prompt_cache_options": {"mode": "explicit"}, "verbosity": "low"}
     answer = server.answer(
         CHAT, messages=dressed, max_completion_tokens=5, ignore_eos=True, **extras, **ceiling
     )
@@ -234,6 +237,75 @@ def test_tool_calls_are_the_same_streamed_and_can_be_sent_back(server):
     history = [*HELLO, choice["message"], result]
     tokens = server.answer("/tokenize", messages=history, tools=[MULTIPLY])["tokens"]
     assert '"parameters": {"x": ' in server.llm.detokenize(tokens)
+
+
+def test_an_assistants_turn_may_be_null_or_a_refusal(server):
+    def tokens(**reply):
+        messages = [*HELLO, {"role": "assistant", **reply}, *HELLO]
+        return server.answer("/tokenize", messages=messages)["tokens"]
+
+    assert tokens(content=None) == tokens() == tokens(content="")
+    refused = tokens(content=[{"type": "refusal", "refusal": "No."}])
+    assert refused == tokens(content=None, refusal="No.") == tokens(content="No.")
+    unread = {"role": "assistant", "content": None, "function_call": {"name": "f"}}
+    assert refusal(server.post(CHAT, messages=[unread]), 400)["param"] == "messages[0].content"
+
+
+def test_what_is_said_of_the_prompt_also_stands_at_the_top_level(server):
+    body = {"messages": HELLO, "max_tokens": 2, "n": 2, "return_token_ids": True}
+    answer = server.answer(CHAT, prompt_logprobs=1, **body)
+    for name in ("prompt_logprobs", "prompt_token_ids"):
+        assert answer[name] == answer["choices"][1][name] != []
+        assert name not in server.answer(CHAT, messages=HELLO, max_tokens=2)
+    assert server.chunks(CHAT, **body)[0]["prompt_token_ids"] == answer["prompt_token_ids"]
+
+
+BELOW_ONE = record(p={"type": "number", "exclusiveMaximum": 1})
+ROUNDS_UP = '{"p": 0.99999999999999999}'  # the masks allow it, and as a float it is 1
+AS_ANSWER = {"structured_outputs": {"json": BELOW_ONE}}
+AS_TOOL = {"tools": [tool("f", BELOW_ONE, strict=True)]}
+
+
+def calling(arguments):
+    return f'{{"name": "f", "parameters": {arguments}}}'
+
+
+@pytest.mark.parametrize(
+    ("asked", "text"),
+    [
+        (AS_ANSWER, ROUNDS_UP),
+        (AS_ANSWER | AS_TOOL, ROUNDS_UP),
+        (AS_ANSWER | AS_TOOL, calling(ROUNDS_UP)),
+        (AS_TOOL | {"tool_choice": "required"}, calling(ROUNDS_UP)),
+        (AS_TOOL, "So " + calling(ROUNDS_UP)),
+        (AS_TOOL, calling(ROUNDS_UP) + calling('{"p": 0}')),
+    ],
+)
+def test_an_answer_that_fails_validation_is_an_error(server, monkeypatch, tmp_path, asked, text):
+    make_it_say(monkeypatch, server.llm, text)
+    body = {"messages": HELLO, **asked}
+    error = refusal(server.post(CHAT, **body), 422)
+    assert error["code"] == "invalid_output" and "$.p: 1.0 is greater" in error["message"]
+    *chunks, last = server.chunks(CHAT, **body)
+    assert last == {"error": error}
+    assert [choice["end"] for choice in joined(chunks)] == [None]
+    assert server.answer(CHAT, max_tokens=4, **body)["choices"][0]["finish_reason"] == "length"
+
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text(json.dumps({"custom_id": "a", "method": "POST", "url": CHAT, "body": body}))
+    run_batch(server.llm, source, target)
+    line = json.loads(target.read_text())
+    assert (line["response"]["status_code"], line["error"]["code"]) == (422, "invalid_output")
+
+
+def test_null_is_a_valid_answer(server):
+    answer = server.answer(CHAT, messages=HELLO, structured_outputs={"json": {"type": "null"}})
+    assert answer["choices"][0]["message"]["content"] == "null"
+
+
+@pytest.mark.parametrize(("code", "status"), [("memory_exhausted", 503), ("out_of_memory", 400)])
+def test_only_a_passing_lack_of_memory_invites_a_retry(code, status):
+    assert error_status(CapacityError("too little memory", code=code)) == status
 
 
 def test_usage_can_be_streamed_with_every_chunk(server):

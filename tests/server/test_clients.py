@@ -78,11 +78,20 @@ def test_openai_parses_answers_and_tool_calls(server, client):
     named = {"type": "function", "function": {"name": "Shape"}}
     tools = {"tools": [openai.pydantic_function_tool(Shape)], "tool_choice": named}
     with completions.stream(parallel_tool_calls=False, **tools, **body) as stream:
+        done = [event for event in stream if event.type == "tool_calls.function.arguments.done"]
         message = stream.get_final_completion().choices[0].message
     (call,) = message.tool_calls
+    assert [event.arguments for event in done] == [call.function.arguments]
     assert isinstance(call.function.parsed_arguments, Shape)
     history = [*HELLO, message, {"role": "tool", "tool_call_id": call.id, "content": "drawn"}]
-    assert completions.create(model=server.model, messages=history, max_tokens=2).choices
+    answer = completions.create(model=server.model, messages=history, max_tokens=2, seed=1)
+    for reply in (message, {"role": "assistant", "tool_calls": message.tool_calls}):
+        history[1] = reply
+        (result,) = server.llm.chat(history, SamplingParams(max_tokens=2, seed=1), use_tqdm=False)
+        assert result.outputs[0].digest == answer.choices[0].digest
+    plain = answer.choices[0].message
+    as_dict = {"role": "assistant", "content": plain.content}
+    assert server.llm.render_chat([*HELLO, plain]) == server.llm.render_chat([*HELLO, as_dict])
 
 
 @pytest.mark.parametrize("adapter", ["from_openai", "from_vllm"])

@@ -23,8 +23,8 @@ def record(**properties):
     return {"type": "object", "properties": properties, "required": list(properties)}
 
 
-def tool(name, parameters=None):
-    function = {"name": name} | ({} if parameters is None else {"parameters": parameters})
+def tool(name, parameters=None, **others):
+    function = {"name": name, **others} | ({} if parameters is None else {"parameters": parameters})
     return {"type": "function", "function": function}
 
 
@@ -48,11 +48,21 @@ def allows(llm, text, params=None, **options):
 
 def say(llm, text, params=None, **options):
     """The output and streamed events of a model that insists on `text`, which must be allowed."""
-    request, events = prepare(llm, params, **options), []
+    request, events = insisting(llm, prepare(llm, params, **options), text), []
+    return llm._pipeline.submit(request, events.append).result().outputs[0], events
+
+
+def insisting(llm, request, text):
     tokens = _speller(llm._pipeline).spell(request, text)
     assert tokens is not None, f"the masks do not allow {text!r}"
-    scripted = dataclasses.replace(request, grammar=_Script(tokens, llm._pipeline.vocabulary))
-    return llm._pipeline.submit(scripted, events.append).result().outputs[0], events
+    return dataclasses.replace(request, grammar=_Script(tokens, llm._pipeline.vocabulary))
+
+
+def make_it_say(monkeypatch, llm, text):
+    """For constrained requests that come in by any door."""
+    constrainer = llm._pipeline.constrainer
+    real = constrainer.constrain
+    monkeypatch.setattr(constrainer, "constrain", lambda *given: insisting(llm, real(*given), text))
 
 
 @dataclasses.dataclass

@@ -80,7 +80,11 @@ class Open(BaseModel):
         ({"$schema": DRAFT_4, "minimum": 1, "exclusiveMinimum": True}, [2], [1]),
         ({"$schema": DRAFT_4, "const": 1}, [1], [2]),
         ({"$ref": "#/definitions/a", "definitions": {"a": INTEGER, "b": {"not": {}}}}, [1], ["1"]),
+        # A format that is not known is an annotation.
+        (INTEGER | {"format": "int32"}, [1], ["1"]),
+        (STRING | {"format": "uuid4"}, ["a"], [1]),
         # Where the libraries need help.
+        ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, [0.001, 0.5], [0, 0.0, 0.6]),
         (INTEGER | {"maximum": 2**63 - 1}, [5], [2**63]),
         ({"type": "number", "multipleOf": 0.01}, [0.07, 19.99], [0.071]),
         ({"type": "array", "maxItems": 1.0}, [[1]], [[1, 2]]),
@@ -130,7 +134,7 @@ def test_a_key_cannot_be_repeated_in_another_spelling(llm):
         ({"oneOf": [{"const": 1}, {"const": 1.0}]}, "oneOf at #/properties/a~1b"),
         ({"items": {"not": {}}}, "not at #/properties/a~1b/items cannot"),
         ({"dependencies": {"a": ["b"]}}, "dependencies at #/properties/a~1b"),
-        ({"format": "colour"}, "format at #/properties/a~1b cannot be enforced for 'colour'"),
+        ({"format": 3}, "format at #/properties/a~1b must be a string"),
         ({"minProperties": 2}, "minProperties at #/properties/a~1b"),
         ({"anyOf": [INTEGER, {"pattern": "(?=a)"}]}, "pattern at #/properties/a~1b/anyOf/1"),
         ({"const": 2**53 + 1}, "const at #/properties/a~1b cannot be enforced for numbers"),

@@ -15,6 +15,7 @@ FACTORS = record(x=INTEGER, y=INTEGER)
 TOOLS = [tool("multiply", FACTORS), tool("now")]
 NAMED = {"type": "function", "function": {"name": "multiply"}}
 ARGUMENTS = '{"x": 6, "y": 7}'
+PARAMETERS = "tools[0].function.parameters"
 
 # How each family writes a call, and what stands between two.
 SPELLINGS = {
@@ -28,6 +29,10 @@ families = pytest.mark.parametrize("name", SPELLINGS)
 def call(name, arguments=ARGUMENTS, times=1):
     spelling, separator = SPELLINGS[name]
     return separator.join([spelling.replace("ARGUMENTS", arguments)] * times)
+
+
+def only(mode, *tools):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(tools)}}
 
 
 def functions(output):
@@ -98,6 +103,7 @@ def test_each_switch_is_enforced(llms, name):
         ({"tool_choice": "required"}, [False, True, True, True]),
         ({"tool_choice": "required", "parallel_tool_calls": False}, [False, True, True, False]),
         ({"tool_choice": NAMED}, [False, True, False, False]),
+        ({"tool_choice": only("required", NAMED)}, [False, True, False, True]),
     ]:
         assert [allows(llm, text, tools=TOOLS, **options) for text in texts] == expected, options
     assert not allows(llm, call(name, '{"a": 1}').replace("multiply", "now"), tools=TOOLS)
@@ -138,6 +144,50 @@ def test_sampled_calls_are_valid_and_the_same_in_a_batch(llms, name):
             json.loads(arguments), {"multiply": FACTORS}.get(function, {"const": {}})
         )
         assert output.text == ""
+
+
+def test_allowed_tools_narrow_the_calls_but_not_the_prompt(llms):
+    llm, options = llms("llama"), {"tools": TOOLS, "tool_choice": only("auto", NAMED)}
+    assert prepare(llm, **options).prompt.text == prepare(llm, tools=TOOLS).prompt.text
+    assert functions(say(llm, call("llama"), **options)[0]) == [("multiply", ARGUMENTS)]
+    for text in ("Hello", '{"name": "now", "parameters": {}}'):
+        output, _ = say(llm, text, **options)
+        assert (output.text, output.tool_calls) == (text, [])
+
+
+@pytest.mark.parametrize(
+    ("loose", "good", "bad"),
+    [
+        ({"type": "string", "format": "email", "pattern": r"^(?!\.).+@.+$"}, "a@b.co", "a"),
+        ({"type": "array", "items": INTEGER, "uniqueItems": True}, [1, 1], [100]),
+        ({"oneOf": [INTEGER, {"type": "number"}]}, 1, "a"),
+        ({"type": "object", "minProperties": 2, "propertyNames": {"maxLength": 1}}, {"ab": 1}, 1),
+        (
+            {"type": "object", "patternProperties": {"^(?!x)": {}}, "additionalProperties": False},
+            {"a": 1},
+            1,
+        ),
+        ({"allOf": [{"type": "string", "pattern": f"(?={i})"} for i in range(20)]}, "a", 1),
+    ],
+)
+def test_a_tool_that_is_not_strict_is_enforced_as_far_as_it_can_be(llms, caplog, loose, good, bad):
+    llm, schema = llms("llama"), record(a=loose, x=INTEGER)
+    options = {"tools": [tool("multiply", schema)], "tool_choice": "required"}
+    arguments = json.dumps({"a": good, "x": 1})
+    output, _ = say(llm, call("llama", arguments), **options)
+    assert functions(output) == [("multiply", arguments)]
+    assert caplog.text.count("at #/properties/a") == 1
+    for wrong in ({"a": bad, "x": 1}, {"a": good, "x": 100}):
+        assert not allows(llm, call("llama", json.dumps(wrong)), **options)
+    with pytest.raises(InvalidRequestError, match=r"at #/properties/a.* cannot be enforced"):
+        prepare(llm, tools=[tool("multiply", schema, strict=True)])
+
+
+def test_one_pattern_that_cannot_be_enforced_leaves_the_others_in_force(llms):
+    schema = record(a={"type": "string", "pattern": "(?=a)"}, b={"type": "string", "pattern": "^b"})
+    llm, tools = llms("llama"), [tool("multiply", schema)]
+    assert allows(llm, call("llama", '{"a": "x", "b": "b"}'), tools=tools)
+    assert not allows(llm, call("llama", '{"a": "x", "b": "x"}'), tools=tools)
 
 
 def test_a_call_that_was_cut_off_is_not_reported(llms):
@@ -241,10 +291,16 @@ def test_published_templates(llms, published, model, name, order):
         ({"tools": [tool(f"f{i}") for i in range(129)]}, "tools", "limit is 128"),
         ({"tools": [tool("f", INTEGER)]}, "tools[0].function.parameters", "of type object"),
         (
-            {"tools": [*TOOLS, tool("f", record(a={"pattern": "(?=a)"}))]},
+            {"tools": [*TOOLS, tool("f", record(a={"pattern": "(?=a)"}), strict=True)]},
             "tools[2].function.parameters",
             "pattern at #/properties/a",
         ),
+        ({"tools": [tool("f", {"not": {}}, strict=True)]}, PARAMETERS, "not at # cannot"),
+        ({"tools": [tool("f", record(a={"type": "str"}))]}, PARAMETERS, "must be one of"),
+        ({"tools": [tool("f", record(a={"enum": []}))]}, PARAMETERS, "leaves no value"),
+        ({"tools": TOOLS[1:], "tool_choice": only("auto", NAMED)}, "tool_choice", "not among"),
+        ({"tools": TOOLS, "tool_choice": only("auto", "now")}, "tool_choice", "must name a tool"),
+        ({"tools": TOOLS, "tool_choice": only("required")}, "tool_choice", "no tools"),
         ({"tool_choice": "required"}, "tool_choice", "no tools"),
         ({"tools": TOOLS[1:], "tool_choice": NAMED}, "tool_choice", "not among the tools"),
         ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice", "must be"),

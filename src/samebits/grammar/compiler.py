@@ -19,6 +19,7 @@ from samebits.arrays import IntArray
 from samebits.errors import CheckpointError, GenerationError, InvalidRequestError
 from samebits.grammar.forms import Form
 from samebits.prompts.tokenizer import Tokenizer
+from samebits.validation import field_error
 
 T = TypeVar("T")
 
@@ -27,6 +28,7 @@ _LONGEST_FORCED_TEXT = 4096
 _STACK_BYTES = 64 << 20
 # These count work, never time. A row takes about four items for each optional property.
 _LIMITS = LLParserLimits(max_items_in_row=25_000, step_max_items=200_000, verbose_errors=False)
+_BYTE_TOKENIZER = LLTokenizer("byte")
 _stack_size_lock = threading.Lock()
 
 
@@ -64,9 +66,8 @@ class Compiler:
             return CompiledGrammar(first_state, self._head)
         for form in parts.values():
             if fault := self._cached_fault(form.source):
-                raise form.refusal(fault, self._fault)
-        message = f"{param} cannot be compiled together: {_reason(first_state)}"
-        raise InvalidRequestError(message, param=param)
+                raise form.refusal(fault, fault_in_any_model)
+        raise field_error(param, f"cannot be compiled together: {_reason(first_state)}")
 
     def has_token(self, text: str) -> bool:
         """Whether Lark rules can name this control token."""
@@ -90,8 +91,9 @@ class Compiler:
     def _cached_fault(self, source: dict[str, Any]) -> str:
         return _reason(self._cached(_alone(source)))
 
-    def _fault(self, source: dict[str, Any]) -> str:
-        return _reason(_first_state(self._tokenizer, _alone(source)))
+
+def fault_in_any_model(source: dict[str, Any]) -> str:
+    return _reason(_first_state(_BYTE_TOKENIZER, _alone(source)))
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from samebits.engine.job import Listener
 from samebits.engine.request import Grammar, Request
+from samebits.errors import GenerationError
 from samebits.outputs import CompletionOutput, RequestOutput
 from samebits.params import SamplingParams, StructuredOutputsParams
 from samebits.prompts.tokenizer import Tokenizer
@@ -31,6 +32,9 @@ class Constraint(Protocol):
 
     def read(self, output: CompletionOutput, is_whole: bool) -> CompletionOutput:
         """`is_whole` says that the grammar ended the answer, and no limit or stop did."""
+
+    def fault(self, output: CompletionOutput) -> str | None:
+        """Why a whole answer, as `read` left it, is not valid."""
 
 
 class StructuredAnswer:
@@ -59,6 +63,14 @@ class StructuredAnswer:
             _log.warning("an answer did not validate, so it has no parsed value: %s", error)
             return output
 
+    def fault(self, output: CompletionOutput) -> str | None:
+        try:
+            if output.parsed is None:  # which is also the value of a valid null
+                self.form.parse(output.text)
+        except Exception as error:
+            return f"the answer does not fit its schema: {error}"
+        return None
+
 
 @dataclass(frozen=True, kw_only=True)
 class ConstrainedRequest(Request):
@@ -66,11 +78,19 @@ class ConstrainedRequest(Request):
     grammar_ends: Collection[int]  # the tokens that the grammar allows only after a whole answer
 
     def read(self, result: RequestOutput) -> RequestOutput:
-        outputs = [
-            self.constraint.read(output, any(t in self.grammar_ends for t in output.token_ids[-1:]))
-            for output in result.outputs
-        ]
+        outputs = [self.constraint.read(one, self.is_whole(one)) for one in result.outputs]
         return replace(result, outputs=outputs)
+
+    def is_whole(self, output: CompletionOutput) -> bool:
+        return any(token in self.grammar_ends for token in output.token_ids[-1:])
+
+
+def check_answer(request: Request, output: CompletionOutput) -> None:
+    """For front ends whose results have no `parsed`, and would pass a bad answer off as good."""
+    if not isinstance(request, ConstrainedRequest) or not request.is_whole(output):
+        return
+    if fault := request.constraint.fault(output):
+        raise GenerationError(fault, code="invalid_output")
 
 
 class Constrainer:

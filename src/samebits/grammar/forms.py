@@ -1,6 +1,7 @@
 """The forms that an answer, or a tool's arguments, can be made to take."""
 
 import bisect
+import itertools
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -11,9 +12,10 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from samebits.errors import InvalidRequestError
 from samebits.grammar import keywords
-from samebits.grammar.schema import Keyword, Schema, read_schema
+from samebits.grammar.schema import Keyword, Schema, read_schema, schema_error
 from samebits.grammar.validation import DECODER, validate
 from samebits.params import StructuredOutputsParams, json_schema_of
+from samebits.validation import field_error
 
 WHITESPACE = " "
 """What may stand between two tokens of JSON. Indents would cost tokens and add nothing."""
@@ -28,6 +30,7 @@ FindFault = Callable[[dict[str, Any]], str]
 _STRUCTURAL = {*keywords.SINGLES, "properties", "prefixItems", "allOf", "anyOf", "$ref"}
 # The later a keyword is tried, the more of the others it needs in order to compile or to fail.
 _TRIAL_ORDER = {"type": 0, "required": 1, "oneOf": 3, "minProperties": 3, "maxProperties": 3}
+_EXACT_SEARCHES = 16  # each takes a dozen compilations, so later ones remove a keyword everywhere
 
 
 class Form(ABC):
@@ -73,7 +76,7 @@ class TextForm(Form):
         return text
 
     def refusal(self, fault: str, find_fault: FindFault) -> InvalidRequestError:
-        return InvalidRequestError(f"{self._param} cannot be compiled: {fault}", param=self._param)
+        return field_error(self._param, f"cannot be compiled: {fault}")
 
 
 class JsonForm(Form):
@@ -104,36 +107,69 @@ class JsonForm(Form):
             return
         given, param = _terminal(self._own_whitespace), "whitespace_pattern"
         if fault := find_fault({"lark_grammar": f"start: {given}"}):
-            raise InvalidRequestError(f"{param} cannot be compiled: {fault}", param=param)
+            raise field_error(param, f"cannot be compiled: {fault}")
         if not find_fault({"lark_grammar": f"start: X\nX: {given} & /(?s:.*[^ \\t\\r\\n].*)/"}):
-            raise InvalidRequestError(
-                f"{param} must match only spaces, tabs and line ends", param=param
-            )
+            raise field_error(param, "must match only spaces, tabs and line ends")
 
     def refusal(self, fault: str, find_fault: FindFault) -> InvalidRequestError:
-        """llguidance names no path, so find the keyword whose addition makes it fail."""
-        suspects = [keyword for keyword in self.schema.keywords if keyword.name not in _STRUCTURAL]
+        if found := self._culprit([], find_fault):
+            return self.schema.refusal(*found)
+        return schema_error(self.schema.param, f"the schema at # {_problem(fault)}")
+
+    def enforceable(self, find_fault: FindFault) -> Schema:
+        """The schema less the keywords that llguidance cannot enforce."""
+        schema, removed = self.schema, list[Keyword]()
+        left_out = list(schema.left_out)
+        for search in itertools.count():
+            if not (found := self._culprit(removed, find_fault)):
+                break
+            culprit, problem = found
+            if not problem.startswith(keywords.UNENFORCEABLE):
+                raise schema.refusal(*found)
+            left_out.append(schema.refusal(*found))
+            removed += [
+                keyword
+                for keyword in schema.keywords
+                if _goes_with(keyword, culprit)
+                or (search >= _EXACT_SEARCHES and keyword.name == culprit.name)
+            ]
+        if not removed:
+            return schema
+        return Schema(_without(schema.plain, removed), [], schema.param, left_out)
+
+    def _culprit(self, removed: list[Keyword], find_fault: FindFault) -> tuple[Keyword, str] | None:
+        """llguidance names no path, so find the keyword whose addition makes it fail, and why."""
+        gone = set(map(id, removed))
+        suspects = [k for k in self.schema.keywords if k.name not in _STRUCTURAL]
+        suspects = [keyword for keyword in suspects if id(keyword) not in gone]
         suspects.sort(key=lambda keyword: _TRIAL_ORDER.get(keyword.name, 2))
 
         def fault_with(count: int) -> str:
-            return find_fault(self._source(_without(self.schema.plain, suspects[count:])))
+            return find_fault(self._source(_without(self.schema.plain, removed + suspects[count:])))
 
+        if not fault_with(len(suspects)):
+            return None
         count = bisect.bisect(range(len(suspects)), False, key=lambda n: bool(fault_with(n)))
-        if count == 0:
-            param = self.schema.param
-            return InvalidRequestError(f"{param}: the schema at # {_problem(fault)}", param=param)
-        return self.schema.refusal(suspects[count - 1], _problem(fault_with(count)))
+        return (suspects[count - 1], _problem(fault_with(count))) if count else None
 
     def _source(self, plain: dict[str, Any]) -> dict[str, Any]:
         return {"json_schema": {**plain, "x-guidance": self._options}}
 
 
+def _goes_with(keyword: Keyword, culprit: Keyword) -> bool:
+    """Generators repeat a pattern, and `additionalProperties` would take over a pattern's keys."""
+    if culprit.name == "pattern" == keyword.name:
+        return bool(keyword.node["pattern"] == culprit.node["pattern"])
+    takes_over = (culprit.name, keyword.name) == ("patternProperties", "additionalProperties")
+    return keyword is culprit or (takes_over and keyword.node is culprit.node)
+
+
 def _problem(fault: str) -> str:
     if fault.startswith("oneOf"):
-        return "cannot be enforced, since a value might fit two of its branches. Use anyOf"
+        return f"{keywords.UNENFORCEABLE}, since a value might fit two of its branches. Use anyOf"
     if fault.startswith("Unsatisfiable schema: "):
         return f"leaves no value that fits: {fault.removeprefix('Unsatisfiable schema: ')}"
-    return f"cannot be enforced: {fault}"
+    return f"{keywords.UNENFORCEABLE}: {fault}"
 
 
 def _without(plain: dict[str, Any], removed: Sequence[Keyword]) -> Any:
@@ -164,22 +200,17 @@ def _terminal(regex: str) -> str:
 def _as_lark(grammar: str) -> str:
     _check_length("grammar", len(grammar), MAX_GRAMMAR)
     if max(map(len, grammar.split("\n"))) > keywords.MAX_REGEX:
-        message = f"grammar has a line longer than the limit of {keywords.MAX_REGEX:,} characters"
-        raise InvalidRequestError(message, param="grammar")
+        limit = keywords.MAX_REGEX
+        raise field_error("grammar", f"has a line longer than the limit of {limit:,} characters")
     if grammar.count("::=") > MAX_GBNF_RULES:
-        message = f"grammar has more GBNF rules than the limit of {MAX_GBNF_RULES}"
-        raise InvalidRequestError(message, param="grammar")
+        raise field_error("grammar", f"has more GBNF rules than the limit of {MAX_GBNF_RULES}")
     try:
         return any_to_lark(grammar)
     except Exception as error:  # the converter raises nothing more specific
-        raise InvalidRequestError(
-            f"grammar must be Lark with a rule named start, or GBNF with one named root: "
-            f"{str(error)[:200]}",
-            param="grammar",
-        ) from None
+        problem = "must be Lark with a rule named start, or GBNF with one named root"
+        raise field_error("grammar", f"{problem}: {str(error)[:200]}") from None
 
 
 def _check_length(param: str, length: int, limit: int) -> None:
     if length > limit:
-        message = f"{param} has {length:,} characters, and the limit is {limit:,}"
-        raise InvalidRequestError(message, param=param)
+        raise field_error(param, f"has {length:,} characters, and the limit is {limit:,}")

@@ -86,17 +86,23 @@ _WITHOUT_EFFECT: dict[str, list[Any]] = {  # as schema generators often write th
 }
 
 
-def objection(keyword: str, value: Any) -> str | None:
-    """Why a keyword with this value is refused, as the end of a sentence."""
+UNENFORCEABLE = "cannot be enforced"
+"""How an objection to a sound keyword starts."""
+
+
+def is_annotation(keyword: str, value: Any) -> bool:
+    return keyword not in ENFORCED or (keyword == "format" and value not in FORMATS)
+
+
+def objection(keyword: str, value: Any, node: Mapping[str, Any]) -> str | None:
+    """Why a keyword of this subschema is refused, as the end of a sentence."""
     if keyword in _REFUSED and value not in _WITHOUT_EFFECT.get(keyword, ()):
-        return "cannot be enforced. Remove it, and check that rule on the result"
+        return f"{UNENFORCEABLE}. Remove it, and check that rule on the result"
     if keyword not in ENFORCED:
         return None
     is_valid, expected = ENFORCED[keyword]
     if not is_valid(value):
         return f"must be {expected}, not {brief(value)}"
-    if keyword == "format" and value not in FORMATS:
-        return f"cannot be enforced for {brief(value)}, only for {', '.join(FORMATS)}"
     if keyword in MAX_MEMBERS and len(value) > MAX_MEMBERS[keyword]:
         return f"has {len(value):,} entries, and the limit is {MAX_MEMBERS[keyword]}"
     patterns = {"pattern": [value], "patternProperties": value}.get(keyword, ())
@@ -107,7 +113,11 @@ def objection(keyword: str, value: Any) -> str | None:
         or (keyword in LOWER_BOUNDS and value > MAX_EXACT)
         or (keyword in UPPER_BOUNDS and value < -MAX_EXACT)
     ):
-        return "cannot be enforced for numbers beyond 2^53"
+        return f"{UNENFORCEABLE} for numbers beyond 2^53"
+    if keyword == "minProperties":
+        required = node.get("required")
+        if value > max(1, len(set(required or ())) if _is_names(required) else 0):
+            return f"{UNENFORCEABLE} above 1, unless that many properties are required"
     return None
 
 

@@ -2,7 +2,7 @@
 
 The plain form holds enforced keywords only, and all of its references point into its own `$defs`.
 So nothing that a caller writes can make a library skip a keyword or fetch a document. Every value
-that fits the plain form fits the schema as it was written.
+that fits the plain form fits the schema as it was written, but for `Schema.left_out`.
 """
 
 import functools
@@ -17,6 +17,7 @@ import referencing.jsonschema
 from samebits.checks import brief
 from samebits.errors import InvalidRequestError
 from samebits.grammar import keywords
+from samebits.grammar.bounds import mend_bounds
 from samebits.grammar.structure import DEFINITIONS, are_disjoint, endless_definition
 
 MAX_BYTES = 1_000_000
@@ -45,47 +46,51 @@ class Keyword:
     path: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Schema:
     plain: dict[str, Any]
     keywords: list[Keyword]
     param: str  # the request field that it came from
+    left_out: list[InvalidRequestError]  # what a schema that is not strict was spared
 
     def refusal(self, keyword: Keyword, problem: str) -> InvalidRequestError:
         return _refusal(self.param, keyword.name, keyword.path, problem)
 
 
-def read_schema(schema: object, param: str) -> Schema:
+def read_schema(schema: object, param: str, is_strict: bool = True) -> Schema:
     """Raises `InvalidRequestError`, naming the keyword at fault and its path."""
-    too_deep = f"{param}: the schema is nested deeper than the limit of {MAX_DEPTH} levels"
+    try:
+        return _read(_encoded(schema, param), param, is_strict)
+    except RecursionError:
+        problem = f"the schema is nested deeper than the limit of {MAX_DEPTH} levels"
+        raise schema_error(param, problem) from None
+
+
+def schema_error(param: str, problem: str) -> InvalidRequestError:
+    return InvalidRequestError(f"{param}: {problem}", param=param)
+
+
+def _encoded(schema: object, param: str) -> bytes:
     try:
         text = json.dumps(schema, ensure_ascii=False, allow_nan=False, default=_as_dict).encode()
-    except RecursionError:
-        raise InvalidRequestError(too_deep, param=param) from None
     except (TypeError, ValueError) as error:
-        raise InvalidRequestError(
-            f"{param}: the schema is not JSON: {error}", param=param
-        ) from None
-    if len(text) > MAX_BYTES:
-        raise InvalidRequestError(
-            f"{param}: the schema has {len(text):,} bytes, and the limit is {MAX_BYTES:,}",
-            param=param,
-        )
-    try:
-        return _read(text, param)
-    except RecursionError:
-        raise InvalidRequestError(too_deep, param=param) from None
+        raise schema_error(param, f"the schema is not JSON: {error}") from None
+    if (size := len(text)) > MAX_BYTES:
+        raise schema_error(param, f"the schema has {size:,} bytes, and the limit is {MAX_BYTES:,}")
+    return text
 
 
 @functools.lru_cache(maxsize=256)
-def _read(text: bytes, param: str) -> Schema:
-    return _Rewriter(json.loads(text), param).run()
+def _read(text: bytes, param: str, is_strict: bool) -> Schema:
+    return _Rewriter(json.loads(text), param, is_strict).run()
 
 
 class _Rewriter:
-    def __init__(self, root: Any, param: str) -> None:
+    def __init__(self, root: Any, param: str, is_strict: bool) -> None:
         self._root = root
         self._param = param
+        self._is_strict = is_strict
+        self._left_out: list[InvalidRequestError] = []
         self._paths = {id(node): path for node, path in _objects(root, "#", 1)}
         self._dialect = self._dialect_of(root, "#")
         self._subschemas = 0
@@ -103,21 +108,23 @@ class _Rewriter:
             use = next(k for k in self._keywords if k.name == "$ref" and k.node["$ref"] == pointer)
             problem = "leads back to itself with no way out, so no value can fit"
             raise _refusal(self._param, "$ref", use.path, problem)
+        nodes = {id(keyword.node): keyword.node for keyword in reversed(self._keywords)}
+        mend_bounds(list(nodes.values()), definitions)
         plain = root if isinstance(root, dict) else {"allOf": [root]}
         plain["$defs"] = {str(number): node for number, node in enumerate(definitions)}
-        return Schema(plain, self._keywords, self._param)
+        return Schema(plain, self._keywords, self._param, self._left_out)
 
     def _rewrite(self, node: Any, resolver: Any, is_shared: bool, path: str) -> Any:
         """`is_shared` says that some other subschema has a say about the same value."""
         self._subschemas += 1
         if self._subschemas > MAX_SUBSCHEMAS:
             message = f"the schema has more subschemas than the limit of {MAX_SUBSCHEMAS:,}"
-            raise InvalidRequestError(f"{self._param}: {message}", param=self._param)
+            raise schema_error(self._param, message)
         if isinstance(node, bool):
             return node
         if not isinstance(node, dict):
             message = f"{path} must be a schema (an object, true or false), not {brief(node)}"
-            raise InvalidRequestError(f"{self._param}: {message}", param=self._param)
+            raise schema_error(self._param, message)
 
         plain, written = self._enforced(node, path)
         if "oneOf" in plain and "anyOf" not in plain and self._is_union(plain["oneOf"], resolver):
@@ -149,14 +156,14 @@ class _Rewriter:
         plain: dict[str, Any] = {}
         written: dict[str, str] = {}
         for name, (as_written, value) in keywords.in_current_dialect(node).items():
-            if problem := keywords.objection(name, value):
-                raise _refusal(self._param, as_written, path, problem)
-            if name in keywords.ENFORCED:
+            if problem := keywords.objection(name, value, node):
+                refusal = _refusal(self._param, as_written, path, problem)
+                if self._is_strict or not problem.startswith(keywords.UNENFORCEABLE):
+                    raise refusal
+                self._left_out.append(refusal)
+            elif not keywords.is_annotation(name, value):
                 plain[name] = int(value) if name in keywords.COUNTS else value
                 written[name] = as_written
-        if plain.get("minProperties", 0) > max(1, len(set(plain.get("required", ())))):
-            problem = "cannot be enforced above 1, unless that many properties are required"
-            raise _refusal(self._param, "minProperties", path, problem)
         return plain, written
 
     def _child(self, node: Any, resolver: Any, is_shared: bool, path: str) -> Any:
@@ -258,4 +265,4 @@ def _as_dict(value: Any) -> dict[str, Any]:
 
 
 def _refusal(param: str, keyword: str, path: str, problem: str) -> InvalidRequestError:
-    return InvalidRequestError(f"{param}: {keyword} at {path} {problem}", param=param)
+    return schema_error(param, f"{keyword} at {path} {problem}")

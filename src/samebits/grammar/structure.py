@@ -55,7 +55,7 @@ def _references(node: Any, through_members: bool) -> Iterator[int]:
     if not isinstance(node, dict):
         return
     if "$ref" in node:
-        yield _number(node)
+        yield definition_number(node)
     children = [child for name in IN_PLACE for child in node.get(name, ())]
     for child in children + (_needed_members(node) if through_members else []):
         yield from _references(child, through_members)
@@ -65,7 +65,7 @@ def _can_end(node: Any, finite: set[int]) -> bool:
     if not isinstance(node, dict):
         return True
     return (
-        ("$ref" not in node or _number(node) in finite)
+        ("$ref" not in node or definition_number(node) in finite)
         and all(_can_end(child, finite) for child in node.get("allOf", []) + _needed_members(node))
         and any(_can_end(child, finite) for child in node.get("anyOf", [True]))
         and any(_can_end(child, finite) for child in node.get("oneOf", [True]))
@@ -83,5 +83,5 @@ def _needed_members(node: dict[str, Any]) -> list[Any]:
     return []
 
 
-def _number(node: dict[str, Any]) -> int:
+def definition_number(node: dict[str, Any]) -> int:
     return int(node["$ref"].removeprefix(DEFINITIONS))

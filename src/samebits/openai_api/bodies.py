@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationErr
 from samebits.checks import brief, check_names
 from samebits.errors import InvalidRequestError
 from samebits.params import SamplingParams, StructuredOutputsParams
-from samebits.validation import invalid_request
+from samebits.validation import field_error, invalid_request
 
 MAX_TOP_LOGPROBS = 20
 # Stop strings are searched for on the engine's thread, where time is shared with other requests.
@@ -92,9 +92,9 @@ class ResponseFormat(_Strict):
 
     def constraint(self) -> StructuredOutputsParams | None:
         if (self.type == "json_schema") != (self.json_schema is not None):
-            raise InvalidRequestError(
-                "response_format.json_schema must be set if, and only if, its type is json_schema",
-                param="response_format.json_schema",
+            raise field_error(
+                "response_format.json_schema",
+                "must be set if, and only if, its type is json_schema",
             )
         if self.json_schema is not None:
             return StructuredOutputsParams(json=self.json_schema.definition)
@@ -145,9 +145,8 @@ class GenerationBody(_SamplingBody):  # type: ignore[valid-type, misc]
         params.max_tokens = min(ceilings, default=None)
         stops = params.stop or ()
         if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
-            raise InvalidRequestError(
-                f"stop takes up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters",
-                param="stop",
+            raise field_error(
+                "stop", f"takes up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters"
             )
         return params
 
@@ -189,7 +188,7 @@ class ChatBody(GenerationBody, ConversationBody):
 
     def _logprob_settings(self) -> dict[str, int | None]:
         if self.top_logprobs and not self.logprobs:
-            raise InvalidRequestError("top_logprobs needs logprobs: true", param="top_logprobs")
+            raise field_error("top_logprobs", "needs logprobs: true")
         return {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}
 
 

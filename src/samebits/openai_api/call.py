@@ -17,9 +17,11 @@ from samebits.params import SamplingParams
 from samebits.pipeline import Pipeline
 from samebits.prompts.images import read_image_bytes
 from samebits.prompts.tokenizer import Tokenizer
+from samebits.validation import field_error
 
 CHAT_URL = "/v1/chat/completions"
 COMPLETIONS_URL = "/v1/completions"
+ABOUT_THE_PROMPT = ("prompt_logprobs", "prompt_token_ids")
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,10 @@ class Call:
             for row, result in enumerate(outputs)
             for choice in self.last_pieces(self.writers(row, streams=False), result)
         ]
-        head = self.head(id, created, streams=False)
-        return head | {"choices": choices, "usage": usage(outputs)}
+        response = self.head(id, created, streams=False)
+        if isinstance(self.body, ChatBody):  # vLLM's clients look for these here
+            response |= {name: choices[0][name] for name in ABOUT_THE_PROMPT if name in choices[0]}
+        return response | {"choices": choices, "usage": usage(outputs)}
 
     def head(self, id: str, created: int, *, streams: bool) -> Json:
         """What a response, or each chunk of one, says besides its choices."""
@@ -101,9 +105,7 @@ def prepare(
     Every image goes through `load_image`. Without one, any path or URL is read.
     """
     if url not in (CHAT_URL, COMPLETIONS_URL):
-        raise InvalidRequestError(
-            f"url must be {CHAT_URL} or {COMPLETIONS_URL}, not {brief(url)}", param="url"
-        )
+        raise field_error("url", f"must be {CHAT_URL} or {COMPLETIONS_URL}, not {brief(url)}")
     read = ChatBody.read(body) if url == CHAT_URL else CompletionBody.read(body)
     params = read.sampling_params(default_seed)
     prompts = _prompts(read.prompt) if isinstance(read, CompletionBody) else [read.messages]
@@ -146,9 +148,8 @@ def _prompts(prompt: object) -> list[Any]:
             return [prompt]
         case list([_, *_]) if all(isinstance(one, str | list) for one in prompt):
             return prompt
-    raise InvalidRequestError(
-        f"prompt must be a string, a list of token ids, or a list of either, not {brief(prompt)}",
-        param="prompt",
+    raise field_error(
+        "prompt", f"must be a string, a list of token ids, or a list of either, not {brief(prompt)}"
     )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from samebits.engine.job import TokenEvent
 from samebits.engine.request import Request
+from samebits.grammar.constraint import check_answer
 from samebits.outputs import CompletionOutput, Logprob, RequestOutput
 from samebits.prompts.tokenizer import Tokenizer
 
@@ -34,8 +35,13 @@ class ChoiceWriter:
         choice = self._write(event.text, [event.token_id], [event.logprobs or {}])
         return choice if event.text or event.logprobs or self._with_ids else None
 
+    def call_pieces(self, output: CompletionOutput) -> list[Json]:
+        """These go before a stream's last piece, or the openai package never calls them done."""
+        return []
+
     def last_piece(self, result: RequestOutput, output: CompletionOutput) -> Json:
         """Whatever has not been written yet, and what only the finished result can say."""
+        check_answer(self._request, output)
         entries = (output.logprobs or [])[self.tokens :]
         choice = self._write(
             output.text[self._characters :], output.token_ids[self.tokens :], entries
@@ -80,17 +86,20 @@ class ChatWriter(ChoiceWriter):
         self._streams = streams
 
     def opening(self) -> Json:
-        delta = {"role": "assistant", "content": ""}
-        return {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None}
+        return self._delta({"role": "assistant", "content": ""})
 
     def last_piece(self, result: RequestOutput, output: CompletionOutput) -> Json:
         choice = super().last_piece(result, output)
-        if calls := output.tool_calls:
-            if self._streams:
-                choice["delta"]["tool_calls"] = [{"index": i, **c} for i, c in enumerate(calls)]
-            else:
-                choice["message"] |= {"content": output.text or None, "tool_calls": calls}
+        if output.tool_calls and not self._streams:
+            choice["message"] |= {"content": output.text or None, "tool_calls": output.tool_calls}
         return choice
+
+    def call_pieces(self, output: CompletionOutput) -> list[Json]:
+        calls = enumerate(output.tool_calls)
+        return [self._delta({"tool_calls": [{"index": index, **call}]}) for index, call in calls]
+
+    def _delta(self, delta: Json) -> Json:
+        return {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None}
 
     def _text(self, text: str) -> Json:
         if self._streams:

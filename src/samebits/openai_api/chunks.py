@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from samebits.engine.job import TokenEvent
-from samebits.openai_api.bodies import StreamOptions
+from samebits.openai_api.bodies import ChatBody, StreamOptions
 from samebits.openai_api.call import Call, token_counts, usage
 from samebits.openai_api.choices import Json
 from samebits.outputs import RequestOutput
@@ -19,15 +19,22 @@ class Chunks:
         self._writers = [call.writers(row, streams=True) for row in range(len(call.requests))]
 
     def opening(self) -> Iterator[Json]:
-        for writers in self._writers:
-            yield from map(self._chunk, filter(None, (writer.opening() for writer in writers)))
+        body, prompt = self._call.body, self._call.requests[0].prompt
+        shows_ids = isinstance(body, ChatBody) and body.return_token_ids  # first, as vLLM does
+        first = {"prompt_token_ids": list(prompt.token_ids)} if shows_ids else {}
+        for piece in filter(None, (one.opening() for row in self._writers for one in row)):
+            yield self._chunk(piece) | first
+            first = {}
 
     def token(self, row: int, event: TokenEvent) -> Iterator[Json]:
         if piece := self._writers[row][event.index].piece(event):
             yield self._chunk(piece)
 
     def finished(self, row: int, result: RequestOutput) -> Iterator[Json]:
-        return map(self._chunk, self._call.last_pieces(self._writers[row], result))
+        writers = self._writers[row]
+        pieces = self._call.last_pieces(writers, result)
+        for writer, output, last in zip(writers, result.outputs, pieces, strict=True):
+            yield from map(self._chunk, [*writer.call_pieces(output), last])
 
     def closing(self, results: Sequence[RequestOutput]) -> Iterator[Json]:
         if self._options.include_usage:

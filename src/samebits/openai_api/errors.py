@@ -16,6 +16,7 @@ _STATUS_OF_CODE = {
     "request_too_large": 413,
     "queue_full": 429,
     "non_finite_logits": 422,
+    "invalid_output": 422,
     "closed": 503,
     "memory_exhausted": 503,  # while it ran, so it may fit once others have finished
 }

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from samebits.checks import brief, check_text
-from samebits.errors import InvalidRequestError
+from samebits.validation import field_error
 
 _ROLES = ("system", "user", "assistant", "tool", "ipython")
+_UNREAD_ANSWERS = {"audio", "function_call"}  # a turn with only these would be lost
 _IMAGE_FORM = '{"type": "image_url", "image_url": {"url": "photo.jpg"}}'
 
 
@@ -31,36 +32,48 @@ class Message:
 def read_messages(messages: object) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         example = '[{"role": "user", "content": "Hello"}]'
-        raise _fault("messages", f"must be a list such as {example}, not {brief(messages)}")
+        raise field_error("messages", f"must be a list such as {example}, not {brief(messages)}")
     return [_read_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
 
 
+def as_data(value: Any) -> Any:
+    """An object of the openai package as its client would send it. Anything else as it is."""
+    if isinstance(value, type) or not hasattr(value, "model_dump"):
+        return value
+    return value.model_dump(mode="json", exclude_unset=True, warnings=False)
+
+
 def _read_message(message: object, where: str) -> Message:
+    message = as_data(message)
     if not isinstance(message, Mapping):
-        raise _fault(where, f"must be a dict with a role and content, not {brief(message)}")
+        raise field_error(where, f"must be a dict with a role and content, not {brief(message)}")
     other_keys = {key: value for key, value in message.items() if value is not None}
     role, content = other_keys.pop("role", None), other_keys.pop("content", None)
     role = "system" if role == "developer" else role
     if role not in _ROLES:
-        raise _fault(f"{where}.role", f"must be one of {', '.join(_ROLES)}, not {brief(role)}")
+        raise field_error(f"{where}.role", f"must be one of {', '.join(_ROLES)}, not {brief(role)}")
     for key in ("image", "images"):
         if other_keys.get(key):
-            raise _fault(f"{where}.{key}", f"is not read: put images in content, as {_IMAGE_FORM}")
+            raise field_error(
+                f"{where}.{key}", f"is not read: put images in content, as {_IMAGE_FORM}"
+            )
     if calls := other_keys.pop("tool_calls", None):
         other_keys["tool_calls"] = _read_tool_calls(calls, f"{where}.tool_calls")
         content = content or ""
+    if content is None and role == "assistant" and not other_keys.keys() & _UNREAD_ANSWERS:
+        content = other_keys.pop("refusal", "")
     where += ".content"
     if isinstance(content, str):
         return Message(role, [check_text(where, content)], other_keys)
     if not isinstance(content, list | tuple):
-        raise _fault(where, f"must be a string or a list of parts, not {brief(content)}")
+        raise field_error(where, f"must be a string or a list of parts, not {brief(content)}")
     parts = [_read_part(part, f"{where}[{index}]") for index, part in enumerate(content)]
     return Message(role, parts, other_keys)
 
 
 def _read_part(part: object, where: str) -> str | ImagePart:
     match part:
-        case str(text) | {"type": "text", "text": text}:
+        case str(text) | {"type": "text", "text": text} | {"type": "refusal", "refusal": text}:
             return check_text(f"{where}.text", text)
         case (
             {"type": "image_url", "image_url": {"url": source} | source}
@@ -71,27 +84,27 @@ def _read_part(part: object, where: str) -> str | ImagePart:
         ):
             return ImagePart(source)
         case {"type": "image" | "image_url" | "image_pil"}:
-            raise _fault(where, f"holds no image. An image goes inside its part: {_IMAGE_FORM}")
-    raise _fault(where, f"must be a text part or an image part, not {brief(part)}")
+            raise field_error(
+                where, f"holds no image. An image goes inside its part: {_IMAGE_FORM}"
+            )
+    raise field_error(where, f"must be a text part or an image part, not {brief(part)}")
 
 
 def _read_tool_calls(calls: object, where: str) -> list[dict[str, Any]]:
     """Templates encode arguments themselves, so those that arrive as JSON text are decoded."""
     if not isinstance(calls, list | tuple):
-        raise _fault(where, f"must be a list, not {brief(calls)}")
+        raise field_error(where, f"must be a list, not {brief(calls)}")
     read = []
-    for index, call in enumerate(calls):
+    for index, call in enumerate(map(as_data, calls)):
         function = call.get("function") if isinstance(call, Mapping) else None
         if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-            raise _fault(f"{where}[{index}]", "must hold a function with a name and arguments")
+            raise field_error(f"{where}[{index}]", "must hold a function with a name and arguments")
         arguments = function.get("arguments") or {}
         try:
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         except (ValueError, RecursionError) as error:
-            raise _fault(f"{where}[{index}].function.arguments", f"is not JSON: {error}") from None
+            raise field_error(
+                f"{where}[{index}].function.arguments", f"is not JSON: {error}"
+            ) from None
         read.append({**call, "function": {**function, "arguments": arguments}})
     return read
-
-
-def _fault(where: str, problem: str) -> InvalidRequestError:
-    return InvalidRequestError(f"{where} {problem}", param=where)

@@ -1,21 +1,25 @@
 """The constraint of a request that may call tools."""
 
 import collections
+import functools
 import hashlib
+import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
 from samebits.engine.job import Listener, TokenEvent
 from samebits.engine.request import Grammar
-from samebits.grammar.compiler import Compiler
+from samebits.grammar.compiler import Compiler, fault_in_any_model
 from samebits.grammar.constraint import StructuredAnswer
 from samebits.grammar.forms import Form, JsonForm
-from samebits.grammar.schema import read_schema
+from samebits.grammar.schema import Schema, read_schema
 from samebits.outputs import CompletionOutput
-from samebits.tools.declarations import ToolChoice
+from samebits.tools.declarations import Tool, ToolChoice
 from samebits.tools.formats import CallFormat
 from samebits.tools.parser import Call, CallParser
 from samebits.tools.rules import call_rules
+
+_log = logging.getLogger("samebits")
 
 
 @dataclass
@@ -31,7 +35,7 @@ class ToolCalling:
         self._choice = choice
         self._format = call_format
         self._answer = answer
-        self._schemas = {t.name: read_schema(t.parameters, t.param) for t in choice.tools}
+        self._schemas = {tool.name: _schema_of(tool) for tool in choice.tools}
         may_write_text = not choice.is_required and answer is None
         self._parser = CallParser(self._schemas, choice.is_parallel, may_write_text)
 
@@ -64,12 +68,36 @@ class ToolCalling:
         content, calls = self._split(output.text, output.finish_reason)
         if calls:
             shaped = [_openai_shape(call, output, number) for number, call in enumerate(calls)]
-            return replace(output, text=content, tool_calls=shaped, finish_reason="tool_calls")
-        return self._answer.read(output, is_whole) if self._answer else output
+            output = replace(output, text=content, tool_calls=shaped, finish_reason="tool_calls")
+        elif self._answer:
+            return self._answer.read(output, is_whole)
+        if is_whole and (fault := self.fault(output)):
+            _log.warning("%s, so it stays in the text", fault)
+        return output
+
+    def fault(self, output: CompletionOutput) -> str | None:
+        if self._answer is None or output.tool_calls:
+            return self._parser.unfit_call(output.text)
+        fault = self._answer.fault(output)  # a sound answer may look like a call
+        return fault and (self._parser.unfit_call(output.text) or fault)
 
     def _split(self, text: str, finish_reason: str) -> tuple[str, list[Call]]:
         """An answer that was cut off may have meant to go on, so none of its calls counts."""
         return (text, []) if finish_reason == "length" else self._parser.split(text)
+
+
+def _schema_of(tool: Tool) -> Schema:
+    schema = read_schema(tool.parameters, tool.param, tool.is_strict)
+    return schema if tool.is_strict else _as_far_as_possible(schema)
+
+
+@functools.lru_cache(maxsize=256)
+def _as_far_as_possible(schema: Schema) -> Schema:
+    schema = JsonForm(schema).enforceable(fault_in_any_model)
+    if schema.left_out:
+        count, first = len(schema.left_out), schema.left_out[0]
+        _log.warning("a tool that is not strict goes without %d of its rules. %s", count, first)
+    return schema
 
 
 def _openai_shape(call: Call, output: CompletionOutput, number: int) -> dict[str, Any]:

@@ -6,14 +6,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from samebits.checks import brief
-from samebits.errors import InvalidRequestError
 from samebits.prompts.chat import ChatOptions
+from samebits.validation import field_error
 
 MAX_TOOLS = 128
 
 _NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
 _TOOL_FORM = '{"type": "function", "function": {"name": "f", "parameters": {...}}}'
-_CHOICE_FORM = '"none", "auto", "required" or {"type": "function", "function": {"name": "f"}}'
+_NAMED_FORM = '{"type": "function", "function": {"name": "f"}}'
+_CHOICE_FORM = (
+    f'"none", "auto", "required", {_NAMED_FORM} or '
+    '{"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [...]}}'
+)
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class Tool:
     name: str
     parameters: Mapping[str, Any]  # a JSON Schema of type object
     param: str  # where the request holds that schema
+    is_strict: bool  # otherwise what cannot be enforced is left out, and not refused
 
 
 @dataclass(frozen=True)
@@ -34,33 +39,53 @@ def read_tool_choice(options: ChatOptions) -> ToolChoice | None:
     """None if no tool may be called."""
     tools = _read_tools(options.tools)
     match options.tool_choice:
-        case "none":
-            return None
-        case None | "auto":
-            return ToolChoice(tools, False, options.parallel_tool_calls) if tools else None
-        case "required":
-            if not tools:
-                raise _fault("tool_choice", 'is "required", but there are no tools')
-            return ToolChoice(tools, True, options.parallel_tool_calls)
-        case {"type": "function", "function": {"name": name}}:
-            if not (named := [tool for tool in tools if tool.name == name]):
-                raise _fault("tool_choice", f"names {brief(name)}, which is not among the tools")
-            return ToolChoice(named, True, False)
-    raise _fault("tool_choice", f"must be {_CHOICE_FORM}, not {brief(options.tool_choice)}")
+        case None | "none" | "auto" | "required" as mode:
+            pass
+        case {"type": "function"} as named:
+            return ToolChoice(_named(tools, [named]), True, False)
+        case {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*allowed]},
+        }:
+            tools = _named(tools, allowed)
+        case other:
+            raise field_error("tool_choice", f"must be {_CHOICE_FORM}, not {brief(other)}")
+    if mode == "required" and not tools:
+        raise field_error("tool_choice", 'is "required", but there are no tools')
+    if mode == "none" or not tools:
+        return None
+    return ToolChoice(tools, mode == "required", options.parallel_tool_calls)
+
+
+def _named(tools: Sequence[Tool], entries: Sequence[object]) -> list[Tool]:
+    declared, names = [tool.name for tool in tools], set()
+    for entry in entries:
+        match entry:
+            case {"type": "function", "function": {"name": name}} if name in declared:
+                names.add(name)
+            case {"type": "function", "function": {"name": name}}:
+                raise field_error(
+                    "tool_choice", f"names {brief(name)}, which is not among the tools"
+                )
+            case _:
+                raise field_error(
+                    "tool_choice", f"must name a tool as {_NAMED_FORM}, not {brief(entry)}"
+                )
+    return [tool for tool in tools if tool.name in names]
 
 
 def _read_tools(declared: object) -> list[Tool]:
     if declared is None:
         return []
     if not isinstance(declared, list | tuple):
-        raise _fault("tools", f"must be a list such as [{_TOOL_FORM}], not {brief(declared)}")
+        raise field_error("tools", f"must be a list such as [{_TOOL_FORM}], not {brief(declared)}")
     if len(declared) > MAX_TOOLS:
-        raise _fault("tools", f"has {len(declared):,} entries, and the limit is {MAX_TOOLS}")
+        raise field_error("tools", f"has {len(declared):,} entries, and the limit is {MAX_TOOLS}")
     tools: dict[str, Tool] = {}
     for index, entry in enumerate(declared):
         tool = _read_tool(entry, f"tools[{index}]")
         if tools.setdefault(tool.name, tool) is not tool:
-            raise _fault(f"tools[{index}].function.name", f"repeats the name {tool.name!r}")
+            raise field_error(f"tools[{index}].function.name", f"repeats the name {tool.name!r}")
     return list(tools.values())
 
 
@@ -69,19 +94,15 @@ def _read_tool(entry: object, where: str) -> Tool:
         case {"type": "function", "function": {"name": name, **function}}:
             parameters = function.get("parameters")
         case _:
-            raise _fault(where, f"must look like {_TOOL_FORM}, not {brief(entry)}")
+            raise field_error(where, f"must look like {_TOOL_FORM}, not {brief(entry)}")
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         problem = f"must be 1 to 128 ASCII letters, digits or _.:/-, not {brief(name)}"
-        raise _fault(f"{where}.function.name", problem)
+        raise field_error(f"{where}.function.name", problem)
     where += ".function.parameters"
     parameters = {} if parameters is None else parameters
     if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
-        raise _fault(where, f"must be a JSON Schema of type object, not {brief(parameters)}")
+        raise field_error(where, f"must be a JSON Schema of type object, not {brief(parameters)}")
     filled = {keyword for keyword, value in parameters.items() if value not in ({}, [])}
     if filled <= {"type", "title", "description", "$schema"}:  # a tool without parameters
         parameters = {"additionalProperties": False, **parameters}
-    return Tool(name, {"type": "object", **parameters}, where)
-
-
-def _fault(where: str, problem: str) -> InvalidRequestError:
-    return InvalidRequestError(f"{where} {problem}", param=where)
+    return Tool(name, {"type": "object", **parameters}, where, bool(function.get("strict")))

@@ -8,7 +8,7 @@ from typing import Any
 
 from samebits.errors import InvalidRequestError
 from samebits.prompts.chat import ChatOptions, ChatRenderer
-from samebits.prompts.messages import read_messages
+from samebits.prompts.messages import as_data, read_messages
 from samebits.tools.formats import CallFormat, format_of
 
 RawMessage = Mapping[str, Any]
@@ -55,14 +55,15 @@ class TemplateSupport:
 def has_tool_turns(messages: object) -> bool:
     return isinstance(messages, list | tuple) and any(
         isinstance(m, Mapping) and (m.get("tool_calls") or m.get("role") in _RESULT_ROLES)
-        for m in messages
+        for m in map(as_data, messages)
     )
 
 
 def replayable(messages: Any, support: TemplateSupport) -> list[RawMessage]:
     checked = read_messages(messages)  # first, so that an error names the caller's own index
     turns: list[RawMessage] = [
-        {**raw, **message.other_keys} for raw, message in zip(messages, checked, strict=True)
+        {**as_data(raw), **message.other_keys}
+        for raw, message in zip(messages, checked, strict=True)
     ]
     if not support.shows_parallel_calls:
         turns = list(_one_call_a_turn(turns))

@@ -77,6 +77,16 @@ class CallParser:
                 break
         return len(text[:end].rstrip())
 
+    def unfit_call(self, content: str) -> str | None:
+        """What is wrong with a call in JSON, which the grammar constrains, that `split` left."""
+        for head in _JSON_HEAD.finditer(content):
+            try:
+                self._read_call(content, head.start(), [])
+            except _NoCall as failure:
+                if failure.__cause__:
+                    return f"a call to {head[1]} does not fit its schema: {failure.__cause__}"
+        return None
+
     def _calls_to_end(self, text: str, position: int) -> list[Call]:
         calls: list[Call] = []
         while (position := _skip(_BETWEEN_CALLS, text, position)) < len(text) or not calls:
@@ -108,8 +118,8 @@ class CallParser:
             validate(arguments, self._schemas[head[1]])
             encoded = json.dumps(arguments, ensure_ascii=False)
             encoded.encode()  # an escape may have spelled a lone surrogate
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            raise _NoCall(end) from None
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError) as error:
+            raise _NoCall(end) from error
         calls.append(Call(head[1], encoded))
         return end
 
