@@ -14,7 +14,7 @@ from samebits.checks import brief, check_text
 from samebits.errors import InvalidRequestError
 
 if TYPE_CHECKING:
-    from pydantic import GetCoreSchemaHandler, TypeAdapter, ValidationError
+    from pydantic import GetCoreSchemaHandler, GetJsonSchemaHandler, TypeAdapter, ValidationError
     from pydantic_core import CoreSchema
 
 _RULES = {
@@ -45,6 +45,9 @@ class Between:
             {**handler(kind), **bounds}, "range", custom_error_message=f"must be {rule}"
         )
         return core_schema.chain_schema([handler.generate_schema(int | kind), in_range])
+
+    def __get_pydantic_json_schema__(self, chain: Any, handler: GetJsonSchemaHandler) -> Any:
+        return handler(chain["steps"][-1])  # so that the server's OpenAPI spec has the bounds
 
 
 def check_fields(settings: Any) -> None:
