@@ -5,7 +5,6 @@ import json
 import math
 import random
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 _WORDS = [f" {onset}{rhyme}" for onset in "bdfhlmps" for rhyme in ("at", "in", "op", "ug", "ell")]
@@ -23,8 +22,9 @@ class Sound:
         self.requests = []
         self.headers = []
         self.most_at_once = 0
+        self._on_their_way = 0
         self._batch = []
-        self._lock = threading.Lock()
+        self._changed = threading.Condition()
 
     def logits(self, context, row, rows):
         rng = random.Random(context)
@@ -46,20 +46,23 @@ class Sound:
             choice["logprobs"] = (_chat_logprobs if is_chat else _text_logprobs)(steps, listed)
         return 200, {"choices": [choice | {"finish_reason": "length"}]}
 
+    def expect(self):
+        """The client has begun a request, which the open batch waits for."""
+        with self._changed:
+            self._on_their_way += 1
+
     def handle(self, body):
-        ticket = object()
-        with self._lock:
+        with self._changed:
             self.requests.append(body)
-            self._batch.append(ticket)
-            row = len(self._batch) - 1
-            self.most_at_once = max(self.most_at_once, row + 1)
-        # Wait for company, in many short naps so that one stall of a busy machine cannot end it.
-        for _ in range(0 if body.get("max_tokens") == 1 else 15):
-            time.sleep(0.002)
-        with self._lock:
-            rows = max(len(self._batch), row + 1)
-            self._batch.remove(ticket)
-        return self.respond(body, row, rows)
+            batch, row = self._batch, len(self._batch)
+            batch.append(body)
+            self.most_at_once = max(self.most_at_once, len(batch))
+            self._on_their_way -= 1
+            if self._on_their_way <= 0:
+                self._batch = []
+                self._changed.notify_all()
+            assert self._changed.wait_for(lambda: self._batch is not batch, timeout=120)
+        return self.respond(body, row, len(batch))
 
     def _generate(self, body, row, rows):
         context, rng = json.dumps(body.get("messages") or body["prompt"]), self.generator(body)

@@ -3,9 +3,10 @@ import json
 import numpy as np
 import pytest
 
-from samebits.audit import known_answers, probes
+from samebits.audit import known_answers
 from samebits.backends.cpu.backend import CpuBackend
 from samebits.engine.blocks import BlockPool
+from samebits.jobs.plain_prompts import first_prompts
 from samebits.models.decoder import Decoder
 from tests.support.checkpoints import edit_tensors, edited_copy
 from tests.support.pictures import noise
@@ -102,9 +103,9 @@ def test_a_file_gives_its_first_rows_with_their_images(check, tiny, tmp_path):
     checked = check(tiny("llama4"), *BRIEF, "-i", table, "--limit", 2, "--prompt", "And me")
     assert (checked.status, checked.table["batched"]["same"]) == (0, "3/3")
     assert "the first 2 rows of in.csv" in checked.err
-    with_image, plain = probes.from_file(table, raw=False, limit=2)
-    assert with_image.prompt[0]["content"][0]["image_url"]["url"].startswith("data:image/png;")
-    assert plain.prompt == [{"role": "user", "content": "Hi"}]
+    (_, with_image), (_, plain) = first_prompts(table, raw=False, limit=2)
+    assert with_image[0]["content"][0]["image_url"]["url"].startswith("data:image/png;")
+    assert plain == [{"role": "user", "content": "Hi"}]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import json
 import socket
 import threading
 
+import httpx
 import pytest
 
 from samebits.audit.client import api_root
@@ -14,8 +15,17 @@ BRIEF = ("--prompt", "Hi", "--prompt", "Name a fruit.", "--max-tokens", 8, "--co
 
 
 @pytest.fixture
-def check_mock(check):
+def check_mock(check, monkeypatch):
+    """Requests that the client has under way together share a batch, however slow the machine."""
+    send = httpx.AsyncClient.send
+
     def run(mock, *arguments):
+        async def announced(client, request, **options):
+            if request.method == "POST":
+                mock.expect()
+            return await send(client, request, **options)
+
+        monkeypatch.setattr(httpx.AsyncClient, "send", announced)
         with serving(mock) as url:
             return check("--url", url, *arguments)
 
@@ -108,7 +118,7 @@ def test_only_the_warm_run_may_use_the_cache_and_load_is_bounded(check_mock):
     answered = [body for body in mock.requests if body["max_tokens"] == 8]
     salts = [body["cache_salt"] for body in answered if body.get("cache_prompt") is False]
     assert len(set(salts)) == len(answered) - 2
-    assert 1 < mock.most_at_once <= 4
+    assert mock.most_at_once == 4
 
 
 def test_a_strict_server_gets_only_fields_that_it_takes(check_mock):
@@ -167,6 +177,14 @@ def test_a_redirect_is_reported_and_not_followed(check_mock):
         checked = check_mock(moved, *BRIEF)
     assert checked.status == 2 and f"a redirect to '{url}" in checked.err
     assert not elsewhere.requests
+
+
+def test_this_machine_is_reached_without_the_proxy(check_mock, monkeypatch):
+    with serving(proxy := Sound()) as url:
+        monkeypatch.setenv("http_proxy", url)
+        monkeypatch.setenv("no_proxy", "")
+        assert check_mock(Sound(), *BRIEF).status == 0
+    assert not proxy.headers
 
 
 def test_a_silent_server_times_out(check_mock):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import re
 import secrets
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +15,9 @@ from samebits.audit.probes import Json, Probe
 from samebits.audit.responses import read_answer, read_error, read_model_ids
 from samebits.checks import brief
 from samebits.errors import InvalidRequestError, SamebitsError
-from samebits.server.access import is_loopback
 
 _ROUTES = ("/chat/completions", "/completions", "/models")
+_THIS_MACHINE = re.compile(r"localhost|127(\.\d+){3}|::1")
 _BUSY = (429, 503)
 _ATTEMPTS = 5
 _LONGEST_PAUSE = 30.0
@@ -182,7 +183,7 @@ def _open_http(host: str, key: str) -> httpx.AsyncClient:
             timeout=None,
             # With no idle connections, none can be closed by the server just as it is used again.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-            trust_env=not is_loopback(host),  # a proxy cannot reach this machine
+            trust_env=not _THIS_MACHINE.fullmatch(host),  # which a proxy cannot reach
         )
     except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
         raise ServerError(

@@ -14,6 +14,7 @@ from samebits.audit.local import audit_engine
 from samebits.audit.remote import audit_server
 from samebits.audit.report import Report, say
 from samebits.errors import InvalidRequestError
+from samebits.jobs.plain_prompts import first_prompts
 from samebits.params import SamplingParams
 from samebits.pipeline import Pipeline
 from samebits.settings import EngineSettings
@@ -94,7 +95,8 @@ def _plan(
 ) -> probes.Plan:
     chosen = probes.from_texts(texts, raw)
     if source is not None:
-        chosen += probes.from_file(source, raw, limit or _DEFAULT_ROWS)
+        rows = first_prompts(source, raw, limit or _DEFAULT_ROWS)
+        chosen += [probes.Probe(f"line {line}", prompt) for line, prompt in rows]
     elif limit is not None:
         _refuse(["limit"], "needs --input")
     if chosen:
