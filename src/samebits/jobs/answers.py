@@ -103,13 +103,6 @@ class Answerer:
             future.cancel()
 
 
-def answer_all(answerer: Answerer, tasks: Sequence[Task]) -> list[Answer | BaseException]:
-    outcomes: list[Future[Answer | BaseException]] = [Future() for _ in tasks]
-    for task, outcome in zip(tasks, outcomes, strict=True):
-        answerer.start(task, outcome.set_result)
-    return [outcome.result() for outcome in outcomes]
-
-
 def _prepare(row: Row, exchange: Exchange) -> list[Request]:
     if row.error:
         raise row.error

@@ -5,13 +5,14 @@ import importlib.util
 import logging
 import math
 import os
+import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
-from unittest import mock
 
 from samebits.errors import InvalidRequestError, SamebitsError
 from samebits.settings import EngineSettings
 
+_LOOPBACK = "127.0.0.1"
 _LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this keeps Ray on loopback
@@ -34,11 +35,12 @@ class Placement:
 def connect(address: str) -> Iterator[None]:
     """`local` starts a cluster of this machine alone. One that Python has joined is left open."""
     if importlib.util.find_spec("ray") is None:
-        raise InvalidRequestError("Ray needs an extra: pip install 'samebits[ray]'", param="ray")
+        message = "Ray needs an extra. In the clone of samebits, run: pip install '.[ray]'"
+        raise InvalidRequestError(message, param="ray")
     if address.startswith("ray://"):
         raise InvalidRequestError(
-            "Ray Data does not run through Ray Client (ray://). Start the job on a node of the "
-            "cluster, with --ray auto",
+            "a job does not run through Ray Client (ray://). Start it on a node of the cluster, "
+            "with --ray auto",
             param="ray",
         )
     import ray
@@ -46,7 +48,7 @@ def connect(address: str) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
-    with mock.patch.dict(os.environ, _LOCAL_ENVIRONMENT if address == "local" else {}):
+    with _kept_to_this_machine() if address == "local" else contextlib.nullcontext():
         try:
             if address == "local":
                 _start_local()
@@ -57,21 +59,42 @@ def connect(address: str) -> Iterator[None]:
             ray.shutdown()
 
 
+@contextlib.contextmanager
+def _kept_to_this_machine() -> Iterator[None]:
+    # Ray's own processes read the environment. This one may have read it long ago, on importing
+    # Ray, and `ray.init` has no option for it: it replaces a loopback address with a public one.
+    from ray._private import ray_constants
+
+    was_enabled, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    before = {name: os.environ[name] for name in _LOCAL_ENVIRONMENT if name in os.environ}
+    os.environ.update(_LOCAL_ENVIRONMENT)
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = was_enabled
+        for name in _LOCAL_ENVIRONMENT:
+            del os.environ[name]
+        os.environ.update(before)
+
+
 def _start_local() -> None:
     import psutil
     import ray
 
     # Even with the dashboard and usage statistics off, Ray starts an API server, whose one task
-    # then is to query the metadata addresses of three clouds. No option leaves it out.
-    with (
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        mock.patch("ray._private.node.Node.start_api_server"),
-    ):
+    # then is to query the metadata addresses of three clouds. Given a taken port, it does without.
+    with socket.socket() as taken:
+        if exclusive := getattr(socket, "SO_EXCLUSIVEADDRUSE", None):  # or Windows shares the port
+            taken.setsockopt(socket.SOL_SOCKET, exclusive, 1)
+        taken.bind((_LOOPBACK, 0))
+        taken.listen()
         ray.init(
             "local",
             include_dashboard=False,
+            dashboard_host=_LOOPBACK,
+            dashboard_port=taken.getsockname()[1],
             object_store_memory=min(_LOCAL_STORE_BYTES, psutil.virtual_memory().available // 8),
-            logging_level=logging.ERROR,
+            logging_level=logging.CRITICAL,  # the taken port is logged as an error
             log_to_driver=False,
         )
 
