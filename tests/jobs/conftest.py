@@ -1,6 +1,9 @@
 import pytest
 
 from tests.jobs.files import MIXED, run, write_mixed_job
+from tests.support.versions import report_version
+
+__all__ = ["report_version"]
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,12 @@
 """A real local cluster, shared by the tests of this file."""
 
+import ipaddress
 import json
+import os
 import shutil
+import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,7 +18,17 @@ from samebits import CheckpointError, InvalidRequestError, SamplingParams
 from samebits.jobs.cluster import Placement, connect, place
 from samebits.ray import Predictor
 from samebits.settings import EngineSettings
-from tests.jobs.files import MIXED, SAMPLED, numbered, records, run, wait_for_rows, write_rows
+from tests.jobs.files import (
+    MIXED,
+    SAMPLED,
+    command,
+    numbered,
+    records,
+    run,
+    wait_for_rows,
+    write_rows,
+)
+from tests.server.running import wait_for
 from tests.support import pictures
 
 pytestmark = pytest.mark.xdist_group("ray")
@@ -38,6 +53,42 @@ def test_a_local_cluster_keeps_to_loopback_and_has_no_api_server(cluster):
     assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
     assert any("raylet" in line for line in cluster().values())
     assert not any("dashboard.py" in line for line in cluster().values())
+    sockets = [each for process in cluster() for each in process.net_connections()]
+    listening = [ipaddress.ip_address(s.laddr.ip) for s in sockets if s.status == "LISTEN"]
+    assert listening
+    assert all((getattr(ip, "ipv4_mapped", None) or ip).is_loopback for ip in listening)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send SIGINT to one process")
+def test_ctrl_c_ends_the_cluster_and_the_job_resumes(llms, tiny, source, target):
+    write_rows(source, numbered(50_000))
+    flags = ("--ray", "local", "--device", "cpu", "--temperature", 1.0, "--max-tokens", 8)
+    with psutil.Popen(
+        command("batch", tiny("llama"), "-i", source, "-o", target, *flags),
+        stderr=subprocess.PIPE,
+        env=os.environ | {"RAY_worker_niceness": "0"},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell may ignore it
+    ) as job:
+        try:
+            wait_for_rows(target, 3, lambda: job.poll() is None)
+            started = job.children(recursive=True)
+        finally:
+            job.send_signal(signal.SIGINT)
+        said = job.communicate(timeout=120)[1].decode()
+    assert "Run it again to resume" in said and "Traceback" not in said
+    wait_for(lambda: not any(map(is_alive, started)))
+    limit = len(records(target)) + 5
+    assert run(llms("llama"), source, target, limit=limit).computed_rows == 5
+    run(llms("llama"), source, straight := target.with_name("straight.jsonl"), limit=limit)
+    assert target.read_bytes() == straight.read_bytes()
+
+
+def is_alive(process):
+    """In a container there may be nothing to reap an orphan."""
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def test_two_actors_give_the_same_bytes_although_one_is_killed(cluster, tiny, mixed_job, target):
@@ -47,13 +98,13 @@ def test_two_actors_give_the_same_bytes_although_one_is_killed(cluster, tiny, mi
     with ThreadPoolExecutor(1) as pool:
         job = pool.submit(run, tiny("mllama"), source, target, MIXED, **options)
         wait_for_rows(target, 70, lambda: not job.done() or not job.result())
-        actors = {process: line for process, line in cluster().items() if "JobActor" in line}
+        actors = {process: line for process, line in cluster().items() if "EngineActor" in line}
         assert len(actors) == 2
         max(actors, key=lambda actor: sum(actor.cpu_times()[:2])).kill()
         assert len(target.read_bytes()) < len(expected)
         assert job.result().computed_rows == 190
     assert target.read_bytes() == expected
-    left = [process for process, line in cluster().items() if "JobActor" in line]
+    left = [process for process, line in cluster().items() if "EngineActor" in line]
     assert psutil.wait_procs(left, timeout=60)[1] == []
 
 
@@ -64,11 +115,23 @@ def test_an_actor_that_returns_with_another_engine_stops_the_job(cluster, tiny, 
         job = pool.submit(run, model, write_rows(source, numbered(5000)), target, **options)
         wait_for_rows(target, 2, lambda: not job.done() or not job.result())
         (model / "generation_config.json").write_text('{"top_k": 3}')
-        [actor] = [process for process, line in cluster().items() if "JobActor" in line]
+        [actor] = [process for process, line in cluster().items() if "EngineActor" in line]
         actor.kill()
         with pytest.raises(InvalidRequestError, match="differs from the job's: config was"):
             job.result()
     assert len({record["fingerprint"] for record in records(target)}) == 1
+
+
+def test_actors_with_a_library_that_no_finished_row_used_take_over(
+    cluster, tiny, source, target, report_version, monkeypatch
+):
+    report_version("pillow", "1.0")
+    job = (tiny("llama"), write_rows(source, numbered(4)), target)
+    before = run(*job, device="cpu", limit=2).fingerprint
+    monkeypatch.undo()
+    after = run(*job, device="cpu", ray="local").fingerprint
+    assert before != after
+    assert [record["fingerprint"] for record in records(target)] == [before] * 2 + [after] * 2
 
 
 def test_a_model_that_an_actor_cannot_load_is_reported_plainly(cluster, tiny, source, target):

@@ -156,6 +156,31 @@ def test_a_later_format_version_is_refused(llms, source, target, whole):
         run(llms("llama"), source, target)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"engines": []},
+        {"engines": [{"fingerprint": "sb1", "parts": [], "model": "m", "settings": {}}]},
+        {"input": {"name": "in.jsonl", "sha256": "0", "rows": None}},
+        {"settings": {"from_a_later_release": 1}},
+        {"settings": {"sampling_params": 5}},
+    ],
+)
+def test_a_damaged_manifest_is_named(llms, source, target, whole, change):
+    run(llms("llama"), source, target, limit=1)
+    manifest = json.loads(manifest_path(target).read_text())
+    manifest_path(target).write_text(json.dumps(manifest | change))
+    with pytest.raises(InvalidRequestError, match=r"manifest\.json is damaged"):
+        run(llms("llama"), source, target)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a file's name must be Unicode")
+def test_an_input_whose_name_is_not_utf8_resumes(llms, tmp_path, target):
+    source = write_rows(tmp_path / "caf\udce9.jsonl", numbered(2))
+    run(llms("llama"), source, target, limit=1)
+    assert run(llms("llama"), source, target).computed_rows == 1
+
+
 def test_deleting_the_output_starts_afresh(llms, source, target, whole):
     run(llms("qwen2"), source, target, system="Other settings")
     target.unlink()

@@ -2,22 +2,37 @@
 
 import json
 import os
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, Field, TypeAdapter
 
 from samebits.checkpoint.fingerprint import Fingerprint
 from samebits.checks import brief
 from samebits.errors import InvalidRequestError
 from samebits.jobs.dataset import Dataset
+from samebits.jobs.reliance import unused_parts
+from samebits.jobs.rows import Row
 from samebits.jobs.settings import JobSettings
 from samebits.settings import EngineSettings
 
-FORMAT = "samebits-batch"
 VERSION = 1
 RESULT_SETTINGS = ("dtype", "max_model_len", "mm_processor_kwargs")
 """The engine settings that enter the fingerprint."""
+
+
+class _Header(BaseModel):
+    format: Literal["samebits-batch"]
+    version: int
+
+
+@dataclass(frozen=True)
+class InputEntry:
+    name: str
+    sha256: str
+    rows: int
 
 
 @dataclass(frozen=True)
@@ -30,45 +45,40 @@ class EngineEntry:
 
 @dataclass
 class Manifest:
-    input: dict[str, Any]
+    input: InputEntry
     settings: JobSettings
-    engines: list[EngineEntry] = field(default_factory=list)  # the last one writes new rows
+    engines: Annotated[list[EngineEntry], Field(min_length=1)]  # the last one writes new rows
 
     @classmethod
     def of(cls, dataset: Dataset) -> Self:
-        facts = {"name": dataset.path.name, "sha256": dataset.sha256, "rows": dataset.count}
-        return cls(facts, dataset.settings)
+        return cls(
+            InputEntry(dataset.path.name, dataset.sha256, dataset.count), dataset.settings, []
+        )
 
     @classmethod
     def read(cls, output: Path) -> Self | None:
         path = manifest_path(output)
         try:
             content = json.loads(path.read_bytes())
-            if content["format"] != FORMAT:
-                raise ValueError
-            if content["version"] == VERSION:
-                engines = [EngineEntry(**entry) for entry in content["engines"]]
-                facts = {name: content["input"][name] for name in ("name", "sha256", "rows")}
-                if not engines:
-                    raise ValueError
-                return cls(facts, JobSettings(**content["settings"]), engines)
+            if (version := _Header.model_validate(content).version) == VERSION:
+                return TypeAdapter(cls).validate_python(content)
         except FileNotFoundError:
             return None
-        except (OSError, ValueError, TypeError, KeyError):
+        except (OSError, ValueError, RecursionError):
             raise refusal(
                 f"{path.name} is damaged, or is not a manifest of samebits. It is left as it is: "
                 "move it away, or choose another output"
             ) from None
         raise refusal(
-            f"{path.name} has format version {brief(content['version'])}, and this release reads "
-            f"version {VERSION}. Upgrade samebits"
+            f"{path.name} has format version {version}, and this release reads version {VERSION}. "
+            "Upgrade samebits"
         )
 
     def write(self, output: Path) -> None:
         """Whole or not at all."""
         path = manifest_path(output)
         draft = path.with_name(f".{path.name}.samebits-draft")
-        content = {"format": FORMAT, "version": VERSION, **asdict(self)}
+        content = _Header(format="samebits-batch", version=VERSION).model_dump() | asdict(self)
         try:
             with draft.open("wb") as stream:
                 stream.write(json.dumps(content, indent=2).encode() + b"\n")
@@ -79,10 +89,10 @@ class Manifest:
             draft.unlink(missing_ok=True)
 
     def check_input(self, dataset: Dataset, output: Path) -> None:
-        if dataset.sha256 != self.input["sha256"]:
+        if dataset.sha256 != self.input.sha256:
             raise refusal(
-                f"the input has changed: {output.name} was made from a {self.input['name']} of "
-                f"{self.input['rows']:,} rows, whose content differs from this {dataset.path.name} "
+                f"the input has changed: {output.name} was made from a {self.input.name} of "
+                f"{self.input.rows:,} rows, whose content differs from this {dataset.path.name} "
                 f"of {dataset.count:,} rows. Use the original, or choose another output",
                 code="input_changed",
             )
@@ -95,19 +105,26 @@ class Manifest:
                 code="settings_changed",
             )
 
-    def admit(
-        self, fingerprint: Fingerprint, model: str, settings: EngineSettings, may_differ: bool
-    ) -> bool:
+    def check_engine(self, fingerprint: Fingerprint, finished: Iterable[Row]) -> None:
+        """An engine may take over if it differs only in what no finished row relies on.
+
+        From then on it is the last engine, so it is the one that the next must agree with.
+        """
+        if not self.engines or self.engines[-1].fingerprint == fingerprint:
+            return
+        before = self.engines[-1].parts
+        if changes := engine_changes(before, fingerprint.parts, unused_parts(finished)):
+            raise refusal(
+                f"the engine's fingerprint has changed since the job was begun: {changes}. To go "
+                "on anyway, pass --allow-new-fingerprint; each record names the engine that "
+                "made it",
+                code="fingerprint_changed",
+            )
+
+    def add_engine(self, fingerprint: Fingerprint, model: str, settings: EngineSettings) -> bool:
         """Make this the engine that writes new rows. False if it already was."""
         if self.engines and self.engines[-1].fingerprint == fingerprint:
             return False
-        if self.engines and not may_differ:
-            raise refusal(
-                "the engine's fingerprint has changed since the job was begun: "
-                f"{engine_changes(self.engines[-1].parts, fingerprint.parts)}. To go on anyway, "
-                "pass --allow-new-fingerprint; each record names the engine that made it",
-                code="fingerprint_changed",
-            )
         given = {name: getattr(settings, name) for name in ("revision", *RESULT_SETTINGS)}
         plain = json.loads(json.dumps(given, default=dict))
         self.engines.append(EngineEntry(str(fingerprint), dict(fingerprint.parts), model, plain))
@@ -118,8 +135,11 @@ def manifest_path(output: Path) -> Path:
     return output.with_name(f"{output.name}.manifest.json")
 
 
-def engine_changes(before: Mapping[str, str], now: Mapping[str, str]) -> str:
-    return _changes(before, now) or "no part differs"
+def engine_changes(
+    before: Mapping[str, str], now: Mapping[str, str], unused: Collection[str] = ()
+) -> str:
+    """Empty if the parts of two fingerprints agree, apart from the `unused` ones."""
+    return _changes(*({k: v for k, v in p.items() if k not in unused} for p in (before, now)))
 
 
 def refusal(message: str, code: str = "invalid_output") -> InvalidRequestError:

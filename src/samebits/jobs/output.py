@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import json
 import os
 import time
@@ -17,6 +18,7 @@ from samebits.errors import CapacityError
 from samebits.jobs.answers import Answer
 from samebits.jobs.dataset import Dataset
 from samebits.jobs.manifest import Manifest, manifest_path, refusal
+from samebits.jobs.rows import Row
 
 _SYNC_SECONDS = 5  # what a power cut can cost; a crash of the process costs nothing written
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -65,6 +67,12 @@ class Output:
             self._stream = self.path.open("ab", buffering=0)
             if self.path.stat().st_size > self.finished.size:
                 self._stream.truncate(self.finished.size)
+
+    def finished_rows(self) -> Iterator[Row]:
+        """Those of the input that have a record, here or from before a retry."""
+        count = max(self.finished.rows, self.earlier_rows)
+        for row_id, entry in itertools.islice(self._dataset.entries(), count):
+            yield self._dataset.row(row_id, entry)
 
     def earlier_successes(self) -> Generator[Answer | None, None, None]:
         """For each row from the first: its record from before a retry, unless that had failed."""

@@ -5,7 +5,7 @@ import itertools
 import json
 import random
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
@@ -17,6 +17,7 @@ from samebits.jobs.exchanges import Record
 from samebits.jobs.manifest import RESULT_SETTINGS, Manifest, engine_changes, manifest_path, refusal
 from samebits.jobs.meter import Meter
 from samebits.jobs.output import read_record
+from samebits.jobs.reliance import unused_parts
 from samebits.jobs.rows import Row, RowId
 from samebits.jobs.run import Model, RunOptions, open_engines
 from samebits.jobs.window import answers_in_order
@@ -50,7 +51,7 @@ class ReplaySummary:
     finished_rows: int
     replayed_rows: int = 0
     differing_rows: int = 0
-    engine_changes: str | None = None  # against the engine that wrote last
+    engine_changes: str = ""  # against the engine that wrote last, in what the rows rely on
 
 
 def replay_job(
@@ -76,7 +77,7 @@ def replay_job(
     chosen: range | set[int] = range(summary.finished_rows)
     if sample is not None and check_integer("sample", sample, 1) < len(chosen):
         chosen = set(random.Random(sample_seed).sample(range(summary.finished_rows), sample))
-    stored: deque[tuple[int, RowId, bytes]] = deque()
+    stored: deque[tuple[int, RowId, bytes, set[str]]] = deque()
 
     def rows() -> Iterator[Row]:
         with target.open("rb") as written:
@@ -84,8 +85,9 @@ def replay_job(
                 zip(written, dataset.entries(), strict=False)
             ):
                 if place in chosen:
-                    stored.append((place + 1, row_id, line))
-                    yield dataset.row(row_id, entry)
+                    row = dataset.row(row_id, entry)
+                    stored.append((place + 1, row_id, line, unused_parts([row])))
+                    yield row
 
     engine_settings = _with_recorded(engine_settings, manifest, model)
     with (
@@ -94,17 +96,19 @@ def replay_job(
             Meter("Replaying", len(chosen), 0, 0, show_progress, errors_shown=0)
         ) as meter,
     ):
-        known = {engine.fingerprint for engine in manifest.engines}
-        if engines.fingerprint != manifest.engines[-1].fingerprint:
-            summary.engine_changes = engine_changes(
-                manifest.engines[-1].parts, engines.fingerprint.parts
-            )
+        known = {engine.fingerprint: engine.parts for engine in manifest.engines}
+        parts, never_used = engines.fingerprint.parts, unused_parts([])
         for answer in answers_in_order(rows(), engines, dataset.path.parent, meter.count):
-            number, row_id, line = stored.popleft()
+            number, row_id, line, unused = stored.popleft()
             summary.replayed_rows += 1
-            if line != answer.line and (found := _explain(line, answer.line, known)):
+            never_used &= unused
+            if line == answer.line:
+                continue
+            differs = {name: engine_changes(then, parts, unused) for name, then in known.items()}
+            if found := _explain(line, answer.line, differs):
                 summary.differing_rows += 1
                 report(Difference(number, row_id, *found))
+    summary.engine_changes = engine_changes(manifest.engines[-1].parts, parts, never_used)
     if lines > dataset.count:
         summary.differing_rows += lines - dataset.count
         report(Difference(dataset.count + 1, None, Cause.EDITED, "the input has no row for it"))
@@ -131,19 +135,25 @@ def _with_recorded(settings: EngineSettings, manifest: Manifest, model: Model) -
     )
 
 
-def _explain(line: bytes, fresh_line: bytes, known: set[str]) -> tuple[Cause, str] | None:
-    """None if only the fingerprint differs: another engine has then given the same bits."""
+def _explain(
+    line: bytes, fresh_line: bytes, engine_differs: Mapping[str, str]
+) -> tuple[Cause, str] | None:
+    """None if only the fingerprint differs: another engine has then given the same bits.
+
+    `engine_differs` has each engine of the job, and how this one differs from it for this row.
+    """
     stored, fresh = read_record(line.rstrip(b"\r\n") + b"\n"), json.loads(fresh_line)
     if stored is None:
         return Cause.EDITED, "the line is not a whole record"
     fingerprint = stored.get("fingerprint")
-    if not isinstance(fingerprint, str) or fingerprint not in known:
+    if not isinstance(fingerprint, str) or fingerprint not in engine_differs:
         return Cause.EDITED, f"the manifest does not list its fingerprint, {brief(fingerprint)}"
-    is_same_engine = fingerprint == fresh["fingerprint"]
     changes = [
         (path, before, now)
         for path, before, now in _changes(stored, fresh)
-        if is_same_engine or path not in ("fingerprint", "response.body.system_fingerprint")
+        if not (
+            path.endswith("fingerprint") and (before, now) == (fingerprint, fresh["fingerprint"])
+        )
     ]
     if not changes:
         return None
@@ -153,7 +163,7 @@ def _explain(line: bytes, fresh_line: bytes, known: set[str]) -> tuple[Cause, st
     detail = _describe(*(telling or changes)[0])
     if not any(path.endswith(("digest", "error", "error.message")) for path, _, _ in changes):
         return Cause.EDITED, detail
-    return Cause.UNEXPLAINED if is_same_engine else Cause.ENGINE, detail
+    return Cause.ENGINE if engine_differs[fingerprint] else Cause.UNEXPLAINED, detail
 
 
 def _image_change(stored: Record, fresh: Record) -> str | None:

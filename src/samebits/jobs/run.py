@@ -82,8 +82,10 @@ def run_job(
         if output.finished.rows:
             note(f"resuming {target.name}, which has {output.finished.rows:,} of them")
         with open_engines(model, engine_settings, dataset, options) as engines:
-            fingerprint, may_differ = engines.fingerprint, options.allow_new_fingerprint
-            if output.manifest.admit(fingerprint, name, engine_settings, may_differ):
+            fingerprint = engines.fingerprint
+            if not options.allow_new_fingerprint:
+                output.manifest.check_engine(fingerprint, output.finished_rows())
+            if output.manifest.add_engine(fingerprint, name, engine_settings):
                 with writing(target):
                     output.manifest.write(target)
             try:

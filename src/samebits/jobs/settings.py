@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
+from pydantic import ConfigDict, with_config
+
 from samebits.checks import brief, check_flag, check_text
 from samebits.errors import InvalidRequestError
 from samebits.jobs.formats.entry import column_key
@@ -20,6 +22,7 @@ _TEXTS = ("id_column", "prompt_column", "image_column", "template", "system", "e
 _CHAT_ONLY = ("system", "chat_template", "chat_template_kwargs")
 
 
+@with_config(ConfigDict(extra="forbid"))  # when read from a manifest
 @dataclass(frozen=True, kw_only=True)
 class JobSettings:
     id_column: str | None = None

@@ -1,0 +1,35 @@
+"""Which parts of the fingerprint an answer relies on. A change in the others cannot touch it."""
+
+from collections.abc import Iterable, Mapping
+
+from samebits.jobs.rows import Row
+from samebits.openai_api import COMPLETIONS_URL
+
+_FOR_IMAGES = {"pillow", "image_settings"}
+_FOR_GRAMMARS = {"llguidance"}
+_FOR_CHATS = {"chat_template"}
+
+
+def unused_parts(rows: Iterable[Row]) -> set[str]:
+    """Those that none of the rows relies on. Every other part counts for every row."""
+    unused = _FOR_IMAGES | _FOR_GRAMMARS | _FOR_CHATS
+    for row in rows:
+        if row.images:
+            unused -= _FOR_IMAGES
+        if _has_grammar(row):
+            unused -= _FOR_GRAMMARS
+        if row.raw_prompt is None and row.url != COMPLETIONS_URL and not row.error:
+            unused -= _FOR_CHATS
+        if not unused:
+            break
+    return unused
+
+
+def _has_grammar(row: Row) -> bool:
+    asked = row.body if isinstance(row.body, Mapping) else row.tool_options
+    return bool(
+        (row.params and row.params.structured_outputs)
+        or asked.get("structured_outputs")
+        or asked.get("response_format") not in (None, {"type": "text"})
+        or (asked.get("tools") and asked.get("tool_choice") != "none")
+    )

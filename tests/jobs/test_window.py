@@ -1,0 +1,42 @@
+"""What a job holds does not grow with its input."""
+
+import weakref
+from pathlib import Path
+
+from samebits.jobs import window
+from samebits.jobs.answers import Answer
+from samebits.jobs.rows import Row
+
+
+class SlowFirstRow:
+    """Engines that answer every row at once, but for the first."""
+
+    capacity = 4
+
+    def __init__(self):
+        self.started = 0
+        self.answers = weakref.WeakValueDictionary()
+
+    def start(self, task, deliver):
+        self.started += 1
+        answer = self.answers[task.row.id] = Answer(b"%d\n" % task.row.id)
+        if task.row.id == 0:
+            self.finish_first = lambda: deliver(answer)
+        else:
+            deliver(answer)
+
+
+def test_a_job_runs_only_a_window_ahead_and_keeps_no_written_row(monkeypatch):
+    monkeypatch.setattr(window, "WINDOW_ROWS", 100)
+    engines, started_when_idle = SlowFirstRow(), []
+
+    def on_finish(answer):
+        if answer is None:
+            started_when_idle.append(engines.started)
+            engines.finish_first()
+
+    rows = (Row(number, number) for number in range(5000))
+    for number, answer in enumerate(window.answers_in_order(rows, engines, Path(), on_finish)):
+        assert answer.line == b"%d\n" % number
+        assert len(engines.answers) <= 102
+    assert (number, started_when_idle) == (4999, [100])
