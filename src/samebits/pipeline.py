@@ -26,14 +26,14 @@ from samebits.engine.results import ResultMaker
 from samebits.errors import CapacityError, InvalidRequestError
 from samebits.grammar.constraint import Constrainer, StructuredAnswer, listener_for
 from samebits.machine import free_memory, gigabytes
-from samebits.models import find_architecture, text_config
+from samebits.models.families import find_architecture, text_config
+from samebits.models.tiling import open_tiler
 from samebits.models.weights import Weights
 from samebits.outputs import RequestOutput
 from samebits.params import SamplingParams
 from samebits.prompts.builder import PromptBuilder
 from samebits.prompts.chat import ChatOptions
 from samebits.prompts.template import find_templates
-from samebits.prompts.tiling import open_tiler
 from samebits.prompts.tokenizer import Tokenizer
 from samebits.settings import EngineSettings
 from samebits.tools.use import ToolUse
@@ -52,13 +52,12 @@ class Pipeline:
         self.settings = settings
         self.max_model_len = _context_limit(config, settings)
         self.tokenizer = Tokenizer(source)
-        tiler = open_tiler(source, config, settings.mm_processor_kwargs or {})
+        tiler = open_tiler(architecture.tiler, source, config, settings.mm_processor_kwargs or {})
         self.takes_images = tiler is not None
         templates = find_templates(source, self.tokenizer.settings, self.takes_images)
         self.vocabulary = text_config(config).size("vocab_size")  # the head's width
         ends = end_tokens([generation, config, text_config(config)]) | self.tokenizer.end_ids
-        suggested = generation if generation.values else config  # where older checkpoints keep them
-        self.defaults = SamplingDefaults(suggested, ends, self.vocabulary, self.max_model_len)
+        self.defaults = SamplingDefaults(generation, ends, self.vocabulary, self.max_model_len)
 
         gpu_bytes = source.weight_bytes(halved=not settings.full_precision)
         backend = open_backend(settings, gpu_bytes)
@@ -66,7 +65,7 @@ class Pipeline:
             on_cpu = backend.identity["backend"] == "cpu"  # which keeps weights as they are stored
             _check_weights_fit(source, source.weight_bytes() if on_cpu else gpu_bytes, backend)
             files = source.weight_files()
-            decoder = architecture(config, Weights(TensorFiles(files), backend))
+            decoder = architecture.load(config, Weights(TensorFiles(files), backend))
             limits = Limits.choose(settings, decoder, self.max_model_len)
             self.engine = Engine(decoder, limits, self.tokenizer.size, on_new_thread)
             self.fingerprint = Fingerprint.of(

@@ -5,8 +5,8 @@ import numpy as np
 
 from benchmarks.random_model import SHAPES
 from samebits.checkpoint.config import Config
-from samebits.models import find_architecture
 from samebits.models.batch import TiledImage
+from samebits.models.families import find_architecture
 from samebits.models.weights import Weights
 
 _8B = SHAPES["8B"] | {"num_hidden_layers": 2}
@@ -66,7 +66,7 @@ class _Zeros:
 
 def load(name, backend):
     config = Config(CONFIGS[name], "config.json")
-    return find_architecture(config)(config, Weights(_Zeros(), backend))
+    return find_architecture(config).load(config, Weights(_Zeros(), backend))
 
 
 def image(name):

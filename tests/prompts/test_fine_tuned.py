@@ -189,13 +189,10 @@ def test_an_eos_token_that_is_not_flagged_special_ends_the_answer(copy, is_added
     assert (output.token_ids, output.text, output.finish_reason) == ([eos], "", "stop")
 
 
-@pytest.mark.parametrize("file", ["generation_config", "config"])
 @pytest.mark.parametrize("field", ["suppress_tokens", "begin_suppress_tokens"])
-def test_suppressed_tokens_are_honoured(copy, tiny, file, field):
+def test_suppressed_tokens_are_honoured(copy, tiny, field):
     usual = answer(tiny("llama"))[1].token_ids
-    folder = copy("llama", **{file: {field: [*usual[:4], usual[0], 10**6]}})
-    if file == "config":
-        (folder / "generation_config.json").unlink()
+    folder = copy("llama", generation_config={field: [*usual[:4], usual[0], 10**6]})
     prompt_ids, output = answer(folder)
     assert usual != output.token_ids == their_answer(folder, prompt_ids)
 

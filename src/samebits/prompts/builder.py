@@ -10,10 +10,10 @@ from samebits.engine.defaults import context_exceeded
 from samebits.engine.request import ImageSpan, Prompt
 from samebits.errors import InvalidRequestError
 from samebits.models.batch import TiledImage
+from samebits.models.tiling import Tiler
 from samebits.prompts.chat import ChatOptions, ChatRenderer
 from samebits.prompts.images import open_picture
 from samebits.prompts.messages import read_messages
-from samebits.prompts.tiling import Tiler
 from samebits.prompts.tokenizer import Tokenizer
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data")

@@ -11,22 +11,13 @@ from tokenizers import AddedToken, normalizers, pre_tokenizers
 
 from samebits.checkpoint.source import Source
 from samebits.errors import CheckpointError, InvalidRequestError
+from samebits.models.families import END_TOKENS
 from samebits.prompts.added_tokens import add_declared_tokens, named_tokens, read_settings
 
 # Two Unicode noncharacters. Special tokens are matched before text is normalised, and our
 # normaliser deletes this mark, so a special token with the mark inside is encoded as plain text.
 _MARK = "\ufdd0\ufdd1"
 
-_END_TOKENS = (
-    "<|end_of_text|>",
-    "<|endoftext|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|eot|>",
-    "<|eom|>",
-    "<|im_end|>",
-    "<end_of_utterance>",
-)
 # A turn marker has a letter and punctuation, unlike an added word or a run of spaces. The tags
 # that a model writes or reads inside a turn are no markers, though templates print them too.
 _MARKER_SHAPE = re.compile(
@@ -71,7 +62,11 @@ class Tokenizer:
 
         self.special_ids = {t.content: id_ for id_, t in self._added.items() if t.special}
         self._special = frozenset(self.special_ids.values())
-        self.size: int = max([inner.get_vocab_size(False), *(id_ + 1 for id_ in self._added)])
+        # A token that no file gives an id has no trained row, so it must never be generated.
+        numbered = {*stored_tokens, *map(int, self.settings.get("added_tokens_decoder") or ())}
+        self.size: int = max(
+            [inner.get_vocab_size(False), *(i + 1 for i in numbered & {*self._added})]
+        )
         self._byte_level = "ByteLevel" in repr(inner.decoder)
         self.bos_id = self._find_bos()
 
@@ -91,7 +86,7 @@ class Tokenizer:
     @property
     def end_ids(self) -> set[int]:
         """Tokens that end a text, a turn or a message, whatever the configs say."""
-        names = {*_END_TOKENS, self.named_tokens.get("eos_token")}
+        names = {*END_TOKENS, self.named_tokens.get("eos_token")}
         return {id_ for id_, token in self._added.items() if token.content in names}
 
     def plain_text_marker(self, frame: str = "") -> Callable[[str], str]:

@@ -1,27 +1,12 @@
-"""How each family writes a call. All of them wrap `{"name": ..., KEY: {...}}`."""
+"""Which of the families' call formats a chat template uses."""
 
-from dataclasses import dataclass
+from samebits.models.families import CALL_FORMATS
+from samebits.models.family import CallFormat as CallFormat
 
 ARGUMENT_KEYS = ("parameters", "arguments")
-
-
-@dataclass(frozen=True)
-class CallFormat:
-    key: str
-    opener: str | None = None
-    closer: str | None = None
-    needs_marks: bool = False  # otherwise the model also writes calls bare
-
-
-QWEN = CallFormat("arguments", "<tool_call>", "</tool_call>", needs_marks=True)
-LLAMA_3 = CallFormat("parameters", "<|python_tag|>")
-LLAMA_4 = CallFormat("parameters", "<|python_start|>", "<|python_end|>")
-BARE = CallFormat("arguments")
-
-MARKS = tuple(mark for f in (QWEN, LLAMA_3, LLAMA_4) for mark in (f.opener, f.closer) if mark)
-
-_SIGNS = {"<tool_call>": QWEN, "<|header_start|>": LLAMA_4, "<|start_header_id|>": LLAMA_3}
+MARKS = tuple(mark for each in CALL_FORMATS.values() for mark in (each.opener, each.closer) if mark)
 
 
 def format_of(template: str) -> CallFormat:
-    return next((known for sign, known in _SIGNS.items() if sign in template), BARE)
+    shown = (each for sign, each in CALL_FORMATS.items() if sign in template)
+    return next(shown, CallFormat("arguments"))

@@ -1,13 +1,19 @@
 """Idefics3 and SmolVLM: a SigLIP encoder whose features replace placeholders in a Llama."""
 
+import math
+
 import numpy as np
+from PIL import Image
 
 from samebits.arrays import FloatArray
 from samebits.backends.protocol import Tensor
 from samebits.checkpoint.config import Config
 from samebits.models import vision
+from samebits.models.batch import TiledImage
 from samebits.models.decoder import InPieces
-from samebits.models.llama import Llama
+from samebits.models.families.llama import Llama
+from samebits.models.family import Architecture, Family
+from samebits.models.tiling import Grid, Size, Tiler
 from samebits.models.weights import Weights
 
 
@@ -72,3 +78,61 @@ class _Encoder:
             x = yield from layer(x, self._attend)
         x = vision.pixel_shuffle(ops, self._norm(x), shape.side, self._block)
         return ops.linear(x, self._projection)
+
+
+class Idefics3Tiler(Tiler):
+    placeholder = slot_token = "<image>"
+    adjustable = ("do_image_splitting", "do_resize", "size")
+    resample = Image.Resampling.LANCZOS
+    _FENCE = "<fake_token_around_image>"
+    _MAX_EDGE = 4096
+
+    def __init__(self, config: Config, settings: Config) -> None:
+        super().__init__(config, settings)
+        self._splits = settings.flag("do_image_splitting", True)
+        self._resizes = settings.flag("do_resize", True)
+        self._longest_edge = settings.section("size").size("longest_edge", 4 * self.side)
+        if self._longest_edge > self._MAX_EDGE:
+            raise settings.fault("size", f"its longest_edge must be at most {self._MAX_EDGE}")
+        self._slots = self.slot_token * features_per_tile(config)
+
+    def grid(self, size: Size) -> Grid:
+        if not self._splits:
+            return 1, 1
+        width, height = self._first_size(size)
+        if width >= height:
+            columns = math.ceil(width / self.side)
+            return math.ceil(int(columns * self.side / (width / height)) / self.side) or 1, columns
+        rows = math.ceil(height / self.side)
+        return rows, math.ceil(int(rows * self.side * (width / height)) / self.side) or 1
+
+    def cut(self, pixels: Image.Image, grid: Grid) -> list[Image.Image]:
+        pixels = pixels.resize(self._first_size(pixels.size), self.resample)
+        canvas = pixels.resize((grid[1] * self.side, grid[0] * self.side), self.resample)
+        return [canvas] if grid == (1, 1) else [*self._split(canvas, grid), self._thumbnail(canvas)]
+
+    def expand(self, image: TiledImage) -> str:
+        whole = f"{self._FENCE}<global-img>{self._slots}{self._FENCE}"
+        if image.num_tiles == 1:
+            return whole
+        rows, columns = (range(1, count + 1) for count in image.grid)
+        lines = [
+            "".join(f"{self._FENCE}<row_{row}_col_{column}>{self._slots}" for column in columns)
+            for row in rows
+        ]
+        return "\n".join([*lines, "", whole])
+
+    def _first_size(self, size: Size) -> Size:
+        """The longest edge brought to its setting, and the other rounded up to even."""
+        if not self._resizes:
+            return size
+        edge, ratio = self._longest_edge, size[0] / size[1]
+        other = int(edge / ratio) if ratio >= 1 else int(edge * ratio)
+        other = max(other + other % 2, 1)
+        return (edge, other) if ratio >= 1 else (other, edge)
+
+
+FAMILY = Family(
+    architectures={"idefics3": Architecture(Idefics3, Idefics3Tiler)},
+    end_tokens=("<end_of_utterance>",),
+)

@@ -10,8 +10,8 @@ from samebits.arrays import FloatArray, IntArray
 from samebits.backends.protocol import Tensor
 from samebits.checkpoint.config import Config
 from samebits.models.decoder import Decoder, TextShape
+from samebits.models.families.llama4.tower import load_vision
 from samebits.models.layers import DecoderLayer, FeedForward, GatedMlp, SelfAttention
-from samebits.models.llama4_vision import load_vision
 from samebits.models.step import Reach, Step
 from samebits.models.weights import Weights
 

@@ -1,9 +1,9 @@
-"""How each vision family cuts a picture into tiles, and writes it into the prompt."""
+"""Cutting a picture into tiles, and writing it into the prompt."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from PIL import Image
@@ -13,13 +13,22 @@ from samebits.checkpoint.config import Config
 from samebits.checkpoint.source import Source
 from samebits.checks import check_names
 from samebits.errors import CheckpointError, InvalidRequestError
-from samebits.models import idefics3, llama4_vision
 from samebits.models.batch import TiledImage
-from samebits.models.mllama_vision import tile_grids
-from samebits.prompts.images import Picture
 
 Size = tuple[int, int]  # width, height
 Grid = tuple[int, int]  # rows, columns
+
+
+class Pixels(Protocol):
+    """A picture that is decoded only when its pixels are needed."""
+
+    @property
+    def digest(self) -> bytes: ...
+
+    @property
+    def size(self) -> Size: ...
+
+    def pixels(self) -> Image.Image: ...
 
 
 class Tiler(ABC):
@@ -41,7 +50,7 @@ class Tiler(ABC):
         deviation = np.array(settings.items("image_std", [0.5] * 3), np.float32)
         self._normalised = (levels.astype(np.float32) - mean[:, None]) / deviation[:, None]
 
-    def tile(self, picture: Picture) -> TiledImage:
+    def tile(self, picture: Pixels) -> TiledImage:
         grid = self.grid(picture.size)
 
         def load_tiles() -> FloatArray:
@@ -72,7 +81,7 @@ class Tiler(ABC):
         return pixels.resize((self.side, self.side), self.resample)
 
 
-class _CanvasTiler(Tiler):
+class CanvasTiler(Tiler):
     """Meta's scheme: fit the picture, in proportion, into the grid that scales it least."""
 
     grids: list[Grid]
@@ -99,104 +108,16 @@ class _CanvasTiler(Tiler):
         return self._split(pixels.resize(size, self.resample), grid)
 
 
-class MllamaTiler(_CanvasTiler):
-    placeholder = slot_token = "<|image|>"
-    cross_attends = True
-
-    def __init__(self, config: Config, settings: Config) -> None:
-        super().__init__(config, settings)
-        self.grids = tile_grids(config.section("vision_config").size("max_num_tiles", 4))
-
-    def expand(self, image: TiledImage) -> str:
-        return self.placeholder
+def tile_grids(max_tiles: int) -> list[Grid]:
+    """Every grid of at most `max_tiles` tiles, in the order of Llama 3.2's aspect-ratio ids."""
+    sides = range(1, max_tiles + 1)
+    return [(rows, columns) for rows in sides for columns in sides if rows * columns <= max_tiles]
 
 
-class Llama4Tiler(_CanvasTiler):
-    placeholder = "<|image|>"
-    slot_token = "<|patch|>"
-    adjustable = ("max_patches", "resize_to_max_canvas")
-
-    def __init__(self, config: Config, settings: Config) -> None:
-        super().__init__(config, settings)
-        if settings.size("max_patches", 16) > 256:
-            raise settings.fault("max_patches", "must be at most 256")
-        self.grids = tile_grids(settings.size("max_patches", 16))
-        self.fill_largest = settings.flag("resize_to_max_canvas", False)
-        self._slots = self.slot_token * llama4_vision.features_per_tile(config)
-
-    def cut(self, pixels: Image.Image, grid: Grid) -> list[Image.Image]:
-        tiles = super().cut(pixels, grid)
-        return [*tiles, self._thumbnail(pixels)] if len(tiles) > 1 else tiles
-
-    def expand(self, image: TiledImage) -> str:
-        rows, columns = image.grid
-        row = "<|tile_x_separator|>".join([self._slots] * columns) + "<|tile_y_separator|>"
-        grid = row * rows if image.num_tiles > 1 else ""
-        return f"<|image_start|>{grid}<|image|>{self._slots}<|image_end|>"
-
-
-class Idefics3Tiler(Tiler):
-    placeholder = slot_token = "<image>"
-    adjustable = ("do_image_splitting", "do_resize", "size")
-    resample = Image.Resampling.LANCZOS
-    _FENCE = "<fake_token_around_image>"
-    _MAX_EDGE = 4096
-
-    def __init__(self, config: Config, settings: Config) -> None:
-        super().__init__(config, settings)
-        self._splits = settings.flag("do_image_splitting", True)
-        self._resizes = settings.flag("do_resize", True)
-        self._longest_edge = settings.section("size").size("longest_edge", 4 * self.side)
-        if self._longest_edge > self._MAX_EDGE:
-            raise settings.fault("size", f"its longest_edge must be at most {self._MAX_EDGE}")
-        self._slots = self.slot_token * idefics3.features_per_tile(config)
-
-    def grid(self, size: Size) -> Grid:
-        if not self._splits:
-            return 1, 1
-        width, height = self._first_size(size)
-        if width >= height:
-            columns = math.ceil(width / self.side)
-            return math.ceil(int(columns * self.side / (width / height)) / self.side) or 1, columns
-        rows = math.ceil(height / self.side)
-        return rows, math.ceil(int(rows * self.side * (width / height)) / self.side) or 1
-
-    def cut(self, pixels: Image.Image, grid: Grid) -> list[Image.Image]:
-        pixels = pixels.resize(self._first_size(pixels.size), self.resample)
-        canvas = pixels.resize((grid[1] * self.side, grid[0] * self.side), self.resample)
-        return [canvas] if grid == (1, 1) else [*self._split(canvas, grid), self._thumbnail(canvas)]
-
-    def expand(self, image: TiledImage) -> str:
-        whole = f"{self._FENCE}<global-img>{self._slots}{self._FENCE}"
-        if image.num_tiles == 1:
-            return whole
-        rows, columns = (range(1, count + 1) for count in image.grid)
-        lines = [
-            "".join(f"{self._FENCE}<row_{row}_col_{column}>{self._slots}" for column in columns)
-            for row in rows
-        ]
-        return "\n".join([*lines, "", whole])
-
-    def _first_size(self, size: Size) -> Size:
-        """The longest edge brought to its setting, and the other rounded up to even."""
-        if not self._resizes:
-            return size
-        edge, ratio = self._longest_edge, size[0] / size[1]
-        other = int(edge / ratio) if ratio >= 1 else int(edge * ratio)
-        other = max(other + other % 2, 1)
-        return (edge, other) if ratio >= 1 else (other, edge)
-
-
-_TILERS: dict[str, type[Tiler]] = {
-    "mllama": MllamaTiler,
-    "llama4": Llama4Tiler,
-    "idefics3": Idefics3Tiler,
-}
-
-
-def open_tiler(source: Source, config: Config, overrides: Mapping[str, Any]) -> Tiler | None:
+def open_tiler(
+    kind: type[Tiler] | None, source: Source, config: Config, overrides: Mapping[str, Any]
+) -> Tiler | None:
     """None for a model that takes no images."""
-    kind = _TILERS.get(config.text("model_type"))
     if kind is None:
         if overrides:
             raise InvalidRequestError(

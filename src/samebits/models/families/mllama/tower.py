@@ -13,15 +13,22 @@ from samebits.checkpoint.config import Config
 from samebits.models import vision
 from samebits.models.batch import TiledImage
 from samebits.models.decoder import InPieces
+from samebits.models.tiling import CanvasTiler, tile_grids
 from samebits.models.weights import Weights
 
 _OUTER_NORM_EPS = 1e-5
 
 
-def tile_grids(max_tiles: int) -> list[tuple[int, int]]:
-    """Every (rows, columns) of at most `max_tiles` tiles, in the order of aspect-ratio ids."""
-    sides = range(1, max_tiles + 1)
-    return [(rows, columns) for rows in sides for columns in sides if rows * columns <= max_tiles]
+class MllamaTiler(CanvasTiler):
+    placeholder = slot_token = "<|image|>"
+    cross_attends = True
+
+    def __init__(self, config: Config, settings: Config) -> None:
+        super().__init__(config, settings)
+        self.grids = tile_grids(config.section("vision_config").size("max_num_tiles", 4))
+
+    def expand(self, image: TiledImage) -> str:
+        return self.placeholder
 
 
 class _GatedTable:

@@ -11,9 +11,9 @@ from samebits.backends.protocol import BLOCK_SIZE, Cache, Tensor, Visibility
 from samebits.checkpoint.config import Config
 from samebits.models.batch import Batch, TiledImage
 from samebits.models.decoder import Decoder, InPieces, Layer, TextShape
+from samebits.models.families.llama import llama_layer
+from samebits.models.families.mllama.tower import Encoder
 from samebits.models.layers import GatedMlp
-from samebits.models.llama import llama_layer
-from samebits.models.mllama_vision import Encoder
 from samebits.models.step import Step
 from samebits.models.vision import blocks_for, keys_in_order
 from samebits.models.weights import Weights

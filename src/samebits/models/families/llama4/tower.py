@@ -1,12 +1,15 @@
-"""Llama 4's vision tower, which encodes each tile alone."""
+"""Llama 4's tiles, and the vision tower that encodes each of them alone."""
 
 import numpy as np
+from PIL import Image
 
 from samebits.arrays import FloatArray
 from samebits.backends.protocol import Tensor
 from samebits.checkpoint.config import Config
 from samebits.models import rope, vision
+from samebits.models.batch import TiledImage
 from samebits.models.decoder import InPieces
+from samebits.models.tiling import CanvasTiler, Grid, tile_grids
 from samebits.models.weights import Weights
 
 
@@ -74,3 +77,27 @@ class _Encoder:
         for matrix in self._adapter:
             x = ops.linear(x, matrix, activation="gelu")
         return ops.linear(x, self._projection)
+
+
+class Llama4Tiler(CanvasTiler):
+    placeholder = "<|image|>"
+    slot_token = "<|patch|>"
+    adjustable = ("max_patches", "resize_to_max_canvas")
+
+    def __init__(self, config: Config, settings: Config) -> None:
+        super().__init__(config, settings)
+        if settings.size("max_patches", 16) > 256:
+            raise settings.fault("max_patches", "must be at most 256")
+        self.grids = tile_grids(settings.size("max_patches", 16))
+        self.fill_largest = settings.flag("resize_to_max_canvas", False)
+        self._slots = self.slot_token * features_per_tile(config)
+
+    def cut(self, pixels: Image.Image, grid: Grid) -> list[Image.Image]:
+        tiles = super().cut(pixels, grid)
+        return [*tiles, self._thumbnail(pixels)] if len(tiles) > 1 else tiles
+
+    def expand(self, image: TiledImage) -> str:
+        rows, columns = image.grid
+        row = "<|tile_x_separator|>".join([self._slots] * columns) + "<|tile_y_separator|>"
+        grid = row * rows if image.num_tiles > 1 else ""
+        return f"<|image_start|>{grid}<|image|>{self._slots}<|image_end|>"

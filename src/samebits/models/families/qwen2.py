@@ -2,6 +2,7 @@
 
 from samebits.checkpoint.config import Config
 from samebits.models.decoder import Decoder, TextShape
+from samebits.models.family import Architecture, CallFormat, Family
 from samebits.models.layers import UNLIMITED, DecoderLayer, GatedMlp, SelfAttention
 from samebits.models.step import Reach
 from samebits.models.weights import Weights
@@ -28,3 +29,12 @@ def _reach(config: Config, layer: int) -> Reach:
     else:
         slides = layer >= config.integer("max_window_layers", 28)
     return Reach(window=config.size("sliding_window")) if slides else UNLIMITED
+
+
+_CALLS = CallFormat("arguments", "<tool_call>", "</tool_call>", needs_marks=True)
+
+FAMILY = Family(
+    architectures={"qwen2": Architecture(Qwen2)},
+    end_tokens=("<|endoftext|>", "<|im_end|>"),
+    call_formats={"<tool_call>": _CALLS},
+)

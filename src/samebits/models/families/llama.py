@@ -2,6 +2,7 @@
 
 from samebits.checkpoint.config import Config
 from samebits.models.decoder import Decoder, TextShape
+from samebits.models.family import Architecture, CallFormat, Family
 from samebits.models.layers import DecoderLayer, GatedMlp, SelfAttention
 from samebits.models.weights import Weights
 
@@ -23,3 +24,10 @@ def llama_layer(config: Config, shape: TextShape, weights: Weights) -> DecoderLa
     inner = config.size("intermediate_size")
     mlp = GatedMlp(weights["mlp"], shape.width, inner, bias=config.flag("mlp_bias", False))
     return DecoderLayer(weights, shape, attention, mlp)
+
+
+FAMILY = Family(
+    architectures={"llama": Architecture(Llama)},
+    end_tokens=("<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"),
+    call_formats={"<|start_header_id|>": CallFormat("parameters", "<|python_tag|>")},
+)
