@@ -69,6 +69,12 @@ def load(name, backend):
     return find_architecture(config).load(config, Weights(_Zeros(), backend))
 
 
-def image(name):
+def encoded_image(name, vision):
     side = CONFIGS[name]["vision_config"]["image_size"]
-    return TiledImage(b"", (1, 1), 1, lambda: np.zeros((1, 3, side, side), np.float32))
+    tiles = np.zeros((1, 3, side, side), np.float32)
+    pieces = vision.encode([TiledImage(b"", (1, 1), 1, lambda: tiles)], [tiles])
+    try:
+        while True:
+            next(pieces)
+    except StopIteration as end:
+        return end.value

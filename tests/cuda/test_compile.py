@@ -50,7 +50,7 @@ def trace(name, architecture, dtype="auto"):
         patch.setattr(matmul, "upload", unread)
         model = published_shapes.load(name, open_backend(EngineSettings(dtype=dtype), 0))
         caches = model.new_caches(1 << 17)  # 2^32 values each
-        encoding = model.vision and model.vision.encode([published_shapes.image(name)])
+        encoding = model.vision and published_shapes.encoded_image(name, model.vision)
         traces = [machine.launches]
         for rows, first_block in BATCHES:
             machine.launches = []
