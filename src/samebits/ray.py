@@ -1,6 +1,5 @@
 """samebits as a stage of your own Ray Data pipeline."""
 
-import contextlib
 import json
 import os
 from collections.abc import Mapping
@@ -8,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+import pyarrow
 
 from samebits.checkpoint.fingerprint import hash_content
 from samebits.jobs.actors import open_pipeline
 from samebits.jobs.answers import Answerer
-from samebits.jobs.formats.entry import Entry, bad_input, column_key
-from samebits.jobs.rows import Row, given_id, read_row
+from samebits.jobs.formats.entry import Entry, bad_input
+from samebits.jobs.formats.ray_batches import read_ray_batch
+from samebits.jobs.rows import Row, given_id, missing_column, read_row
 from samebits.jobs.settings import JobSettings, engine_settings_of, sampling_json
 from samebits.jobs.window import answers_in_order
 from samebits.params import SamplingParams
@@ -63,26 +63,29 @@ class Predictor:
         self._answerer = Answerer(pipeline, self._settings)
         self._answerer.check_settings()
 
-    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        columns = {name: batch[name] for name in batch}
-        if missing := self._settings.missing_column(set(map(column_key, columns))):
-            raise bad_input(f"the batch has no column {missing!r}, only {', '.join(columns)}")
+    def __call__(self, batch: Any) -> Any:
+        """An Arrow table gives a table. NumPy and pandas columns give a dict of columns."""
+        is_arrow = isinstance(batch, pyarrow.Table)
+        names = batch.column_names if is_arrow else list(batch)
+        if missing := missing_column(self._settings, names):
+            raise bad_input(f"the batch has no column {missing!r}, only {', '.join(names)}")
         for name in _RESULT_COLUMNS:
-            if name in columns:
+            if name in names:
                 raise bad_input(f"the batch already has a column {name!r}. Rename it")
-        cells = zip(*columns.values(), strict=True)
-        rows = [self._row(dict(zip(columns, values, strict=True))) for values in cells]
-        results = [
-            _result(json.loads(answer.line))
-            for answer in answers_in_order(rows, self._answerer, Path())
-        ]
-        return columns | {
+        entries = read_ray_batch(batch, self._settings.id_column or "id")
+        answers = answers_in_order(map(self._row, entries), self._answerer, Path())
+        results = [_result(json.loads(answer.line)) for answer in answers]
+        added = {
             name: np.array([result[place] for result in results], object)
             for place, name in enumerate(_RESULT_COLUMNS)
         }
+        if not is_arrow:
+            return {name: batch[name] for name in names} | added
+        for name, texts in added.items():
+            batch = batch.append_column(name, pyarrow.array(texts, pyarrow.string()))
+        return batch
 
-    def _row(self, fields: Mapping[str, Any]) -> Row:
-        entry = Entry(0, {name: _from_numpy(value) for name, value in fields.items()})
+    def _row(self, entry: Entry) -> Row:
         row_id = given_id(entry.fields, self._settings.id_column or "id")
         if row_id is None:  # rows on Ray have no fixed order, so the seed derives from the request
             asked = read_row(entry, 0, self._settings)
@@ -98,20 +101,3 @@ def _result(record: dict[str, Any]) -> list[str]:
     texts = [record[name] or "" for name in ("text", "finish_reason", "digest")]
     reason = f"{error['code']}: {error['message']}" if error else ""
     return [*texts, reason, json.dumps(record, ensure_ascii=False)]
-
-
-def _from_numpy(value: Any) -> Any:
-    match value:
-        case np.ndarray() if value.dtype == np.uint8 and value.ndim in (2, 3):
-            with contextlib.suppress(TypeError):  # as `ray.data.read_images` gives them
-                return Image.fromarray(value)
-            return value.tolist()
-        case np.ndarray() if value.dtype != object:
-            return value.tolist()
-        case np.ndarray() | list():
-            return [_from_numpy(item) for item in value]
-        case np.generic():
-            return value.item()
-        case dict():
-            return {key: _from_numpy(item) for key, item in value.items()}
-    return value

@@ -21,6 +21,35 @@ MIXED = SamplingParams(temperature=0.9, top_p=0.95, max_tokens=24, seed=5)
 MIXED_FLAGS = ("--temperature", 0.9, "--top-p", 0.95, "--max-tokens", 24, "--seed", 5)
 
 
+def calling(arguments):
+    call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    answer = {"role": "tool", "content": "Done", "tool_call_id": "c"}
+    return [{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls": [call]}, answer]
+
+
+def _offering(**properties):
+    function = {"name": "f", "parameters": {"type": "object", "properties": properties}}
+    tools = [{"type": "function", "function": function}]
+    return {"messages": [{"role": "user", "content": "Go"}], "tools": tools}
+
+
+def _constrained(**form):
+    return {"prompt": "Go", "sampling_params": {"structured_outputs": form}}
+
+
+UNEVEN = [  # in a typed column, each would gain the others' keys
+    {"id": "count", "messages": calling({"a": 1})},
+    {"id": "city", "messages": calling({"city": "Oslo"})},
+    {"id": "text", **_offering(city={"type": "string"})},
+    {"id": "optional", **_offering(unit={"enum": ["C", "F"], "default": None})},
+    {"id": "schema", **_constrained(json={"type": "boolean"})},
+    {"id": "enum", **_constrained(json={"enum": ["a", "b"]})},
+    {"id": "choice", **_constrained(choice=["x", "y"])},
+    {"id": "biased", "prompt": "Go", "sampling_params": {"logit_bias": {"5": 9}, "top_k": 4}},
+    {"id": "other", "prompt": "Go", "sampling_params": {"logit_bias": {"6": 0.5}}},
+]
+
+
 def write_rows(path, rows):
     """A string is written as it is, so that a line can be broken."""
     lines = [row if isinstance(row, str) else json.dumps(row) for row in rows]
@@ -72,7 +101,10 @@ def command(*arguments):
     return [sys.executable, "-m", "samebits", *map(str, arguments)]
 
 
-def wait_for_rows(path, count, is_running):
+def wait_for_rows(path, count, is_running, seconds=600):
+    deadline = time.monotonic() + seconds
     while not path.exists() or path.read_bytes().count(b"\n") < count:
         assert is_running(), f"the job ended before it wrote {count} rows"
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"the job did not write {count} rows in {seconds} seconds")
         time.sleep(0.005)

@@ -7,7 +7,7 @@ import pytest
 
 from samebits import InvalidRequestError
 from samebits.jobs.dataset import Dataset
-from samebits.jobs.formats import json_rows
+from samebits.jobs.formats import json_rows, text
 from samebits.jobs.settings import JobSettings
 from tests.jobs.files import cli, numbered, write_rows
 
@@ -48,6 +48,7 @@ SAVED = {
     "cr.csv": CSV.replace("\n", "\r"),
     "utf-16.csv": CSV.encode("utf-16"),
     "utf-16-unmarked.csv": CSV.encode("utf-16-be"),
+    "utf-16-unmarked-title.csv": ("問題\n" + CSV).encode("utf-16-le"),
     "utf-32.csv": CSV.encode("utf-32"),
     "windows.csv": CSV.encode("cp1252"),
     "semicolons.csv": separated(";"),
@@ -70,6 +71,8 @@ SAVED = {
     "fenced.json": f"```json\n{json.dumps(OBJECTS, indent=2)}\n```",
     "remarks.jsonl": "// exported today\n"
     + JSONL.replace("}\n", ",}\n", 1).replace('"}\n', '"},\n'),
+    "typed.jsonl": JSONL.replace("}\n", ', "tags": ["a",],}\n'),
+    "wide-title.csv": "Exported,today\n" + CSV,
     "lines.json": JSONL,
     "lines": JSONL,
     "array.jsonl": json.dumps(OBJECTS),
@@ -86,7 +89,8 @@ def test_a_file_reads_as_a_clean_one(read, name):
 
 @pytest.mark.parametrize("piece", [1, 2, 7])
 def test_an_array_is_read_in_pieces(read, monkeypatch, piece):
-    monkeypatch.setattr(json_rows, "_PIECE", piece)
+    for module in (json_rows, text):
+        monkeypatch.setattr(module, "PIECE", piece)
     assert read("a.json", json.dumps([*OBJECTS, 12345, "é😀"], indent=1)) == [
         *ROWS,
         (4, 14),
@@ -108,11 +112,49 @@ def test_an_array_is_read_in_pieces(read, monkeypatch, piece):
         ("a.csv", "id,prompt\n2,One\n,Two\n", [("2", "One"), ("row-2", "Two")]),
         ("a.jsonl", '{"id": 3.0, "prompt": "a"}\n{"id": 3, "prom\n', [(3, "a"), (2, 2)]),
         ("a.csv", "prompt\n" + "long " * 50_000, [(1, "long " * 50_000)]),
+        ("a.csv", 'prompt\n"Prompt, now"\nHi, you\n', [(1, "Prompt, now"), (2, "Hi, you")]),
+        ("a.csv", "Prompt\n\nprompt,kind\nOne,a\nTwo,b\n", [(1, "One"), (2, "Two")]),
+        ("a.csv", "By,Ann\n\nprompt,kind\nOne,a\n", [(1, "One")]),
+        ("a.csv", "Prompts, May\nprompt,kind\nOne,a\n", [(1, "One")]),
+        ("a.csv", "# Exported\n# by Ann\nprompt\nOne\n", [(1, "One")]),
+        ("a.txt", "One\nprompt\tme\nTwo\n", [(1, "One"), (2, "prompt\tme"), (3, "Two")]),
+        ("a.jsonl", '{"prompt": "C:\\data"}\n{"prompt": "a\tb"}', [(1, 1), (2, "a\tb")]),
     ],
-    ids=range(11),
+    ids=range(18),
 )
 def test_odd_rows(read, name, content, expected):
     assert read(name, content) == expected
+
+
+@pytest.mark.parametrize(
+    "prompt", ["Zoë", "£5", "½ cup", "Il va à Paris", "Hyvää päivää", "Það er þá", "5\xa0€, 20°C"]
+)
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
+def test_a_few_western_characters_are_read_wherever_they_stand(read, prompt, encoding):
+    content = "Plain " * 50_000 + f"\n{prompt}\n"
+    assert read("a.txt", content.encode(encoding))[1] == (2, prompt)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "encoding"),
+    [
+        ("Да или нет?", "cp1251"),
+        ("Translate into English: да", "koi8-r"),
+        ("כן או לא", "cp1255"),
+        ("你好", "gbk"),
+    ],
+)
+def test_another_script_is_refused_until_its_encoding_is_named(read, prompt, encoding):
+    content = f"id,prompt\na,{prompt}\n".encode(encoding)
+    with pytest.raises(InvalidRequestError, match=r"see line 2.*--encoding"):
+        read("a.csv", content)
+    assert read("a.csv", content, encoding=encoding) == [("a", prompt)]
+
+
+@pytest.mark.parametrize("encoding", ["klingon", "hex", "utf-16"])
+def test_a_wrong_encoding_is_named(read, encoding):
+    with pytest.raises(InvalidRequestError, match=encoding):
+        read("a.jsonl", JSONL, encoding=encoding)
 
 
 def test_a_named_encoding_is_used(read):
@@ -135,8 +177,12 @@ def test_a_named_encoding_is_used(read):
         ("a.jsonl", "", "has no rows"),
         ("a.csv", b"PK\x03\x04", "Save the table as CSV"),
         ("a.parquet", "prompt\nHi\n", "as Parquet"),
+        ("a.csv", "question,kind\nQ1,chat\nQ2,prompt\nQ3,chat\n", "either line 1 or line 3"),
+        ("a.csv", "question;kind\nQ1;prompt\nQ2;chat\n", "either line 1 or line 2"),
+        ("a.csv", "word\nlate\nprompt\nearly\n", "either line 1 or line 3"),
+        ("a.csv", "prompt\nPrompt, then answer\nHello, world\n", "line 1 or line 2.*in quotes"),
     ],
-    ids=range(13),
+    ids=range(17),
 )
 def test_a_file_is_refused_with_the_cause(read, name, content, message):
     with pytest.raises(InvalidRequestError, match=message):

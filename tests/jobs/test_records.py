@@ -156,23 +156,30 @@ def test_rows_with_ids_can_be_shuffled(llms, source, tmp_path):
     assert max(seeds) < 2**53
 
 
-def test_a_table_of_photo_urls(llms, tmp_path, target, photo_site, monkeypatch):
-    monkeypatch.setattr(images, "FETCH_SECONDS", 2)
+def test_a_table_of_photo_urls(llms, tmp_path, target, photo_site):
     (picture := pictures.noise(40, 30)).save(tmp_path / "mug.png")
     (tmp_path / "page.png").write_text("<html>")
-    names = {"007": "slow.png", "008": "mug.png", "009": "gone.png", "010": "page.png"}
+    names = {"008": "mug.png", "009": "gone.png", "010": "page.png"}
     table = [f"{sku},{photo_site}/{name},Mug {{2}}" for sku, name in names.items()]
     source = write_rows(tmp_path / "in.csv", ["SKU,Photo URL,title", *table])
     params = SamplingParams(structured_outputs=StructuredOutputsParams(json=SCHEMA))
     columns = {"id_column": "sku", "image_column": "photo_url", "template": "{title} as {schema}"}
     run(llms("mllama"), source, target, params, **columns)
-    slow, mug, gone, page = records(target)
+    mug, gone, page = records(target)
     messages = [user(picture, f"Mug {{2}} as {json.dumps(SCHEMA)}")]
     assert (mug["id"], mug["digest"]) == ("008", digest_of(llms("mllama"), messages, mug, params))
     jsonschema.validate(mug["parsed"], SCHEMA)
-    assert "timed out" in slow["error"]["message"]
     assert "404" in gone["error"]["message"]
     assert "page.png' is not a readable" in page["error"]["message"]
+
+
+def test_a_photo_that_never_comes_fails_its_row(llms, source, target, photo_site, monkeypatch):
+    monkeypatch.setattr(images, "FETCH_SECONDS", 0.1)
+    rows = [{"prompt": "Hi", "image": f"{photo_site}/slow.png"}, {"prompt": "Hi"}]
+    run(llms("mllama"), write_rows(source, rows), target)
+    slow, plain = records(target)
+    assert "timed out" in slow["error"]["message"]
+    assert plain["error"] is None
 
 
 def test_parquet_with_image_structs_and_typed_columns(llms, tmp_path, target):

@@ -11,7 +11,15 @@ import numpy as np
 from samebits.checks import brief
 from samebits.jobs.formats import InputFile
 from samebits.jobs.formats.entry import Entry, bad_input, column_key
-from samebits.jobs.rows import Row, RowId, given_id, is_openai_line, read_openai_row, read_row
+from samebits.jobs.rows import (
+    Row,
+    RowId,
+    given_id,
+    is_openai_line,
+    missing_column,
+    read_openai_row,
+    read_row,
+)
 from samebits.jobs.settings import SCHEMA_FIELD, JobSettings
 
 _MAX_COLUMNS = 10_000
@@ -66,8 +74,9 @@ class Dataset:
             return f"{rows} in OpenAI's Batch format"
         settings, columns = self.settings, self._columns
         in_template = [name for _, name in settings.template_parts if name]
-        prompts = [settings.prompt_column] if settings.prompt_column else ["prompt", "messages"]
-        is_chat = "messages" in columns and not settings.template and not settings.prompt_column
+        chats = [key for key in ("messages", "conversations") if key in columns]
+        prompts = [settings.prompt_column] if settings.prompt_column else ["prompt", *chats]
+        is_chat = chats and not settings.template and not settings.prompt_column
         roles = {
             "id": [self._id_column],
             "prompt": in_template if settings.template else prompts,
@@ -111,7 +120,7 @@ class Dataset:
             raise bad_input(f"{name} has no rows")
         if self.is_openai:
             self._check_has_no_settings()
-        elif missing := settings.missing_column(set(self._columns)):
+        elif missing := missing_column(settings, self._columns):
             advice = (
                 ""
                 if missing in settings.named_columns

@@ -2,13 +2,14 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from samebits.checks import brief, check_text
 from samebits.errors import InvalidRequestError
-from samebits.jobs.formats.entry import Entry, column_key
+from samebits.jobs.conversations import as_messages, without_nulls
+from samebits.jobs.formats.entry import Entry, LostCell, column_key
 from samebits.jobs.settings import SCHEMA_FIELD, JobSettings
 from samebits.params import SamplingParams, json_schema_of
 from samebits.prompts.messages import ImagePart, read_messages
@@ -51,7 +52,9 @@ class Cells:
 
     def value(self, wanted: str) -> Any:
         name = self.name(wanted)
-        return None if name is None else self.fields[name]
+        if isinstance(value := None if name is None else self.fields[name], LostCell):
+            raise _fault(value.cause)
+        return value
 
     def filled(self, wanted: str) -> Any:
         """None for an empty cell, which is all that a table has for a missing value."""
@@ -69,6 +72,13 @@ class Cells:
             raise _fault(f"{wanted} is not valid JSON: {brief(value)}") from None
 
 
+def missing_column(settings: JobSettings, names: Iterable[str]) -> str | None:
+    keys = set(map(column_key, names))
+    missing = settings.missing_column(keys)
+    is_sharegpt = "conversations" in keys and missing not in settings.named_columns
+    return None if is_sharegpt else missing
+
+
 def given_id(fields: Mapping[str, Any], column: str) -> RowId | None:
     """None where the row has none, or none that can be used; `read_row` then says why."""
     try:
@@ -83,7 +93,8 @@ def read_row(entry: Entry, row_id: RowId, settings: JobSettings) -> Row:
         if entry.problem:
             raise _fault(entry.problem)
         id_name = cells.name(settings.id_column or "id")
-        row.input = as_json({k: v for k, v in entry.fields.items() if k != id_name})
+        stored = entry.stored or entry.fields
+        row.input = as_json({k: v for k, v in stored.items() if k != id_name})
         _read_id(cells, settings.id_column or "id")
         row.params = _read_params(cells, row_id, settings)
         _read_request(row, cells, settings)
@@ -150,10 +161,11 @@ def _read_id(cells: Cells, column: str) -> RowId | None:
 
 def _read_params(cells: Cells, row_id: RowId, settings: JobSettings) -> SamplingParams:
     own = cells.data("sampling_params")
+    own = None if own == [] else own  # an empty map, once it has been through NumPy
     if not isinstance(own, Mapping | None):
         raise _fault(f'sampling_params must look like {{"temperature": 0}}, not {brief(own)}')
     given = {**settings.sampling_params, "seed": settings.seed_for(row_id)}
-    for name, value in _without_nulls(own or {}).items():
+    for name, value in without_nulls(own or {}).items():
         given[name] = _whole(value)
     return SamplingParams(**given)
 
@@ -168,6 +180,8 @@ def _read_request(row: Row, cells: Cells, settings: JobSettings) -> None:
     images = _column_images(cells, settings)
     has_own_prompt = settings.template or settings.prompt_column
     messages = None if has_own_prompt else cells.data("messages")
+    if messages is None and not has_own_prompt and cells.filled("prompt") is None:
+        messages = cells.data("conversations")
     system = cells.filled("system")
     if settings.raw and (messages is not None or system is not None):
         raise _fault("a raw prompt takes no messages and no system text")
@@ -180,8 +194,10 @@ def _read_request(row: Row, cells: Cells, settings: JobSettings) -> None:
     elif cells.filled("prompt") is not None:
         raise _fault("the row has both prompt and messages. Drop one, or pass --prompt-column")
     else:
-        options = {"tools": cells.data("tools"), "tool_choice": cells.filled("tool_choice")}
-        row.tool_options = _without_nulls(options)
+        choice = cells.filled("tool_choice")
+        if isinstance(choice, str) and choice.lstrip().startswith("{"):
+            choice = cells.data("tool_choice")
+        row.tool_options = without_nulls({"tools": cells.data("tools"), "tool_choice": choice})
     row.messages, row.images = _with_numbered_images(messages, images)
     if system is None and row.messages[0]["role"] != "system":
         system = settings.system
@@ -226,7 +242,7 @@ def _column_images(cells: Cells, settings: JobSettings) -> list[Any]:
 
 def _with_numbered_images(messages: Any, of_column: list[Any]) -> tuple[list[Any], list[Any]]:
     """The messages with an index in place of each image, and the images in that order."""
-    messages = _without_nulls(messages, depth=4)
+    messages, of_column = as_messages(messages, of_column)
     conversation = read_messages(messages)
     if of_column and [message.role for message in conversation].count("user") != 1:
         raise _fault("with several user turns, or none, an image must stand inside its message")
@@ -252,19 +268,6 @@ def _images_in(body: Any) -> list[Any]:
     except InvalidRequestError:
         return []
     return [part.source for message in messages for part in message.images]
-
-
-def _without_nulls(value: Any, depth: int = 1) -> Any:
-    """Parquet gives every struct of a column the keys of all the others, as nulls."""
-    if depth and isinstance(value, Mapping):
-        return {
-            str(key): _without_nulls(item, depth - 1) if key == "content" else item
-            for key, item in value.items()
-            if item is not None
-        }
-    if depth and isinstance(value, list):
-        return [_without_nulls(item, depth - 1) for item in value]
-    return value
 
 
 def _is_missing(value: object) -> bool:

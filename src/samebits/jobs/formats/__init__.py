@@ -1,59 +1,41 @@
 """Input files of every format, as one stream of entries."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from samebits.jobs.formats import tables
-from samebits.jobs.formats.entry import Entry, bad_input, column_key
+from samebits.jobs.formats.entry import Entry, bad_input
 from samebits.jobs.formats.json_rows import read_json
-from samebits.jobs.formats.parquet import read_parquet
-from samebits.jobs.formats.text import (
-    BOM,
-    UNDECODABLE,
-    UNDECODABLE_ROW,
-    check_encoding,
-    detect_encoding,
-    open_text,
-)
+from samebits.jobs.formats.text import BOM, UNDECODABLE, UNDECODABLE_ROW, detect_encoding, read_text
 
 _FORMAT_OF_SUFFIX = {
-    ".jsonl": "JSON",
-    ".ndjson": "JSON",
-    ".json": "JSON",
-    ".csv": "table",
-    ".tsv": "table",
-    ".tab": "table",
-    ".parquet": "Parquet",
-    ".pq": "Parquet",
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "JSON"),
+    **dict.fromkeys([".csv", ".tsv", ".tab"], "table"),
+    **dict.fromkeys([".parquet", ".pq"], "Parquet"),
 }
-_UNREAD_FORMATS = {
-    b"PK\x03\x04": "an Excel workbook or a zip archive. Save the table as CSV, or unpack it",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the table as CSV",
-    b"\x1f\x8b": "compressed with gzip. Unpack it first",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it first",
-    b"\xfd7zXZ": "compressed with xz. Unpack it first",
-    b"\x89PNG": "an image. List images in a table, beside their prompts",
-    b"\xff\xd8\xff": "an image. List images in a table, beside their prompts",
-}
+_ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")
+_IMAGES = (b"\x89PNG", b"\xff\xd8\xff")
 
 
 class InputFile:
     """Can be read any number of times. `suits` tells a table's header from a title above it."""
 
-    def __init__(self, path: Path, encoding: str | None, suits: Callable[[set[str]], bool]) -> None:
+    def __init__(self, path: Path, encoding: str | None, suits: tables.Suits) -> None:
         self.path = path
         with path.open("rb") as stream:
-            magic = stream.read(8)
-        for start, advice in _UNREAD_FORMATS.items():
-            if magic.startswith(start):
-                raise bad_input(f"{path.name} is {advice}")
+            head = stream.read(4096)
+        if head.startswith(_ARCHIVES + _IMAGES):
+            raise bad_input(
+                f"{path.name} is a workbook, an archive or an image. Save the table as CSV, "
+                "unpack the archive, or list the image in a table"
+            )
         self._header: tables.Header | None = None
         self._format = _FORMAT_OF_SUFFIX.get(path.suffix.lower(), "text")
-        if magic.startswith(b"PAR1\x15") or self._format == "Parquet":
+        if head.startswith(b"PAR1\x15") or self._format == "Parquet":
             self._format, self._encoding = "Parquet", ""
             return
-        self._encoding = check_encoding(encoding) if encoding else detect_encoding(path)
+        self._encoding = encoding or detect_encoding(path, head)
         if self._format != "JSON":
             self._inspect(suits)
 
@@ -68,35 +50,38 @@ class InputFile:
 
     def entries(self) -> Iterator[Entry]:
         if self._format == "Parquet":
-            yield from read_parquet(self.path)
-            return
-        with open_text(self.path, self._encoding) as stream:
-            if self._format == "JSON":
-                yield from read_json(stream, self.path.name)
-            elif self._header:
-                yield from tables.read_table(stream, self._header)
-            elif self._format == "text":
-                yield from _read_prompts(stream)
+            try:
+                from samebits.jobs.formats.arrow import read_parquet
+            except ImportError:
+                raise bad_input("Parquet needs an extra: pip install '.[parquet]'") from None
+            return read_parquet(self.path)
+        if self._format == "JSON":
+            return read_json(self.path, self._encoding)
+        lines = read_text(self.path, self._encoding)
+        if self._format == "text":
+            return _read_prompts(lines)
+        return tables.read_table(lines, self._header) if self._header else iter(())
 
-    def _inspect(self, suits: Callable[[set[str]], bool]) -> None:
-        with open_text(self.path, self._encoding) as stream:
-            head = list(itertools.islice(stream, tables.HEADER_SEARCH_LINES))
+    def _inspect(self, suits: tables.Suits) -> None:
+        lines = read_text(self.path, self._encoding)
+        head = list(itertools.islice(lines, tables.HEADER_SEARCH_LINES))
         header = tables.find_header(head, suits)
         if self._format == "text":
             first = next((line.strip() for line in head if line.strip()), "")
             if first.startswith(('{"', "[{")) and first.endswith(("}", "]")):
                 self._format = "JSON"
-            elif header and header.width > 1 and header.separator == "\t":
-                # Excel saves a table under .txt, with tabs.
-                self._format = "table" if suits(set(map(column_key, header.names))) else "text"
+            elif header and header.width > 1 and header.separator == "\t" and suits(header.keys):
+                # Excel saves a table under .txt, with tabs. One such line among prompts is none.
+                is_table = header.line == 1 or any("\t" in line for line in head[header.line :])
+                self._format = "table" if is_table else "text"
         if self._format == "table" and header:
-            tables.check_header(header, self.path.name)
+            tables.check_header(header, head, suits, self.path.name)
             self._header = header
 
 
 def _read_prompts(lines: Iterable[str]) -> Iterator[Entry]:
     for number, line in enumerate(lines, 1):
-        if UNDECODABLE in line:
+        if UNDECODABLE.search(line):
             yield Entry(number, problem=UNDECODABLE_ROW)
         elif prompt := line.lstrip(BOM).rstrip():
             yield Entry(number, {"prompt": prompt})

@@ -17,6 +17,14 @@ class Entry:
     fields: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None
     legible: dict[str, Any] = field(default_factory=dict)  # its first fields, which may hold its id
+    stored: dict[str, Any] | None = None  # what a record repeats, if not `fields`
+
+
+@dataclass(frozen=True)
+class LostCell:
+    """Stands for a value that its container has altered. Only a row that uses it fails."""
+
+    cause: str
 
 
 @functools.lru_cache(maxsize=4096)

@@ -2,131 +2,91 @@
 
 import json
 import re
-from collections.abc import Iterator
-from typing import Any, TextIO
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import rapidjson
 
 from samebits.checks import brief
 from samebits.jobs.formats.entry import Entry, bad_input
-from samebits.jobs.formats.text import BOM, UNDECODABLE, UNDECODABLE_ROW
+from samebits.jobs.formats.text import BOM, PIECE, UNDECODABLE, UNDECODABLE_ROW, read_text
 
-_PIECE = 1 << 16
-_SEPARATORS = re.compile(r"[\s,\ufeff]*")
-_REMARKS = ("//", "#", "```")  # starts of lines that are no rows
-_TRAILING_COMMA = re.compile(r",\s*(?=}$)|,$")
+_GAP = re.compile(r"(?:[\s,\ufeff]+|(?://|#|```).*)*+")  # what may stand between rows
+_REMARKS = ("//", "#", "```")
 _PLAIN_FIELD = re.compile(r'\s*"([^"\\]*)"\s*:\s*("[^"\\]*"|0|-?[1-9][0-9]{0,30})\s*,')
 _DECODER = json.JSONDecoder(strict=False)  # a tab typed inside a string has only one meaning
+_LONGEST_TOKEN = 16  # a fault this near the end of a piece may be only where it was cut
 
 
-def read_json(stream: TextIO, name: str) -> Iterator[Entry]:
+def read_json(path: Path, encoding: str) -> Iterator[Entry]:
     """The content decides between the forms, since either is often saved under the other's name."""
-    start = stream.tell()
-    head = [line for line in stream.read(_PIECE).split("\n") if _is_content(line)]
-    stream.seek(start)
-    if _has_a_value_a_line(head):
-        return _read_lines(stream)
-    return _read_values(_Cursor(stream, name))
+    pieces = read_text(path, encoding, in_pieces=True)
+    head = next(pieces, "")
+    first, second, *_ = *filter(_is_content, map(str.strip, head.split("\n"))), "", ""
+    has_lists = first.endswith("]") and second.startswith(("[", "{"))
+    if first == "{" or (first.startswith("[") and not has_lists):
+        return _read_values(head, pieces, path.name)
+    return _read_lines(read_text(path, encoding))
 
 
 def _is_content(line: str) -> bool:
-    return bool(line.strip()) and not line.lstrip().startswith(_REMARKS)
+    return bool(line) and not line.startswith(_REMARKS)
 
 
-def _has_a_value_a_line(head: list[str]) -> bool:
-    if not head or head[0].strip() == "{":
-        return False
-    if not head[0].lstrip().startswith("["):
-        return True
-    return len(head) > 1 and head[0].rstrip().endswith("]") and head[1].lstrip()[0] in "[{"
-
-
-def _read_lines(stream: TextIO) -> Iterator[Entry]:
-    for number, line in enumerate(stream, 1):
-        if not _is_content(text := line.lstrip(BOM).strip()):  # joined files keep their marks
-            continue
-        try:
-            yield _entry(number, _decode_line(text), text)
-        except (ValueError, RecursionError) as error:
-            # Python's own wording changes between versions, and a record's bytes must not.
-            yield Entry(number, problem=f"the line {_fault(error)}", legible=_first_fields(text))
+def _read_lines(lines: Iterable[str]) -> Iterator[Entry]:
+    for number, line in enumerate(lines, 1):
+        if _is_content(text := line.lstrip(BOM).strip()):  # joined files keep their marks
+            try:
+                yield _entry(number, _decode_line(text.removesuffix(",")), text)
+            except (ValueError, RecursionError) as error:
+                # A parser's own wording changes between versions, and a record's bytes must not.
+                problem = f"the line {_fault(error)}"
+                yield Entry(number, problem=problem, legible=_first_fields(text))
 
 
 def _decode_line(text: str) -> object:
     try:
         return _DECODER.decode(text)
     except json.JSONDecodeError:
-        return _DECODER.decode(_TRAILING_COMMA.sub("", text))
+        return rapidjson.loads(text, parse_mode=rapidjson.PM_TRAILING_COMMAS)
 
 
-def _read_values(cursor: "_Cursor") -> Iterator[Entry]:
+def _read_values(text: str, pieces: Iterator[str], name: str) -> Iterator[Entry]:
     """The items of arrays, and indented objects that follow one another."""
-    while first := cursor.peek():
-        if first != "[":
-            yield cursor.value()
-            continue
-        cursor.skip(1)
-        while cursor.peek() != "]":
-            yield cursor.value()
-        cursor.skip(1)
-
-
-class _Cursor:
-    """A place in JSON text, of which only a little more than one value is held at a time."""
-
-    def __init__(self, stream: TextIO, name: str) -> None:
-        self._stream, self._name = stream, name
-        self._text, self._at, self._line = "", 0, 1
-
-    def peek(self) -> str:
-        """The next character after spaces, commas and remarks, or nothing at the end."""
-        while True:
-            separators = _SEPARATORS.match(self._text, self._at)
-            self.skip(len(separators[0]) if separators else 0)
-            if len(self._text) - self._at < 3 and self._read_more():
-                continue
-            if not self._text.startswith(_REMARKS, self._at):
-                return self._text[self._at : self._at + 1]
-            if (end := self._text.find("\n", self._at)) >= 0:
-                self.skip(end - self._at)
-            elif not self._read_more():
-                return ""
-
-    def skip(self, count: int) -> None:
-        self._line += self._text.count("\n", self._at, self._at + count)
-        self._at += count
-
-    def value(self) -> Entry:
-        while True:
+    at, line, is_in_array = 0, 1, False
+    while True:
+        start = gap.end() if (gap := _GAP.match(text, at)) else at
+        value, end, error = None, start + 1, None
+        if not (is_bracket := text.startswith("]" if is_in_array else "[", start)):
             try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
-                if end < len(self._text) or not self._read_more():  # a number could go on
-                    break
-            except (ValueError, RecursionError) as error:
-                if not (self._may_be_cut_short(error) and self._read_more()):
-                    raise self._refusal(error) from None
-        entry = _entry(self._line, value, self._text[self._at : end])
-        self.skip(end - self._at)
-        return entry
-
-    def _read_more(self) -> bool:
-        if more := self._stream.read(max(_PIECE, len(self._text) - self._at)):
-            self._text, self._at = self._text[self._at :] + more, 0
-        return bool(more)
-
-    def _may_be_cut_short(self, error: Exception) -> bool:
-        return isinstance(error, json.JSONDecodeError) and (
-            error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-        )
-
-    def _refusal(self, error: Exception) -> Exception:
-        line = self._line + self._text.count("\n", self._at, getattr(error, "pos", self._at))
-        return bad_input(
-            f"{self._name} {_fault(error)} at line {line} ({getattr(error, 'msg', 'too large')}), "
-            "so the rows from there on cannot be told apart. Repair it, or save it as JSON Lines"
-        )
+                value, end = _DECODER.raw_decode(text, start)
+            except (ValueError, RecursionError) as fault:
+                error, end = fault, getattr(fault, "pos", start)
+        may_go_on = end > len(text) - _LONGEST_TOKEN or str(error).startswith("Unterminated")
+        # Doubling what is held keeps the cost of a long row linear.
+        if may_go_on and (more := "".join(islice(pieces, 1 + (len(text) - at) // PIECE))):
+            text, at = text[at:] + more, 0
+            continue
+        if start == len(text) and not is_in_array:
+            return
+        line += text.count("\n", at, start)
+        if error:
+            line += text.count("\n", start, end)
+            raise bad_input(
+                f"{name} {_fault(error)} at line {line} ({getattr(error, 'msg', 'too large')}), so "
+                "the rows from there on cannot be told apart. Repair it, or save it as JSON Lines"
+            )
+        if is_bracket:
+            is_in_array = not is_in_array
+        else:
+            yield _entry(line, value, text[start:end])
+        at, line = end, line + text.count("\n", start, end)
 
 
 def _entry(line: int, value: object, text: str) -> Entry:
-    if UNDECODABLE in text:
+    if UNDECODABLE.search(text):
         return Entry(line, problem=UNDECODABLE_ROW, legible=_first_fields(text))
     if isinstance(value, dict):
         return Entry(line, value)

@@ -3,17 +3,22 @@
 import contextlib
 import csv
 import itertools
+import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from samebits.jobs.formats.entry import Entry, bad_input, column_key
-from samebits.jobs.formats.text import BOM, FENCE, UNDECODABLE, UNDECODABLE_ROW
+from samebits.jobs.formats.text import BOM, UNDECODABLE, UNDECODABLE_ROW
 
 HEADER_SEARCH_LINES = 50
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # a table of one column has none, so its commas are text
+_FENCE = re.compile(r"```\w*")  # around a file that was pasted from Markdown
 _MAX_CELL = 1 << 27  # room for an image as a data URL
+
+Suits = Callable[[set[str]], bool]
+"""Whether a row with these column keys has all that the job needs of a header."""
 
 
 @dataclass(frozen=True)
@@ -27,34 +32,37 @@ class Header:
     def width(self) -> int:
         return sum(map(bool, self.names))
 
+    @property
+    def keys(self) -> set[str]:
+        return set(map(column_key, self.names))
 
-def find_header(head: Sequence[str], suits: Callable[[set[str]], bool]) -> Header | None:
+
+def find_header(head: Sequence[str], suits: Suits) -> Header | None:
     """The first row whose names suit the job. Failing that, the row that looks most like one."""
-    csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL))
-    candidates = [
-        Header(line, [c.strip() for c in cells], separator, _is_padded(cells))
-        for separator in _SEPARATORS
-        for line, cells in _records(head, separator, is_padded=False)
-        if cells and any(cell.strip() for cell in cells)
-    ]
-    candidates = [_without_padding(header, head) for header in candidates]
-    candidates.sort(key=lambda header: (header.line, -len(header.names)))
-    shapes = Counter((header.separator, header.width) for header in candidates if header.width > 1)
+    rows = [row for separator in _SEPARATORS for row in _rows(head, separator)]
+    rows.sort(key=lambda row: (row.line, -len(row.names)))
+    shapes = Counter((row.separator, row.width) for row in rows if row.width > 1)
 
     def rows_like(header: Header) -> int:
         return shapes[header.separator, header.width]
 
-    suited = [header for header in candidates if suits(set(map(column_key, header.names)))]
+    suited = [row for row in rows if suits(row.keys)]
     if not suited:
-        return max(candidates, key=rows_like, default=None)
+        return max(rows, key=rows_like, default=None)
     first = suited[0]
     if first.width == 1:  # perhaps only a title, such as "Prompt", above a wider header
-        below = min((header.line for header in candidates if header.line > first.line), default=0)
-        return next((h for h in suited if h.line == below and rows_like(h) > 1), first)
+        below = min((row.line for row in rows if row.line > first.line), default=0)
+        return next((row for row in suited if row.line == below and rows_like(row) > 1), first)
     return first
 
 
-def check_header(header: Header, file_name: str) -> None:
+def check_header(header: Header, head: Sequence[str], suits: Suits, file_name: str) -> None:
+    if suits(header.keys) and (rival := _rival(header, head, suits)):
+        raise bad_input(
+            f"either line {rival.line} or line {header.line} could be the header of {file_name}. "
+            f"If line {rival.line} is, name its column with --prompt-column, and put cells that "
+            f"hold {header.separator!r} in quotes. If not, delete the lines above the header"
+        )
     seen: dict[str, str] = {}
     for name in filter(None, header.names):
         if column_key(name) in seen:
@@ -77,9 +85,9 @@ def read_table(lines: Iterable[str], header: Header) -> Iterator[Entry]:
         trimmed = [cell.strip() for cell in cells]
         if not any(trimmed) or (header.width > 1 and trimmed == names):  # files that were joined
             continue
-        if len(cells) == 1 and FENCE.fullmatch(trimmed[0]):
+        if len(cells) == 1 and _FENCE.fullmatch(trimmed[0]):
             continue
-        if any(UNDECODABLE in cell for cell in cells):
+        if any(map(UNDECODABLE.search, cells)):
             yield Entry(line, problem=UNDECODABLE_ROW, legible={names[0]: cells[0]})
         elif any(trimmed[_last_named(names) :]):
             problem = (
@@ -96,23 +104,36 @@ def _last_named(names: Sequence[str]) -> int:
     return next(place for place in range(len(names), 0, -1) if names[place - 1])
 
 
-def _is_padded(cells: Sequence[str]) -> bool:
-    return len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+def _rows(head: Sequence[str], separator: str) -> Iterator[Header]:
+    """Each row that is not blank, as the header that it would be."""
+    for line, cells in _records(head, separator, is_padded=False):
+        if cells and any(cell.strip() for cell in cells):
+            if is_padded := len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]):
+                # A quote counts as one only once the space before it is known to be padding.
+                cells = next(_records(head[line - 1 :], separator, is_padded))[1] or cells
+            yield Header(line, [cell.strip() for cell in cells], separator, is_padded)
 
 
-def _without_padding(header: Header, head: Sequence[str]) -> Header:
-    """A quote counts as one only once the space before it is known to be padding."""
-    if not header.is_padded:
-        return header
-    _, cells = next(_records(head[header.line - 1 :], header.separator, is_padded=True))
-    names = [cell.strip() for cell in cells] if cells else header.names
-    return Header(header.line, names, header.separator, is_padded=True)
+def _rival(header: Header, head: Sequence[str], suits: Suits) -> Header | None:
+    """A row above that is no clear title, where one cell that says "prompt" could be mere data."""
+    rows = _rows(head[: header.line - 1], header.separator)
+    above = [row for row in rows if not row.names[0].startswith(("#", "//", "```", "sep="))]
+    keys = header.keys
+    if not above or sum(key == "id" or not suits(keys - {key}) for key in keys) > 1:
+        return None
+    is_set_apart = not head[header.line - 2].strip(f'{header.separator}" \t\n')
+    if suits(above[-1].keys):  # either a title, or the header of one column of sentences
+        return None if is_set_apart and not header.is_padded else above[-1]
+    alike = [r for r in above if r.width >= header.width and r.is_padded == header.is_padded]
+    is_title = is_set_apart or (len(above) == 1 and above[0].width == 1)
+    return alike[0] if alike and not is_title else None
 
 
 def _records(
     lines: Iterable[str], separator: str, is_padded: bool, first_line: int = 1
 ) -> Iterator[tuple[int, list[str] | None]]:
     """Each record's line and cells. A stray quote spoils its own line, not all that follow."""
+    csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL))
     rest, line = iter(lines), first_line
     again: deque[str] = deque()
     taken: list[str] = []

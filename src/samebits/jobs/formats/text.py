@@ -1,86 +1,67 @@
-"""Text files in the encodings that people save them in."""
+"""Text files in Unicode or Windows-1252. Any other encoding has to be named."""
 
-import codecs
+import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TextIO
 
 from samebits.checks import brief
 from samebits.jobs.formats.entry import bad_input
 
 BOM = "\ufeff"
-FENCE = re.compile(r"```\w*")
-"""The line before and after a file that was pasted from Markdown."""
-UNDECODABLE = "\udcff"
-"""Stands for bytes that the encoding cannot decode. No valid text holds a lone surrogate."""
+PIECE = 1 << 16
+UNDECODABLE = re.compile("[\udc80-\udcff]")
+"""What a byte reads as if the encoding cannot decode it."""
 UNDECODABLE_ROW = "the row has bytes that are not text in the file's encoding"
 
-codecs.register_error("samebits-mark", lambda error: (UNDECODABLE, error.end))
-
-_MARKS = {  # longest first: UTF-32's little-endian mark starts with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-# Western text has accents here and there. Whole words of high bytes are some other script.
-_NOT_WESTERN = re.compile(rb"[\x81\x8d\x8f\x90\x9d]|[\xa1-\xff]{4}")
-_PIECE = 1 << 18
+# Statistical detectors mistake short Western files for other code pages, or the other way round.
+# In Western text an accent stands beside a plain letter, while other scripts fill whole words.
+_ACCENT = re.compile("[A-Za-z][À-ÿ]|[À-ÿ][A-Za-z]")
+_OTHER_WORD = re.compile("(?<![A-Za-zÀ-ÿ])[À-ÿ]{2,}+(?![A-Za-z])")
+_NEVER_WESTERN = re.compile(f"[¡-ÿ]{{4}}|{UNDECODABLE.pattern}")
 
 
-def open_text(path: Path, encoding: str) -> TextIO:
-    """Every kind of line end reads as a newline, inside quoted cells too."""
-    stream = path.open(encoding=encoding, errors="samebits-mark")
+def read_text(path: Path, encoding: str, in_pieces: bool = False) -> Iterator[str]:
+    """Line by line, or in pieces of one size. Every kind of line end reads as a newline."""
     try:
-        if stream.read(1) != BOM:
-            stream.seek(0)
-    except UnicodeError as error:
-        stream.close()
-        raise bad_input(f"{path.name} is not {encoding} text: {error}") from None
-    return stream
+        with path.open(encoding=encoding, errors="surrogateescape") as stream:
+            if stream.read(1) != BOM:
+                stream.seek(0)
+            yield from iter(lambda: stream.read(PIECE), "") if in_pieces else stream
+    except LookupError:
+        raise bad_input(f"there is no text encoding named {brief(encoding)}") from None
+    except ValueError as error:
+        raise bad_input(f"{path.name} is not {brief(encoding)} text: {error}") from None
 
 
-def check_encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except (LookupError, ValueError):
-        raise bad_input(f"there is no text encoding named {brief(name)}") from None
-    return name
-
-
-def detect_encoding(path: Path) -> str:
-    with path.open("rb") as stream:
-        head = stream.read(4096)
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 8:  # the high bytes of ASCII characters
-        return "utf-16-be" if even > odd else "utf-16-le"
-    decoded, undecodable = _count_non_ascii(path)
+def detect_encoding(path: Path, head: bytes) -> str:
+    if head.count(0) > len(head) / 8 and not head.startswith((b"\xff\xfe", b"\xfe\xff")):
+        head = head[head.index(0) // 2 * 2 :]  # without a mark, a zero byte shows the byte order
+    if (unicode := json.detect_encoding(head)) != "utf-8":
+        return unicode.removesuffix("-sig")
+    decoded = undecodable = 0
+    for piece in _beyond_ascii(path, "utf-8"):
+        undecodable += (damaged := len(UNDECODABLE.findall(piece)))
+        decoded += len(piece) - len(piece.encode("ascii", "ignore")) - damaged
     if decoded >= undecodable:  # a few damaged rows become error records
         return "utf-8"
-    if decoded == 0 and _is_western(path):
+    if not decoded and _is_western(path):
         return "windows-1252"
-    with open_text(path, "utf-8") as lines:
-        line = next(number for number, text in enumerate(lines, 1) if UNDECODABLE in text)
+    line = next(n for n, text in enumerate(read_text(path, "utf-8"), 1) if UNDECODABLE.search(text))
     raise bad_input(
         f"{path.name} is not UTF-8 (see line {line}), and its encoding cannot be told. Save it as "
         "UTF-8, or name the encoding, as in --encoding cp1251 or --encoding shift_jis"
     )
 
 
-def _count_non_ascii(path: Path) -> tuple[int, int]:
-    """How many such characters UTF-8 decodes, and how often it fails."""
-    non_ascii = undecodable = 0
-    with open_text(path, "utf-8") as stream:
-        while piece := stream.read(_PIECE):
-            non_ascii += len(piece) - len(piece.encode("ascii", "ignore"))
-            undecodable += piece.count(UNDECODABLE)
-    return non_ascii - undecodable, undecodable
-
-
 def _is_western(path: Path) -> bool:
-    with path.open("rb") as stream:
-        return not any(map(_NOT_WESTERN.search, iter(lambda: stream.read(_PIECE), b"")))
+    lead = 0
+    for piece in _beyond_ascii(path, "windows-1252"):
+        if _NEVER_WESTERN.search(piece):
+            return False
+        lead += len(_ACCENT.findall(piece)) - len(_OTHER_WORD.findall(piece))
+    return lead >= 0
+
+
+def _beyond_ascii(path: Path, encoding: str) -> Iterator[str]:
+    return (piece for piece in read_text(path, encoding, in_pieces=True) if not piece.isascii())
