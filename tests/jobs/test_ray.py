@@ -15,6 +15,7 @@ import pytest
 import ray.data
 
 from samebits import CheckpointError, InvalidRequestError, SamplingParams
+from samebits.jobs.actors import open_pipeline
 from samebits.jobs.cluster import Placement, connect, place
 from samebits.ray import Predictor
 from samebits.settings import EngineSettings
@@ -132,6 +133,16 @@ def test_actors_with_a_library_that_no_finished_row_used_take_over(
     after = run(*job, device="cpu", ray="local").fingerprint
     assert before != after
     assert [record["fingerprint"] for record in records(target)] == [before] * 2 + [after] * 2
+
+
+def test_an_engine_keeps_to_its_actors_cpus(cluster, tiny):
+    class Opener:
+        async def threads(self, model):
+            return open_pipeline(model, EngineSettings(device="cpu")).settings.threads
+
+    opener = ray.remote(Opener).options(num_cpus=0.5).remote()
+    assert ray.get(opener.threads.remote(tiny("llama"))) == 1
+    ray.kill(opener)
 
 
 def test_a_model_that_an_actor_cannot_load_is_reported_plainly(cluster, tiny, source, target):

@@ -6,11 +6,12 @@ import math
 import os
 import threading
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import ray
+from ray.exceptions import RayTaskError
 
 from samebits.checkpoint.fingerprint import Fingerprint
 from samebits.errors import SamebitsError
@@ -102,11 +103,11 @@ class Actors:
     def _read(self, reply: Future[Any]) -> Any:
         """What an actor gave, or the exception that stops the job."""
         if error := reply.exception():
+            if isinstance(error, RayTaskError) and isinstance(error.cause, SamebitsError):
+                return error.cause  # without the traceback from another machine
             reason = str(error).strip().rpartition("\n")[2] or type(error).__name__
             return SamebitsError(f"Ray failed: {reason}", code="ray_failed")
-        if isinstance(result := reply.result(), SamebitsError):
-            return result
-        fingerprint, value = result  # with every reply, since an actor may restart on another node
+        fingerprint, value = reply.result()  # in every reply: an actor may restart on another node
         self.fingerprint = self.fingerprint or fingerprint
         if fingerprint != self.fingerprint:
             return refusal(
@@ -118,30 +119,25 @@ class Actors:
         return value
 
 
+@dataclass
 class EngineActor:
-    """Failures return as data: Ray would wrap an exception in a traceback from another machine."""
+    model: str
+    engine: EngineSettings
+    settings: JobSettings
+    is_openai: bool
 
-    def __init__(
-        self, model: str, engine: EngineSettings, settings: JobSettings, is_openai: bool
-    ) -> None:
-        self._answerer: Answerer | SamebitsError
-        try:
-            self._answerer = Answerer(open_pipeline(model, engine), settings)
-            if not is_openai:
-                self._answerer.check_settings()
-        except SamebitsError as error:
-            self._answerer = error
+    @functools.cached_property
+    def _answerer(self) -> Answerer:
+        """Loaded by the first call, since a call's exception reaches the driver as itself."""
+        answerer = Answerer(open_pipeline(self.model, self.engine), self.settings)
+        if not self.is_openai:
+            answerer.check_settings()
+        return answerer
 
-    async def capacity(self) -> tuple[Fingerprint, int] | SamebitsError:
-        if isinstance(self._answerer, SamebitsError):
-            return self._answerer
+    async def capacity(self) -> tuple[Fingerprint, int]:
         return self._answerer.fingerprint, self._answerer.capacity
 
-    async def answer(
-        self, task: Task
-    ) -> tuple[Fingerprint, Answer | BaseException] | SamebitsError:
-        if isinstance(self._answerer, SamebitsError):
-            return self._answerer
+    async def answer(self, task: Task) -> tuple[Fingerprint, Answer | BaseException]:
         outcome: Future[Answer | BaseException] = Future()
         await asyncio.to_thread(self._answerer.start, task, outcome.set_result)
         return self._answerer.fingerprint, await asyncio.wrap_future(outcome)

@@ -8,15 +8,15 @@ import os
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
+
+import psutil
 
 from samebits.errors import InvalidRequestError, SamebitsError
 from samebits.settings import EngineSettings
 
-_LOOPBACK = "127.0.0.1"
-_LOCAL_ENVIRONMENT = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this keeps Ray on loopback
-}
+# Set to 0 for a local cluster. On every system, the second keeps Ray on loopback.
+_OFF = ("RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
 _LOCAL_STORE_BYTES = 2 << 30  # it holds only the rows in flight
 
 
@@ -48,64 +48,46 @@ def connect(address: str) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
-    with _kept_to_this_machine() if address == "local" else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        stack.callback(ray.shutdown)
         try:
-            if address == "local":
-                _start_local()
-            else:
-                _join(address)
-            yield
-        finally:
-            ray.shutdown()
+            options = stack.enter_context(_local_options()) if address == "local" else {}
+            ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False, **options)
+        except (OSError, ValueError, RuntimeError) as error:
+            message = f"cannot join Ray at {address}: {error}"
+            raise SamebitsError(message, code="ray_failed") from None
+        yield
 
 
 @contextlib.contextmanager
-def _kept_to_this_machine() -> Iterator[None]:
-    # Ray's own processes read the environment. This one may have read it long ago, on importing
-    # Ray, and `ray.init` has no option for it: it replaces a loopback address with a public one.
+def _local_options() -> Iterator[dict[str, Any]]:
+    """For a cluster that neither listens to nor calls any other machine."""
+    # Ray's own processes read the environment. This one read it on importing Ray, and `ray.init`
+    # has no option for it: it replaces a loopback address with a public one.
     from ray._private import ray_constants
 
-    was_enabled, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
-    before = {name: os.environ[name] for name in _LOCAL_ENVIRONMENT if name in os.environ}
-    os.environ.update(_LOCAL_ENVIRONMENT)
-    try:
-        yield
-    finally:
-        ray_constants.ENABLE_RAY_CLUSTER = was_enabled
-        for name in _LOCAL_ENVIRONMENT:
-            del os.environ[name]
-        os.environ.update(before)
-
-
-def _start_local() -> None:
-    import psutil
-    import ray
-
-    # Even with the dashboard and usage statistics off, Ray starts an API server, whose one task
-    # then is to query the metadata addresses of three clouds. Given a taken port, it does without.
-    with socket.socket() as taken:
+    with contextlib.ExitStack() as undo:
+        was_on, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+        undo.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", was_on)
+        undo.callback(os.environ.update, {k: os.environ[k] for k in _OFF if k in os.environ})
+        for name in _OFF:
+            os.environ[name] = "0"
+            undo.callback(os.environ.pop, name)
+        # Even with the dashboard and usage statistics off, Ray starts an API server, whose one task
+        # then is to query the metadata addresses of three clouds. If its port is taken, Ray logs an
+        # error and does without.
+        taken = undo.enter_context(socket.socket())
         if exclusive := getattr(socket, "SO_EXCLUSIVEADDRUSE", None):  # or Windows shares the port
             taken.setsockopt(socket.SOL_SOCKET, exclusive, 1)
-        taken.bind((_LOOPBACK, 0))
+        taken.bind(("127.0.0.1", 0))
         taken.listen()
-        ray.init(
-            "local",
-            include_dashboard=False,
-            dashboard_host=_LOOPBACK,
-            dashboard_port=taken.getsockname()[1],
-            object_store_memory=min(_LOCAL_STORE_BYTES, psutil.virtual_memory().available // 8),
-            logging_level=logging.CRITICAL,  # the taken port is logged as an error
-            log_to_driver=False,
-        )
-
-
-def _join(address: str) -> None:
-    import ray
-
-    try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise SamebitsError(f"cannot join Ray at {address}: {error}", code="ray_failed") from None
+        host, port = taken.getsockname()
+        yield {
+            "include_dashboard": False,
+            "dashboard_host": host,
+            "dashboard_port": port,
+            "object_store_memory": min(_LOCAL_STORE_BYTES, psutil.virtual_memory().available // 8),
+        }
 
 
 def place(settings: EngineSettings, actors: int | None, nodes: list[dict[str, float]]) -> Placement:

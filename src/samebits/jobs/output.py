@@ -10,13 +10,14 @@ from collections import Counter
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import filelock
 
 from samebits.errors import CapacityError
 from samebits.jobs.answers import Answer
 from samebits.jobs.dataset import Dataset
+from samebits.jobs.exchanges import Record
 from samebits.jobs.manifest import Manifest, manifest_path, refusal
 from samebits.jobs.rows import Row
 
@@ -31,6 +32,12 @@ class Finished:
     rows: int = 0
     size: int = 0
     failures: Counter[str] = field(default_factory=Counter)  # by error code
+
+    def add(self, line: bytes, error: Record | None) -> None:
+        self.rows += 1
+        self.size += len(line)
+        if error:
+            self.failures[error["code"]] += 1
 
 
 class Output:
@@ -92,10 +99,7 @@ class Output:
                 with contextlib.suppress(OSError):
                     self._stream.truncate(self.finished.size)
                 raise
-            self.finished.rows += 1
-            self.finished.size += len(answer.line)
-            if answer.error:
-                self.finished.failures[answer.error["code"]] += 1
+            self.finished.add(answer.line, answer.error)
             if time.monotonic() > self._synced_at + _SYNC_SECONDS:
                 os.fsync(self._stream.fileno())
                 self._synced_at = time.monotonic()
@@ -118,16 +122,13 @@ class Output:
                 record, row_id = read_record(line), next(ids, None)
                 if row_id is not None and record is None and _is_torn(line, lines):
                     break
-                if record is None or record_id(record) != row_id:
+                if record is None or record.get("custom_id", record["id"]) != row_id:
                     raise refusal(
                         f"line {finished.rows + 1} of {path.name} is not the record that the job "
                         "wrote there. The file is left as it is: to recompute from that line on, "
                         "delete it and all that follow"
                     )
-                finished.rows += 1
-                finished.size += len(line)
-                if record["error"]:
-                    finished.failures[record["error"]["code"]] += 1
+                finished.add(line, record["error"])
         return finished
 
 
@@ -171,7 +172,7 @@ def earlier_path(output: Path) -> Path:
     return output.with_name(f"{output.name}.before-retry")
 
 
-def read_record(line: bytes) -> dict[str, Any] | None:
+def read_record(line: bytes) -> Record | None:
     """None unless the line is a whole record."""
     try:
         record = json.loads(line) if line.endswith(b"\n") else None
@@ -181,10 +182,6 @@ def read_record(line: bytes) -> dict[str, Any] | None:
         case dict({"id": _, "error": None | {"code": str()}}) as whole:
             return whole
     return None
-
-
-def record_id(record: dict[str, Any]) -> object:
-    return record.get("custom_id", record["id"])
 
 
 def _is_torn(line: bytes, following: BinaryIO) -> bool:
