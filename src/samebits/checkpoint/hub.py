@@ -13,7 +13,6 @@ from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
 from samebits import progress
 from samebits.checkpoint.source import ADAPTER, CONFIG, INDEX, USE_SAFETENSORS, Source
@@ -39,7 +38,7 @@ class HubSource(Source):
         self._revision = revision or "main"
         cached = hub.try_to_load_from_cache(name, CONFIG, revision=revision)
         self._outage = self._probe(self._revision) if isinstance(cached, str) else None
-        with self._explained(CONFIG), disable_progress_bars():
+        with self._explained(CONFIG):
             self.folder = Path(str(cached)).parent if self._outage else self._find_snapshot()
             if (self.folder / CONFIG).exists():
                 self._fetch_small_files()
