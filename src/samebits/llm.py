@@ -1,6 +1,7 @@
 """The `LLM` class: the public door."""
 
 import concurrent.futures
+import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -12,7 +13,7 @@ from samebits.outputs import RequestOutput
 from samebits.params import SamplingParams
 from samebits.pipeline import Pipeline
 from samebits.prompts.chat import ChatOptions
-from samebits.settings import EngineSettings, check_other_keywords
+from samebits.settings import EngineSettings
 from samebits.streaming import POLL_SECONDS, Stream
 
 RawPrompt = str | Mapping[str, Any]
@@ -23,43 +24,12 @@ ParamsPerRow = SamplingParams | Sequence[SamplingParams] | None
 class LLM:
     """A model from the hub or a folder of safetensors.
 
-    A result depends only on its request, its seed and `fingerprint`. The settings from `threads` on
-    change speed and memory, never a result. Any number of threads may call at once, and they share
-    one batch.
+    A result depends only on its request, its seed and `fingerprint`. Any number of threads may call
+    at once, and they share one batch. The keywords are the fields of `EngineSettings`.
     """
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        *,
-        revision: str | None = None,
-        device: str | Sequence[str | int] = "auto",
-        dtype: str = "auto",
-        max_model_len: int | None = None,
-        mm_processor_kwargs: Mapping[str, Any] | None = None,
-        threads: int | None = None,
-        max_num_seqs: int | None = None,
-        max_num_batched_tokens: int | None = None,
-        kv_cache_tokens: int | None = None,
-        enable_prefix_caching: bool = True,
-        speculative_tokens: int | None = None,
-        **other_engines_settings: object,
-    ) -> None:
-        check_other_keywords(other_engines_settings)
-        settings = EngineSettings(
-            revision=revision,
-            device=device,
-            dtype=dtype,
-            max_model_len=max_model_len,
-            mm_processor_kwargs=mm_processor_kwargs,
-            threads=threads,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=max_num_batched_tokens,
-            kv_cache_tokens=kv_cache_tokens,
-            enable_prefix_caching=enable_prefix_caching,
-            speculative_tokens=speculative_tokens,
-        )
-        pipeline = Pipeline(model, settings)
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        pipeline = Pipeline(model, EngineSettings.from_keywords("LLM", settings))
         self._open_pipeline: Pipeline | None = pipeline
         self.fingerprint = pipeline.fingerprint
 
@@ -193,6 +163,13 @@ class LLM:
                     bar.set_postfix_str(f"{tokens:,} tokens", refresh=False)
                     bar.update(len(finished) - bar.n)
             bar.update(len(futures) - bar.n)
+
+
+# So that help() and notebooks list the settings.
+_self, _model, _others = inspect.signature(LLM.__init__).parameters.values()
+LLM.__init__.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [_self, _model, *inspect.signature(EngineSettings).parameters.values(), _others]
+)
 
 
 def _is_many(rows: object) -> bool:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 
 from samebits.checks import brief, check_integer, check_names
 from samebits.errors import InvalidRequestError
-from samebits.validation import Between, check_fields, field_error, plain
+from samebits.validation import Between, check_fields, field_error, plain, setting
 
 MAX_CHOICES = 1024
 MAX_LOGPROBS = 100
@@ -89,31 +89,41 @@ class StructuredOutputsParams:
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    """How to generate. A field left as None takes the checkpoint's default, or a neutral one.
+    """How to generate. A field left as None takes the checkpoint's default, or a neutral one."""
 
-    Logits pass through bias, penalties, masks, temperature, top-k, top-p and min-p, in that order.
-    Reported log-probabilities are the model's own, before any of these.
-    """
-
-    n: Annotated[int, Between(1, MAX_CHOICES)] | None = None
-    temperature: Annotated[float, Between(0, 1_000_000)] | None = None
-    top_p: _Share | None = None
-    top_k: Annotated[int, Between(-1)] | None = None
-    min_p: _Share | None = None
-    seed: int | None = None
-    max_tokens: _Count | None = None
-    min_tokens: _Count | None = None
-    stop: str | Sequence[str] | None = None
-    stop_token_ids: Sequence[_TokenId] | None = None
-    ignore_eos: bool = False
-    presence_penalty: _Penalty | None = None
-    frequency_penalty: _Penalty | None = None
-    repetition_penalty: Annotated[float, Between(0.001, 1000)] | None = None
-    logit_bias: Mapping[_TokenId, Annotated[float, Between(-100, 100)]] | None = None
-    logprobs: _Rivals | None = None
-    prompt_logprobs: _Rivals | None = None
-    skip_special_tokens: bool = True
-    structured_outputs: StructuredOutputsParams | None = None
+    n: Annotated[int, Between(1, MAX_CHOICES)] | None = setting("Choices. Choice i is the same whatever `n` is.")
+    temperature: Annotated[float, Between(0, 1_000_000)] | None = setting(
+        "0 is greedy. Unset, it is 0 if the checkpoint has no `do_sample` and the request sets "
+        "none of `n`, `top_p`, `top_k` and `min_p`."
+    )
+    top_p: _Share | None = setting("Keep the likeliest tokens, up to this mass.")
+    top_k: Annotated[int, Between(-1)] | None = setting("Keep this many of them; 0 or -1 for all.")
+    min_p: _Share | None = setting("Drop tokens below this share of the likeliest.")
+    seed: int | None = setting("Modulo 2^64. Unset, one below 2^53 is drawn and reported.")
+    max_tokens: _Count | None = setting(
+        "Cut to the room left in the context; 4,096 by default. 0 only scores the prompt."
+    )
+    min_tokens: _Count | None = setting("No end token or stop string before this many.")
+    stop: str | Sequence[str] | None = setting("Stop at any of these texts, and leave it out.")
+    stop_token_ids: Sequence[_TokenId] | None = setting("End tokens besides the model's own.")
+    ignore_eos: bool = setting("Go on past the model's end tokens.", False)
+    presence_penalty: _Penalty | None = setting("For a token that has been generated.")
+    frequency_penalty: _Penalty | None = setting("For each time that it was.")
+    repetition_penalty: Annotated[float, Between(0.001, 1000)] | None = setting(
+        "Divides the logits of seen tokens, the prompt's too."
+    )
+    logit_bias: Mapping[_TokenId, Annotated[float, Between(-100, 100)]] | None = setting(
+        'What to add, by token id, as in `{"198": -100}`.'
+    )
+    logprobs: _Rivals | None = setting(
+        "Alternatives to report for each token; 0 gives only its own value. They are the "
+        "model's, before bias, penalties, masks and temperature."
+    )
+    prompt_logprobs: _Rivals | None = setting("The same, for the prompt.")
+    skip_special_tokens: bool = setting("Leave special tokens out of the text.", True)
+    structured_outputs: StructuredOutputsParams | None = setting(
+        "JSON, a regex, a choice or a grammar that the answer must fit."
+    )
 
     def __new__(cls, /, *_: Any, **settings: Any) -> Self:
         check_names("SamplingParams", settings, cls.__dataclass_fields__, _FOREIGN_NAMES)

@@ -1,75 +1,78 @@
-"""What a caller may ask of an engine."""
+"""What a caller may ask of an engine. `LLM`, the command line and docs/settings.md follow this."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Annotated, Any, Literal, Self
 
-from samebits.checks import brief, check_flag, check_integer, check_names, check_text
-from samebits.errors import InvalidRequestError
+from samebits.checks import check_names
+from samebits.params import SamplingParams
+from samebits.validation import Between, check_fields, field_error, setting
 
 _FOREIGN_NAMES = {
+    **{each.name: f"set it in SamplingParams({each.name}=...)" for each in fields(SamplingParams)},
     "torch_dtype": "use dtype",
     "device_map": "use device",
     "tensor_parallel_size": "use device, which takes a list of GPUs to spread layers over",
     "pipeline_parallel_size": "use device, which takes a list of GPUs to spread layers over",
-    "seed": "set seed in SamplingParams; an engine has no random state",
     "quantization": "only bfloat16, float16 and float32 weights are supported",
     "token": "log in with `hf auth login`, or set HF_TOKEN",
 }
 # vLLM scripts pass these, and they ask for nothing that changes a result here.
 _HARMLESS_NAMES = ("gpu_memory_utilization", "enforce_eager", "trust_remote_code")
 
+_Size = Annotated[int, Between(1)]
+
 
 @dataclass(frozen=True, kw_only=True)
-class EngineSettings:
-    """The keyword arguments of `LLM`. None means a default that suits the model and machine."""
+class ModelSettings:
+    """Those that can change a result, and that a batch job therefore records."""
 
-    revision: str | None = None
-    device: str | Sequence[str | int] = "auto"
-    dtype: str = "auto"
-    max_model_len: int | None = None
-    mm_processor_kwargs: Mapping[str, Any] | None = None
-    # The rest change speed and memory, never a result.
-    threads: int | None = None
-    max_num_seqs: int | None = None
-    max_num_batched_tokens: int | None = None
-    kv_cache_tokens: int | None = None
-    enable_prefix_caching: bool = True
-    speculative_tokens: int | None = None
+    revision: str | None = setting("A hub branch, tag or commit; `main` by default.")
+    dtype: Literal["auto", "bfloat16", "float32"] = setting(
+        "On a CPU, `auto` or `bfloat16` is weights as stored, float32 arithmetic and a float16 "
+        "cache. `float32` rounds nothing below float32.",
+        "auto",
+    )
+    max_model_len: _Size | None = setting("The context limit; the model's by default.")
+    mm_processor_kwargs: Mapping[str, Any] | None = setting("Image settings.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings(ModelSettings):
+    """The keyword arguments of `LLM`. Those after `device` change only speed and memory."""
+
+    device: Any = setting("`auto`, `cpu`, `cuda`, `cuda:1`, or a list of GPUs.", "auto")
+    threads: Annotated[int, Between(1, 1024)] | None = setting(
+        "CPU threads; by default the physical cores, within container limits."
+    )
+    max_num_seqs: _Size | None = setting("Sequences in a step; on a CPU 48 to 256, by threads.")
+    max_num_batched_tokens: _Size | None = setting(
+        "Tokens in a step; on a CPU 576 to 2,304, by threads."
+    )
+    kv_cache_tokens: _Size | None = setting(
+        "The cache; by default one context or 1,024 a sequence, within 60% of free memory. A "
+        "request that outgrows all of it fails, and is never shortened."
+    )
+    enable_prefix_caching: bool = setting("Reuse shared prefixes, in blocks of 32 tokens.", True)
+    speculative_tokens: Annotated[int, Between(0, 64)] | None = setting(
+        "The longest draft, from repeats in the context or from a grammar; 8 by default."
+    )
 
     def __post_init__(self) -> None:
-        if self.revision is not None:
-            check_text("revision", self.revision)
-        if self.dtype not in ("auto", "bfloat16", "float32"):
-            raise InvalidRequestError(
-                f"dtype must be 'auto', 'bfloat16' or 'float32', not {brief(self.dtype)}",
-                param="dtype",
+        check_fields(self)
+
+    @classmethod
+    def from_keywords(cls, owner: str, keywords: Mapping[str, Any]) -> Self:
+        """They may have been pasted from another engine's examples."""
+        own = [each.name for each in fields(cls)]
+        check_names(owner, keywords, [*own, *_HARMLESS_NAMES], _FOREIGN_NAMES)
+        if keywords.get("trust_remote_code"):
+            raise field_error(
+                "trust_remote_code", "must be False: samebits never runs code from a checkpoint"
             )
-        if not isinstance(self.mm_processor_kwargs, Mapping | None):
-            raise InvalidRequestError(
-                "mm_processor_kwargs must be a dict", param="mm_processor_kwargs"
-            )
-        for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens"):
-            if getattr(self, name) is not None:
-                check_integer(name, getattr(self, name), 1)
-        if self.threads is not None:
-            check_integer("threads", self.threads, 1, 1024)
-        if self.speculative_tokens is not None:
-            check_integer("speculative_tokens", self.speculative_tokens, 0, 64)
-        check_flag("enable_prefix_caching", self.enable_prefix_caching)
+        return cls(**{name: keywords[name] for name in keywords.keys() & own})
 
     @property
     def full_precision(self) -> bool:
         """Whether nothing may be rounded below float32."""
         return self.dtype == "float32"
-
-
-def check_other_keywords(keywords: Mapping[str, object]) -> None:
-    """Vet the arguments of `LLM` that are not settings, as pasted from other engines' examples."""
-    known = [field.name for field in fields(EngineSettings)]
-    check_names("LLM", keywords, [*known, *_HARMLESS_NAMES], _FOREIGN_NAMES)
-    if keywords.get("trust_remote_code"):
-        raise InvalidRequestError(
-            "trust_remote_code must be False: samebits never runs code from a checkpoint",
-            param="trust_remote_code",
-        )

@@ -6,7 +6,7 @@ pydantic is imported at the first check, so that `import samebits` does not pay 
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, get_type_hints
 
@@ -48,6 +48,11 @@ class Between:
 
     def __get_pydantic_json_schema__(self, chain: Any, handler: GetJsonSchemaHandler) -> Any:
         return handler(chain["steps"][-1])  # so that the server's OpenAPI spec has the bounds
+
+
+def setting(meaning: str, default: object = None) -> Any:
+    """A dataclass's field, with the words that `--help` and the docs give for it."""
+    return field(default=default, metadata={"help": meaning})
 
 
 def check_fields(settings: Any) -> None:

@@ -1,15 +1,17 @@
 """Flags that several commands share.
 
-A command that declares a parameter of type `EngineSettings` or `SamplingParams` gets that group's
-flags, and is called with the object that they make.
+A command that declares a parameter of type `EngineSettings` or `SamplingParams` gets a flag for
+each of its fields, and is called with the object that they make.
 """
 
+import dataclasses
 import functools
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from types import NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
 import typer
 
@@ -20,85 +22,40 @@ from samebits.settings import EngineSettings
 
 Model = Annotated[str, typer.Argument(help="A hub name, or a folder of safetensors.")]
 
-
-def _engine(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Engine", show_default=False)
-
-
-def _sampling(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Sampling", show_default=False)
+_PANELS = {EngineSettings: "Engine", SamplingParams: "Sampling"}
+_NAMES = {"n": ("--n", "-n"), "ignore_eos": ("--ignore-eos",), "structured_outputs": ("--json-schema",)}
 
 
-def _engine_settings(
-    revision: Annotated[str | None, _engine("Hub revision.")] = None,
-    device: Annotated[str, _engine("auto, cpu, cuda, cuda:1, or cuda:0,cuda:1.")] = "auto",
-    dtype: Annotated[str, _engine("auto, or float32 for no rounding below it.")] = "auto",
-    max_model_len: Annotated[int | None, _engine("Context limit; by default the model's.")] = None,
-    mm_processor_kwargs: Annotated[str | None, _engine("Image settings, as JSON.")] = None,
-    threads: Annotated[int | None, _engine("CPU threads; by default one for each core.")] = None,
-    max_num_seqs: Annotated[int | None, _engine("Most sequences in a step.")] = None,
-    max_num_batched_tokens: Annotated[int | None, _engine("Most tokens in a step.")] = None,
-    kv_cache_tokens: Annotated[int | None, _engine("Size of the cache.")] = None,
-    enable_prefix_caching: Annotated[bool, _engine("Reuse shared prefixes (default).")] = True,
-    speculative_tokens: Annotated[int | None, _engine("Longest draft; 0 for none.")] = None,
-) -> EngineSettings:
-    return EngineSettings(
-        revision=revision,
-        device=device.split(",") if "," in device else device,
-        dtype=dtype,
-        max_model_len=max_model_len,
-        mm_processor_kwargs=parse_json("--mm-processor-kwargs", mm_processor_kwargs),
-        threads=threads,
-        max_num_seqs=max_num_seqs,
-        max_num_batched_tokens=max_num_batched_tokens,
-        kv_cache_tokens=kv_cache_tokens,
-        enable_prefix_caching=enable_prefix_caching,
-        speculative_tokens=speculative_tokens,
-    )
+def _flag(field: dataclasses.Field[Any], panel: str) -> inspect.Parameter:
+    meaning, kind = field.metadata["help"].replace("`", ""), _as_typed(field.type)
+    if kind is Path:
+        meaning = "Answer as JSON that fits the schema in this file."
+    option = typer.Option(*_NAMES.get(field.name, ()), help=meaning, rich_help_panel=panel)
+    flag = Annotated[(str if kind is Mapping else kind) | None, option]  # type: ignore[valid-type]
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(field.name, keyword, default=field.default, annotation=flag)
 
 
-def _sampling_params(
-    n: Annotated[int | None, _sampling("Answers to each prompt.", "--n", "-n")] = None,
-    temperature: Annotated[float | None, _sampling("0 is greedy.")] = None,
-    top_p: Annotated[float | None, _sampling("Keep the likeliest tokens up to this mass.")] = None,
-    top_k: Annotated[int | None, _sampling("Keep this many of the likeliest tokens.")] = None,
-    min_p: Annotated[float | None, _sampling("Drop tokens below this share of the best.")] = None,
-    seed: Annotated[int | None, _sampling("Makes sampling repeatable.")] = None,
-    max_tokens: Annotated[int | None, _sampling("Longest answer; 4096 by default.")] = None,
-    min_tokens: Annotated[int | None, _sampling("Do not stop before this many tokens.")] = None,
-    stop: Annotated[list[str] | None, _sampling("Stop at this text. Repeatable.")] = None,
-    stop_token_ids: Annotated[list[int] | None, _sampling("Stop at this id. Repeatable.")] = None,
-    ignore_eos: Annotated[bool, _sampling("Go on past end tokens.", "--ignore-eos")] = False,
-    presence_penalty: Annotated[float | None, _sampling("For a token already generated.")] = None,
-    frequency_penalty: Annotated[float | None, _sampling("For each time it was generated.")] = None,
-    repetition_penalty: Annotated[float | None, _sampling("Divides seen tokens' logits.")] = None,
-    logit_bias: Annotated[str | None, _sampling('As JSON, such as {"198": -100}.')] = None,
-    logprobs: Annotated[int | None, _sampling("Report this many alternatives a token.")] = None,
-    prompt_logprobs: Annotated[int | None, _sampling("The same, for the prompt.")] = None,
-    skip_special_tokens: Annotated[bool, _sampling("Leave them out of text (default).")] = True,
-    json_schema: Annotated[Path | None, _sampling("Answer as JSON that fits this file.")] = None,
-) -> SamplingParams:
-    return SamplingParams(
-        n=n,
-        temperature=temperature,
-        top_p=top_p,
-        top_k=top_k,
-        min_p=min_p,
-        seed=seed,
-        max_tokens=max_tokens,
-        min_tokens=min_tokens,
-        stop=stop or None,
-        stop_token_ids=stop_token_ids or None,
-        ignore_eos=ignore_eos,
-        presence_penalty=presence_penalty,
-        frequency_penalty=frequency_penalty,
-        repetition_penalty=repetition_penalty,
-        logit_bias=parse_json("--logit-bias", logit_bias),
-        logprobs=logprobs,
-        prompt_logprobs=prompt_logprobs,
-        skip_special_tokens=skip_special_tokens,
-        structured_outputs=None if json_schema is None else _read_schema(json_schema),
-    )
+def _as_typed(kind: Any) -> Any:
+    """What a value of this annotation is on a command line. `Mapping` stands for JSON."""
+    origin, inner = get_origin(kind), [each for each in get_args(kind) if each is not NoneType]
+    if origin in (Annotated, Union, UnionType):
+        return _as_typed(inner[0 if origin is Annotated else -1])
+    if origin is Sequence:
+        return list[_as_typed(inner[0])]  # type: ignore[misc]
+    if kind is StructuredOutputsParams:
+        return Path
+    return Mapping if origin is Mapping else kind if kind in (int, float, bool) else str
+
+
+def _value(field: dataclasses.Field[Any], typed: Any) -> Any:
+    if _as_typed(field.type) is Mapping:
+        return parse_json("--" + field.name.replace("_", "-"), typed)
+    if isinstance(typed, Path):
+        return _read_schema(typed)
+    if field.name == "device" and "," in typed:
+        return typed.split(",")
+    return None if typed == [] else typed
 
 
 def _read_schema(path: Path) -> StructuredOutputsParams:
@@ -111,12 +68,6 @@ def _read_schema(path: Path) -> StructuredOutputsParams:
         raise InvalidRequestError(message, param=flag) from None
     schema = parse_json(flag, text)
     return StructuredOutputsParams(json=schema if isinstance(schema, dict) else text)
-
-
-_GROUPS: dict[type, Callable[..., object]] = {
-    EngineSettings: _engine_settings,
-    SamplingParams: _sampling_params,
-}
 
 
 def parse_json(flag: str, text: str | None) -> Any:
@@ -139,17 +90,17 @@ def template_text(given: str | None) -> str | None:
 
 def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
     declared = inspect.signature(command).parameters.values()
-    groups = {p.name: _GROUPS[p.annotation] for p in declared if p.annotation in list(_GROUPS)}
-    flags = {name: inspect.signature(build).parameters for name, build in groups.items()}
+    groups = {p.name: p.annotation for p in declared if p.annotation in list(_PANELS)}
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
-        for name, build in groups.items():
-            values[name] = build(**{flag: values.pop(flag) for flag in flags[name]})
+        for name, group in groups.items():
+            own = dataclasses.fields(group)
+            values[name] = group(**{f.name: _value(f, values.pop(f.name)) for f in own})
         command(**values)
 
     parameters = [p for p in declared if p.name not in groups]
-    parameters += [flag for group in flags.values() for flag in group.values()]
+    parameters += [_flag(f, _PANELS[g]) for g in groups.values() for f in dataclasses.fields(g)]
     keywords = [p.replace(kind=inspect.Parameter.KEYWORD_ONLY) for p in parameters]
     run.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
     run.__annotations__ = {p.name: p.annotation for p in parameters}
