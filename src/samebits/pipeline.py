@@ -18,7 +18,7 @@ from samebits.checkpoint.tensors import TensorFiles
 from samebits.engine.core import Engine
 from samebits.engine.defaults import SamplingDefaults, end_tokens
 from samebits.engine.image_cache import on_new_thread
-from samebits.engine.job import Job, Listener
+from samebits.engine.job import Choice, Job, Listener
 from samebits.engine.limits import Limits
 from samebits.engine.loop import EngineLoop
 from samebits.engine.request import Prompt, Request
@@ -129,6 +129,10 @@ class Pipeline:
         ]
         self._loop.submit(jobs)
         return [job.future for job in jobs]
+
+    def result_of(self, choice: Choice) -> RequestOutput:
+        """One finished choice, before the others end. Not for requests that score the prompt."""
+        return self._results.result_of(choice)
 
     def new_job(self, request: Request) -> Job:
         """For an engine that the caller steps. The result is there when its last step returns."""

@@ -1,5 +1,6 @@
 """/v1/chat/completions gives what Python gives, streamed or not."""
 
+import itertools
 import json
 
 import pytest
@@ -96,6 +97,18 @@ def test_stream_pieces_join_to_the_plain_answer_across_split_characters_and_stop
         stopped += len(expected[0]["text"]) < len(text)
         split += sum(127 < ord(c) != 0xFFFD and c != "é" for e in expected for c in e["text"])
     assert split > 3 and stopped > 3
+
+
+def test_a_choice_finishes_without_waiting_for_the_others(server):
+    body = {"messages": HELLO, "n": 8, "seed": 0, "temperature": 9.0, "return_token_ids": True}
+    body["structured_outputs"] = {"regex": "[a-m]|[n-z]{30}"}
+    answer, chunks = server.answer(CHAT, **body), server.chunks(CHAT, **body)
+    assert joined(chunks) == whole(answer)
+    assert len({len(choice["token_ids"]) for choice in answer["choices"]}) > 1
+    pieces = [chunk["choices"][0] for chunk in chunks]
+    for before, piece in itertools.pairwise(pieces):
+        if piece["finish_reason"]:
+            assert before["index"] == piece["index"] and before["token_ids"]
 
 
 def test_log_probabilities_are_the_models_own(server):

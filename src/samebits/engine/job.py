@@ -27,6 +27,7 @@ class TokenEvent:
     finish_reason: str | None
     pick: Pick | None  # if log-probabilities were asked for
     tokenizer: Spelling
+    finished: "Choice | None"  # with its last token, for `Pipeline.result_of`
 
     @property
     def logprobs(self) -> dict[int, Logprob] | None:
@@ -137,7 +138,8 @@ class Choice(TokenSequence):
             self.sampler.advance(token)
         if listener := self.job.listener:
             shown, text = None if sampling.logprobs is None else pick, self.text.take()
-            listener(TokenEvent(self.index, token, text, self.finish_reason, shown, tokenizer))
+            reason, finished = self.finish_reason, self if self.finish_reason else None
+            listener(TokenEvent(self.index, token, text, reason, shown, tokenizer, finished))
 
     def finish(self, reason: str) -> None:
         self.finish_reason = reason

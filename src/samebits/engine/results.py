@@ -38,6 +38,9 @@ class ResultMaker:
             with contextlib.suppress(InvalidStateError):  # it was cancelled meanwhile
                 job.future.set_result(job.request.read(result))
 
+    def result_of(self, choice: Choice) -> RequestOutput:
+        return choice.request.read(self._result(choice.job, [choice]))
+
     def close(self) -> None:
         """Results that are already due are still delivered."""
         self._inbox.put(None)

@@ -16,7 +16,6 @@ from samebits.outputs import RequestOutput
 from samebits.params import SamplingParams
 from samebits.pipeline import Pipeline
 from samebits.prompts.images import read_image_bytes
-from samebits.prompts.tokenizer import Tokenizer
 from samebits.validation import field_error
 
 CHAT_URL = "/v1/chat/completions"
@@ -32,7 +31,7 @@ class Call:
     requests: list[Request]
     model: str
     fingerprint: str
-    tokenizer: Tokenizer
+    pipeline: Pipeline
 
     @property
     def stream(self) -> bool:
@@ -69,7 +68,7 @@ class Call:
         """For the choices of one prompt."""
         body, request = self.body, self.requests[row]
         indices = range(row * request.sampling.n, (row + 1) * request.sampling.n)
-        shared = (request, self.tokenizer, body.return_token_ids)
+        shared = (request, self.pipeline.tokenizer, body.return_token_ids)
         if isinstance(body, ChatBody):
             return [ChatWriter(index, *shared, streams) for index in indices]
         return [TextWriter(index, *shared, body.echo) for index in indices]
@@ -81,8 +80,7 @@ class Call:
                 entry and {str(token): asdict(logprob) for token, logprob in entry.items()}
                 for entry in result.prompt_logprobs or ()
             ]
-        pairs = zip(writers, result.outputs, strict=True)
-        return [writer.last_piece(result, output) | extras for writer, output in pairs]
+        return [writers[one.index].last_piece(result, one) | extras for one in result.outputs]
 
     def _shared_seed(self) -> int | None:
         """Unseeded prompts each draw their own, which their choices then report."""
@@ -118,7 +116,7 @@ def prepare(
         limits.check_text("prompt", prompts)
         requests = [_prepare_prompt(pipeline, prompts, row, params) for row in range(len(prompts))]
     fingerprint = served_fingerprint(pipeline, chat_template)
-    return Call(read, requests, read.model or pipeline.name, fingerprint, pipeline.tokenizer)
+    return Call(read, requests, read.model or pipeline.name, fingerprint, pipeline)
 
 
 def served_fingerprint(pipeline: Pipeline, chat_template: str | None) -> str:

@@ -1,6 +1,7 @@
 """A streamed response."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from samebits.engine.job import TokenEvent
 from samebits.openai_api.bodies import ChatBody, StreamOptions
@@ -17,6 +18,7 @@ class Chunks:
         self._head = call.head(id, created, streams=True)
         self._options = call.body.stream_options or StreamOptions()
         self._writers = [call.writers(row, streams=True) for row in range(len(call.requests))]
+        self._ended: set[tuple[int, int]] = set()  # rows and choices
 
     def opening(self) -> Iterator[Json]:
         body, prompt = self._call.body, self._call.requests[0].prompt
@@ -29,12 +31,18 @@ class Chunks:
     def token(self, row: int, event: TokenEvent) -> Iterator[Json]:
         if piece := self._writers[row][event.index].piece(event):
             yield self._chunk(piece)
+        # Every digest covers the prompt's scores, which only the whole result is sure to have.
+        sampling = self._call.requests[row].sampling
+        if event.finished is not None and sampling.n > 1 and sampling.prompt_logprobs is None:
+            yield from self.finished(row, self._call.pipeline.result_of(event.finished))
 
     def finished(self, row: int, result: RequestOutput) -> Iterator[Json]:
+        outputs = [output for output in result.outputs if (row, output.index) not in self._ended]
+        self._ended.update((row, output.index) for output in outputs)
         writers = self._writers[row]
-        pieces = self._call.last_pieces(writers, result)
-        for writer, output, last in zip(writers, result.outputs, pieces, strict=True):
-            yield from map(self._chunk, [*writer.call_pieces(output), last])
+        pieces = self._call.last_pieces(writers, replace(result, outputs=outputs))
+        for output, last in zip(outputs, pieces, strict=True):
+            yield from map(self._chunk, [*writers[output.index].call_pieces(output), last])
 
     def closing(self, results: Sequence[RequestOutput]) -> Iterator[Json]:
         if self._options.include_usage:
