@@ -311,6 +311,15 @@ def test_an_answer_that_fails_validation_is_an_error(server, monkeypatch, tmp_pa
     assert (line["response"]["status_code"], line["error"]["code"]) == (422, "invalid_output")
 
 
+def test_a_batch_record_reports_a_call_that_fails_validation(server, monkeypatch, tmp_path):
+    make_it_say(monkeypatch, server.llm, calling(ROUNDS_UP))
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text(json.dumps({"messages": HELLO, **AS_TOOL}))
+    run_batch(server.llm, source, target)
+    line = json.loads(target.read_text())
+    assert (line["text"], line["error"]["code"]) == (calling(ROUNDS_UP), "incomplete_output")
+
+
 def test_null_is_a_valid_answer(server):
     answer = server.answer(CHAT, messages=HELLO, structured_outputs={"json": {"type": "null"}})
     assert answer["choices"][0]["message"]["content"] == "null"

@@ -62,7 +62,11 @@ def make_it_say(monkeypatch, llm, text):
     """For constrained requests that come in by any door."""
     constrainer = llm._pipeline.constrainer
     real = constrainer.constrain
-    monkeypatch.setattr(constrainer, "constrain", lambda *given: insisting(llm, real(*given), text))
+
+    def constrain(request, constraint):
+        return insisting(llm, real(request, constraint), text) if constraint else request
+
+    monkeypatch.setattr(constrainer, "constrain", constrain)
 
 
 @dataclasses.dataclass

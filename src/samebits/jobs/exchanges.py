@@ -7,10 +7,12 @@ from typing import Any
 
 from samebits import openai_api
 from samebits.engine.request import Request
-from samebits.errors import InvalidRequestError, SamebitsError
+from samebits.errors import GenerationError, InvalidRequestError, SamebitsError
+from samebits.grammar.constraint import check_answer
 from samebits.jobs.images import ImageFile
 from samebits.jobs.rows import Row
 from samebits.jobs.settings import JobSettings
+from samebits.openai_api.call import ABOUT_THE_PROMPT
 from samebits.outputs import CompletionOutput, RequestOutput
 from samebits.pipeline import Pipeline
 from samebits.prompts.images import Picture
@@ -20,6 +22,8 @@ Record = dict[str, Any]
 
 
 class Exchange:
+    _chat: Request | None = None
+
     def __init__(
         self, row: Row, files: Sequence[ImageFile], pipeline: Pipeline, settings: JobSettings
     ) -> None:
@@ -38,13 +42,15 @@ class Exchange:
 
         messages = [m | {"content": list(map(filled, m["content"]))} for m in row.messages]
         options = self._settings.chat_options(**row.tool_options)
-        return [self._pipeline.prepare_chat(messages, row.params, options)]
+        self._chat = self._pipeline.prepare_chat(messages, row.params, options)
+        return [self._chat]
 
     def record(self, results: Sequence[RequestOutput]) -> Record:
         [result], row = results, self._row
         is_constrained = row.params is not None and row.params.structured_outputs is not None
         faults = filter(None, map(_why_unparsed, result.outputs)) if is_constrained else ()
         error = next((self._error("incomplete_output", fault) for fault in faults), None)
+        error = error or self._unfit_call(result)
         return {"id": row.id, **result_record(result), "error": error, "input": row.input}
 
     def error_record(self, error: SamebitsError) -> Record:
@@ -55,6 +61,15 @@ class Exchange:
             "error": self._error(error.code, str(error)),
             "input": self._row.input,
         }
+
+    def _unfit_call(self, result: RequestOutput) -> Record | None:
+        if self._chat is not None:
+            try:
+                for output in result.outputs:
+                    check_answer(self._chat, output)
+            except GenerationError as error:
+                return self._error("incomplete_output", str(error))
+        return None
 
     def _open(self, file: ImageFile) -> Picture:
         picture = file.open()
@@ -94,6 +109,8 @@ class OpenAiExchange(Exchange):
         tag = self._tag(*(output.digest for result in results for output in result.outputs))
         body = self._call.response(results, id=self._call.id_prefix + tag, created=0)
         del body["usage"]["prompt_tokens_details"]  # cache hits depend on scheduling
+        for name in ABOUT_THE_PROMPT:  # each choice has them, and stored lines must replay
+            body.pop(name, None)
         body["model"] = self._call.body.model or PurePath(self._pipeline.name).name
         return self._line(tag, 200, body, None)
 
