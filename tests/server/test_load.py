@@ -87,7 +87,7 @@ def test_a_large_answer_is_encoded_in_small_pieces_off_the_event_loop(server, mo
         return sorted(found, key=lambda choice: choice["index"])
 
     with monkeypatch.context() as patch:
-        patch.setattr(answers, "json_in_pieces", wire.whole_json)
+        patch.setattr(answers, "_has_logprobs", lambda _: False)
         expected = choices()
     encode, calls = wire._ENCODER.encode, []
 

@@ -213,7 +213,8 @@ def test_the_deadline_for_headers_does_not_end_a_long_answer(small, monkeypatch)
 
 def test_a_client_that_never_reads_gives_its_memory_back(server, monkeypatch):
     monkeypatch.setattr(answers, "UNREAD_SECONDS", 0.2)
-    monkeypatch.setattr(answers.Call, "response", lambda *_, **__: {"text": ["a" * 999] * 50_000})
+    huge = {"text": ["a" * 999] * 50_000}
+    monkeypatch.setattr(answers.Call, "lazy_response", lambda *_, **__: huge)
     with server.open_request(TEXT, prompt="a", max_tokens=1, logprobs=1) as connection:
         assert connection.recv(12) == b"HTTP/1.1 200"
         server.wait_until_idle()

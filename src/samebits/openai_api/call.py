@@ -1,6 +1,7 @@
 """From a request body to engine requests, and from their results to a response body."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -42,15 +43,20 @@ class Call:
         return "chatcmpl-" if isinstance(self.body, ChatBody) else "cmpl-"
 
     def response(self, outputs: Sequence[RequestOutput], *, id: str, created: int) -> Json:
-        choices = [
+        response = self.lazy_response(outputs, id=id, created=created)
+        return response | {"choices": list(response["choices"])}
+
+    def lazy_response(self, outputs: Sequence[RequestOutput], *, id: str, created: int) -> Json:
+        """Its choices are an iterator: all at once, they can pause the collector for seconds."""
+        choices = (
             choice
             for row, result in enumerate(outputs)
             for choice in self.last_pieces(self.writers(row, streams=False), result)
-        ]
-        response = self.head(id, created, streams=False)
+        )
+        first, response = next(choices), self.head(id, created, streams=False)
         if isinstance(self.body, ChatBody):  # vLLM's clients look for these here
-            response |= {name: choices[0][name] for name in ABOUT_THE_PROMPT if name in choices[0]}
-        return response | {"choices": choices, "usage": usage(outputs)}
+            response |= {name: first[name] for name in ABOUT_THE_PROMPT if name in first}
+        return response | {"choices": itertools.chain([first], choices), "usage": usage(outputs)}
 
     def head(self, id: str, created: int, *, streams: bool) -> Json:
         """What a response, or each chunk of one, says besides its choices."""
@@ -73,14 +79,14 @@ class Call:
             return [ChatWriter(index, *shared, streams) for index in indices]
         return [TextWriter(index, *shared, body.echo) for index in indices]
 
-    def last_pieces(self, writers: Sequence[ChoiceWriter], result: RequestOutput) -> list[Json]:
+    def last_pieces(self, writers: Sequence[ChoiceWriter], result: RequestOutput) -> Iterator[Json]:
         extras: Json = {} if self._shared_seed() is not None else {"seed": result.seed}
         if self.body.prompt_logprobs is not None:
             extras["prompt_logprobs"] = [
                 entry and {str(token): asdict(logprob) for token, logprob in entry.items()}
                 for entry in result.prompt_logprobs or ()
             ]
-        return [writers[one.index].last_piece(result, one) | extras for one in result.outputs]
+        return (writers[one.index].last_piece(result, one) | extras for one in result.outputs)
 
     def _shared_seed(self) -> int | None:
         """Unseeded prompts each draw their own, which their choices then report."""

@@ -62,8 +62,8 @@ class Answer:
 
     async def _write_whole(self, running: RunningCall) -> None:
         def pieces() -> Iterator[str]:
-            response = self._call.response(running.results(), id=self._id, created=self._created)
-            yield from self._encode(response)
+            respond = self._call.lazy_response if self._is_large else self._call.response
+            yield from self._encode(respond(running.results(), id=self._id, created=self._created))
 
         async for _ in running:
             pass
