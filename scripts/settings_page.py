@@ -45,7 +45,9 @@ def table(settings: type) -> str:
     rows = ["| Setting | Range | Default | Meaning |", "|---|---|---|---|"]
     for each in fields(settings):
         default = "" if each.default is None else f"`{each.default!r}`"
-        rows.append(f"| `{each.name}` | {bounds(each.type)} | {default} | {each.metadata['help']} |")
+        rows.append(
+            f"| `{each.name}` | {bounds(each.type)} | {default} | {each.metadata['help']} |"
+        )
     return "\n".join(rows)
 
 

@@ -3,7 +3,7 @@
 import difflib
 import math
 from collections.abc import Collection, Iterable, Mapping
-from numbers import Integral, Real
+from numbers import Integral
 
 from samebits.errors import InvalidRequestError
 
@@ -26,13 +26,6 @@ def check_integer(name: str, value: object, low: float = -math.inf, high: float 
         raise InvalidRequestError(f"{name} must be an integer, not {brief(value)}", param=name)
     _check_range(name, int(value), low, high)
     return int(value)
-
-
-def check_number(name: str, value: object, low: float, high: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise InvalidRequestError(f"{name} must be a number, not {brief(value)}", param=name)
-    _check_range(name, int(value) if isinstance(value, Integral) else float(value), low, high)
-    return float(value)
 
 
 def check_flag(name: str, value: object) -> bool:

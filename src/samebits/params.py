@@ -91,7 +91,9 @@ class StructuredOutputsParams:
 class SamplingParams:
     """How to generate. A field left as None takes the checkpoint's default, or a neutral one."""
 
-    n: Annotated[int, Between(1, MAX_CHOICES)] | None = setting("Choices. Choice i is the same whatever `n` is.")
+    n: Annotated[int, Between(1, MAX_CHOICES)] | None = setting(
+        "Choices. Choice i is the same whatever `n` is."
+    )
     temperature: Annotated[float, Between(0, 1_000_000)] | None = setting(
         "0 is greedy. Unset, it is 0 if the checkpoint has no `do_sample` and the request sets "
         "none of `n`, `top_p`, `top_k` and `min_p`."

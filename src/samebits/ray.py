@@ -15,9 +15,10 @@ from samebits.jobs.answers import Answerer
 from samebits.jobs.formats.entry import Entry, bad_input
 from samebits.jobs.formats.ray_batches import read_ray_batch
 from samebits.jobs.rows import Row, given_id, missing_column, read_row
-from samebits.jobs.settings import JobSettings, engine_settings_of, sampling_json
+from samebits.jobs.settings import JobSettings, sampling_json
 from samebits.jobs.window import answers_in_order
 from samebits.params import SamplingParams
+from samebits.settings import EngineSettings
 
 __all__ = ["Predictor"]
 
@@ -59,7 +60,7 @@ class Predictor:
             chat_template_kwargs=chat_template_kwargs,
             sampling_params=sampling_json(sampling_params),
         )
-        pipeline = open_pipeline(model, engine_settings_of("Predictor", engine_settings))
+        pipeline = open_pipeline(model, EngineSettings.from_keywords("Predictor", engine_settings))
         self._answerer = Answerer(pipeline, self._settings)
         self._answerer.check_settings()
 

@@ -298,7 +298,7 @@ def test_an_answer_that_fails_validation_is_an_error(server, monkeypatch, tmp_pa
     make_it_say(monkeypatch, server.llm, text)
     body = {"messages": HELLO, **asked}
     error = refusal(server.post(CHAT, **body), 422)
-    assert error["code"] == "invalid_output" and "$.p: 1.0 is greater" in error["message"]
+    assert error["code"] == "invalid_answer" and "$.p: 1.0 is greater" in error["message"]
     *chunks, last = server.chunks(CHAT, **body)
     assert last == {"error": error}
     assert [choice["end"] for choice in joined(chunks)] == [None]
@@ -308,7 +308,7 @@ def test_an_answer_that_fails_validation_is_an_error(server, monkeypatch, tmp_pa
     source.write_text(json.dumps({"custom_id": "a", "method": "POST", "url": CHAT, "body": body}))
     run_batch(server.llm, source, target)
     line = json.loads(target.read_text())
-    assert (line["response"]["status_code"], line["error"]["code"]) == (422, "invalid_output")
+    assert (line["response"]["status_code"], line["error"]["code"]) == (422, "invalid_answer")
 
 
 def test_a_batch_record_reports_a_call_that_fails_validation(server, monkeypatch, tmp_path):
@@ -325,9 +325,16 @@ def test_null_is_a_valid_answer(server):
     assert answer["choices"][0]["message"]["content"] == "null"
 
 
-@pytest.mark.parametrize(("code", "status"), [("memory_exhausted", 503), ("out_of_memory", 400)])
-def test_only_a_passing_lack_of_memory_invites_a_retry(code, status):
-    assert error_status(CapacityError("too little memory", code=code)) == status
+def test_only_a_passing_lack_of_memory_invites_a_retry(server, monkeypatch):
+    def no_memory(_):
+        raise MemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(server.engine.replays, "forward", no_memory)
+        response = server.post(CHAT, messages=HELLO)
+    assert (response.status_code, response.json()["error"]["code"]) == (503, "out_of_memory")
+    assert server.post(CHAT, messages=HELLO, max_tokens=1).status_code == 200
+    assert error_status(CapacityError("the whole cache is too small")) == 400
 
 
 def test_usage_can_be_streamed_with_every_chunk(server):

@@ -23,7 +23,11 @@ from samebits.settings import EngineSettings
 Model = Annotated[str, typer.Argument(help="A hub name, or a folder of safetensors.")]
 
 _PANELS = {EngineSettings: "Engine", SamplingParams: "Sampling"}
-_NAMES = {"n": ("--n", "-n"), "ignore_eos": ("--ignore-eos",), "structured_outputs": ("--json-schema",)}
+_NAMES = {
+    "n": ("--n", "-n"),
+    "ignore_eos": ("--ignore-eos",),
+    "structured_outputs": ("--json-schema",),
+}
 
 
 def _flag(field: dataclasses.Field[Any], panel: str) -> inspect.Parameter:

@@ -32,7 +32,8 @@ class TokenEvent:
     @property
     def logprobs(self) -> dict[int, Logprob] | None:
         """Made when asked for, which must not be on the engine's thread."""
-        return self.pick and ranked_logprobs(self.pick, lambda t: self.tokenizer.decode([t]))
+        pick, decode = self.pick, self.tokenizer.decode
+        return ranked_logprobs(pick, lambda token: decode([token])) if pick else None
 
 
 Listener = Callable[[TokenEvent], None]

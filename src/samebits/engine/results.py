@@ -65,7 +65,7 @@ class ResultMaker:
         prompt, first = job.request.prompt, choices[0]
         entries = scored = None
         if picks := list(first.prompt_picks or ()):
-            entries = [pick and ranked_logprobs(pick, self._spell) for pick in picks]
+            entries = [ranked_logprobs(pick, self._spell) if pick else None for pick in picks]
             scored = [pick.logprob for pick in picks if pick]
         return RequestOutput(
             prompt=prompt.text,

@@ -90,7 +90,7 @@ def check_answer(request: Request, output: CompletionOutput) -> None:
     if not isinstance(request, ConstrainedRequest) or not request.is_whole(output):
         return
     if fault := request.constraint.fault(output):
-        raise GenerationError(fault, code="invalid_output")
+        raise GenerationError(fault, code="invalid_answer")
 
 
 class Constrainer:

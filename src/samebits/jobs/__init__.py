@@ -8,6 +8,7 @@ from typing import Any
 from samebits.jobs.summary import BatchSummary
 from samebits.llm import LLM
 from samebits.params import SamplingParams
+from samebits.settings import EngineSettings
 
 __all__ = ["BatchSummary", "run_batch"]
 
@@ -42,7 +43,7 @@ def run_batch(
     """
     # Imported here, so that `import samebits` does not pay for the readers.
     from samebits.jobs.run import RunOptions, run_job
-    from samebits.jobs.settings import JobSettings, engine_settings_of, sampling_json
+    from samebits.jobs.settings import JobSettings, sampling_json
 
     settings = JobSettings(
         id_column=id_column,
@@ -57,5 +58,5 @@ def run_batch(
         sampling_params=sampling_json(sampling_params),
     )
     options = RunOptions(limit, retry_errors, allow_new_fingerprint, ray, ray_actors, use_tqdm)
-    engine = engine_settings_of("run_batch", engine_settings)
+    engine = EngineSettings.from_keywords("run_batch", engine_settings)
     return run_job(model, engine, Path(input), Path(output), settings, options)

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -16,11 +16,9 @@ from samebits.jobs.dataset import Dataset
 from samebits.jobs.reliance import unused_parts
 from samebits.jobs.rows import Row
 from samebits.jobs.settings import JobSettings
-from samebits.settings import EngineSettings
+from samebits.settings import EngineSettings, ModelSettings
 
 VERSION = 1
-RESULT_SETTINGS = ("dtype", "max_model_len", "mm_processor_kwargs")
-"""The engine settings that enter the fingerprint."""
 
 
 class _Header(BaseModel):
@@ -125,7 +123,7 @@ class Manifest:
         """Make this the engine that writes new rows. False if it already was."""
         if self.engines and self.engines[-1].fingerprint == fingerprint:
             return False
-        given = {name: getattr(settings, name) for name in ("revision", *RESULT_SETTINGS)}
+        given = {each.name: getattr(settings, each.name) for each in fields(ModelSettings)}
         plain = json.loads(json.dumps(given, default=dict))
         self.engines.append(EngineEntry(str(fingerprint), dict(fingerprint.parts), model, plain))
         return True

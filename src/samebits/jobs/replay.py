@@ -6,7 +6,7 @@ import json
 import random
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,14 @@ from typing import Any
 from samebits.checks import brief, check_integer
 from samebits.jobs.dataset import Dataset
 from samebits.jobs.exchanges import Record
-from samebits.jobs.manifest import RESULT_SETTINGS, Manifest, engine_changes, manifest_path, refusal
+from samebits.jobs.manifest import Manifest, engine_changes, manifest_path, refusal
 from samebits.jobs.meter import Meter
 from samebits.jobs.output import read_record
 from samebits.jobs.reliance import unused_parts
 from samebits.jobs.rows import Row, RowId
 from samebits.jobs.run import Model, RunOptions, open_engines
 from samebits.jobs.window import answers_in_order
-from samebits.settings import EngineSettings
+from samebits.settings import EngineSettings, ModelSettings
 
 _ABSENT = object()
 
@@ -128,11 +128,10 @@ def _count_lines(path: Path) -> int:
 
 def _with_recorded(settings: EngineSettings, manifest: Manifest, model: Model) -> EngineSettings:
     last, unset = manifest.engines[-1], EngineSettings()
-    names = [*RESULT_SETTINGS, *(["revision"] if model == last.model else [])]
+    names = [each.name for each in fields(ModelSettings) if each.name in last.settings]
+    names = [name for name in names if name != "revision" or model == last.model]
     left = [name for name in names if getattr(settings, name) == getattr(unset, name)]
-    return replace(
-        settings, **{name: last.settings[name] for name in left if name in last.settings}
-    )
+    return replace(settings, **{name: last.settings[name] for name in left})
 
 
 def _explain(

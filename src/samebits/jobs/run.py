@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 from samebits import progress
-from samebits.checks import check_flag, check_integer, check_text
 from samebits.errors import InvalidRequestError, SamebitsError
 from samebits.jobs.answers import Answer, Answerer
 from samebits.jobs.dataset import Dataset
@@ -21,6 +21,7 @@ from samebits.jobs.window import Engines, answers_in_order
 from samebits.llm import LLM
 from samebits.pipeline import Pipeline
 from samebits.settings import EngineSettings
+from samebits.validation import Between, check_fields
 
 Model = str | os.PathLike[str] | LLM
 
@@ -29,24 +30,17 @@ Model = str | os.PathLike[str] | LLM
 class RunOptions:
     """What may differ between two runs of one job."""
 
-    limit: int | None = None
+    limit: Annotated[int, Between(1)] | None = None
     retry_errors: bool = False
     allow_new_fingerprint: bool = False
     ray: str | None = None
-    ray_actors: int | None = None
-    show_progress: bool = True
+    ray_actors: Annotated[int, Between(1)] | None = None
+    show_progress: object = True  # any true value
 
     def __post_init__(self) -> None:
-        check_flag("retry_errors", self.retry_errors)
-        check_flag("allow_new_fingerprint", self.allow_new_fingerprint)
-        if self.limit is not None:
-            check_integer("limit", self.limit, 1)
-        if self.ray is not None:
-            check_text("ray", self.ray)
-        if self.ray_actors is not None:
-            check_integer("ray_actors", self.ray_actors, 1)
-            if self.ray is None:
-                raise InvalidRequestError("ray_actors needs ray, such as --ray local", param="ray")
+        check_fields(self)
+        if self.ray_actors is not None and self.ray is None:
+            raise InvalidRequestError("ray_actors needs ray, such as --ray local", param="ray")
 
     def note(self, message: str) -> None:
         if self.show_progress:
@@ -141,7 +135,7 @@ def _fill(output: Output, dataset: Dataset, engines: Engines, options: RunOption
         stop = max(min(options.limit or dataset.count, dataset.count), done, output.earlier_rows)
         earlier = stack.enter_context(contextlib.closing(output.earlier_successes()))
         kept = sum(map(bool, itertools.islice(output.earlier_successes(), done, None)))
-        meter = Meter("Answering", stop, done + kept, failed, options.show_progress)
+        meter = Meter("Answering", stop, done + kept, failed, bool(options.show_progress))
         stack.callback(meter.close)
 
         def remaining() -> Iterator[Row | Answer]:

@@ -10,15 +10,14 @@ from typing import Any
 
 from pydantic import ConfigDict, with_config
 
-from samebits.checks import brief, check_flag, check_text
+from samebits.checks import brief
 from samebits.errors import InvalidRequestError
 from samebits.jobs.formats.entry import column_key
 from samebits.params import SamplingParams, StructuredOutputsParams, json_schema_of
 from samebits.prompts.chat import ChatOptions
-from samebits.settings import EngineSettings, check_other_keywords
+from samebits.validation import check_fields
 
 SCHEMA_FIELD = "schema"
-_TEXTS = ("id_column", "prompt_column", "image_column", "template", "system", "encoding")
 _CHAT_ONLY = ("system", "chat_template", "chat_template_kwargs")
 
 
@@ -37,10 +36,7 @@ class JobSettings:
     sampling_params: Mapping[str, Any] = field(default_factory=dict)  # from `sampling_json`
 
     def __post_init__(self) -> None:
-        for name in _TEXTS:
-            if getattr(self, name) is not None:
-                check_text(name, getattr(self, name))
-        check_flag("raw", self.raw)
+        check_fields(self)
         self.chat_options()
         _as_json("chat_template_kwargs", self.chat_template_kwargs)
         if self.template_parts and self.prompt_column:
@@ -123,18 +119,6 @@ def sampling_json(params: object) -> dict[str, Any]:
     if structured := checked.structured_outputs:
         given["structured_outputs"] = _structured_json(structured)
     return dict(_as_json("sampling_params", given))
-
-
-def engine_settings_of(owner: str, keywords: Mapping[str, Any]) -> EngineSettings:
-    """From the keywords that `run_batch` and `Predictor` hand on to the engine."""
-    known = {f.name for f in fields(EngineSettings)}
-    others = {name: value for name, value in keywords.items() if name not in known}
-    for name in others:
-        if name in vars(SamplingParams()):
-            message = f"{owner} takes {name} inside SamplingParams({name}=...)"
-            raise InvalidRequestError(message, param=name)
-    check_other_keywords(others)
-    return EngineSettings(**{name: keywords[name] for name in keywords.keys() & known})
 
 
 def _structured_json(structured: StructuredOutputsParams) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from samebits.errors import SamebitsError
+from samebits.errors import MemoryRanOutError, SamebitsError
 
 # A request that outgrows the cache or leaves no token to choose would fail again, and clients
 # retry on a 5xx, so the default is 400.
@@ -16,13 +16,14 @@ _STATUS_OF_CODE = {
     "request_too_large": 413,
     "queue_full": 429,
     "non_finite_logits": 422,
-    "invalid_output": 422,
+    "invalid_answer": 422,
     "closed": 503,
-    "memory_exhausted": 503,  # while it ran, so it may fit once others have finished
 }
 
 
 def error_status(error: BaseException) -> int:
+    if isinstance(error, MemoryRanOutError):
+        return 503
     return _STATUS_OF_CODE.get(error.code, 400) if isinstance(error, SamebitsError) else 500
 
 

@@ -57,10 +57,11 @@ class _EngineCollector(Collector):
             "accepted_tokens": ("Guesses that were right.", counters.accepted_tokens),
             "preemptions": ("Sequences put back for lack of cache.", scheduler.preemptions),
         }
+        waiting = len(scheduler.waiting) + len(scheduler.aside)
         in_use = 1 - scheduler.pool.available / scheduler.pool.size
         levels = {
             "running_sequences": ("Sequences in the batch.", len(scheduler.running)),
-            "waiting_sequences": ("Sequences waiting for the batch.", len(scheduler.waiting)),
+            "waiting_sequences": ("Sequences waiting for the batch or an image.", waiting),
             "cache_usage_ratio": ("Share of the cache that running sequences hold.", in_use),
         }
         for name, (meaning, total) in totals.items():
