@@ -20,7 +20,7 @@ from pathlib import Path
 from PIL import Image
 
 from samebits import LLM, SamplingParams
-from samebits.user_cache import cache_folder
+from samebits.util.user_cache import cache_folder
 
 _PUBLISHED = {
     "11B-Vision": "Llama-3.2-11B-Vision-Instruct",

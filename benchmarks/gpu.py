@@ -25,7 +25,7 @@ from benchmarks.common import alternate, random_prompts
 from benchmarks.random_model import SHAPES, random_model
 from samebits import LLM, SamplingParams, backends
 from samebits.checkpoint.source import open_source
-from samebits.user_cache import cache_folder
+from samebits.util.user_cache import cache_folder
 
 Prompts = list[dict[str, list[int]]]
 Generate = Callable[[Prompts, list[int]], list[int]]

@@ -9,7 +9,7 @@ from collections import Counter
 
 from benchmarks.common import SMOLLM, random_prompts
 from samebits import LLM, SamplingParams
-from samebits.backends.cpu.stream import Stream
+from samebits.backends.cpu.launcher import Launcher
 
 
 def main(requests: str, prompt: str, new: str, model: str = SMOLLM) -> None:
@@ -17,15 +17,15 @@ def main(requests: str, prompt: str, new: str, model: str = SMOLLM) -> None:
     params = SamplingParams(temperature=0, max_tokens=int(new), ignore_eos=True)
     llm.generate("Warm up.", SamplingParams(max_tokens=2))
     seconds: Counter[str] = Counter()
-    launch = Stream.launch
+    launch = Launcher.launch
 
-    def timed(stream, kernel, *arguments):
-        launch(stream, kernel, *arguments)
+    def timed(launcher, kernel, *arguments):
+        launch(launcher, kernel, *arguments)
         start = time.perf_counter()
-        stream.flush()
+        launcher.flush()
         seconds[kernel.name] += time.perf_counter() - start
 
-    Stream.launch = Stream.launch_beside = timed
+    Launcher.launch = Launcher.launch_beside = timed
     start = time.perf_counter()
     llm.generate(random_prompts([int(prompt)] * int(requests)), params, use_tqdm=False)
     total = time.perf_counter() - start

@@ -7,6 +7,7 @@ import time
 import numpy as np
 
 from samebits.backends.cpu.compiler import Kernel
+from samebits.backends.cpu.launcher import Launcher
 from samebits.backends.cpu.native import Floats, address_of, prefetch_near
 from samebits.backends.cpu.simd import (
     LANES,
@@ -17,7 +18,6 @@ from samebits.backends.cpu.simd import (
     store_tile,
     zero_tile,
 )
-from samebits.backends.cpu.stream import Stream
 from samebits.backends.cpu.target import PANEL, TILE_ROWS
 
 
@@ -41,13 +41,13 @@ def _read_loop(task: int, scratch: Floats, data: Floats, count: int, streams: in
 
 
 def _seconds(threads: int, kernel: Kernel, *arguments: int) -> float:
-    stream, times = Stream(threads, 1 << 16), []
+    launcher, times = Launcher(threads, 1 << 16), []
     for _ in range(5):
-        stream.launch(kernel.plain, threads, *arguments)
+        launcher.launch(kernel.plain, threads, *arguments)
         start = time.perf_counter()
-        stream.flush()
+        launcher.flush()
         times.append(time.perf_counter() - start)
-    stream.close()
+    launcher.close()
     return statistics.median(times)
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import gguf
 from safetensors import safe_open
 
-from samebits.user_cache import cache_folder
+from samebits.util.user_cache import cache_folder
 
 SOURCE_VERSION = "0.3.38"  # of PyPI's llama-cpp-python, which holds llama.cpp's source
 

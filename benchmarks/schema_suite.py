@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from samebits import InvalidRequestError, SamplingParams, StructuredOutputsParams
-from samebits.pipeline import Pipeline
+from samebits.runtime.pipeline import Pipeline
 from samebits.settings import EngineSettings
 
 COLUMNS = (

@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 
 from benchmarks.workloads import WORKLOADS, Bench
-from samebits import machine
+from samebits.util import machine
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ from benchmarks.common import SMOLLM, SMOLVLM, alternate, random_prompts
 from benchmarks.random_model import SHAPES, random_model
 from samebits import LLM, SamplingParams
 from samebits.checkpoint.source import open_source
-from samebits.user_cache import cache_folder
+from samebits.util.user_cache import cache_folder
 
 Seconds = dict[str, float]
 

@@ -6,7 +6,7 @@ from typing import get_args
 
 from samebits.params import SamplingParams
 from samebits.settings import EngineSettings
-from samebits.validation import Between
+from samebits.util.validation import Between
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "settings.md"
 
@@ -45,9 +45,8 @@ def table(settings: type) -> str:
     rows = ["| Setting | Range | Default | Meaning |", "|---|---|---|---|"]
     for each in fields(settings):
         default = "" if each.default is None else f"`{each.default!r}`"
-        rows.append(
-            f"| `{each.name}` | {bounds(each.type)} | {default} | {each.metadata['help']} |"
-        )
+        meaning = each.metadata["help"]
+        rows.append(f"| `{each.name}` | {bounds(each.type)} | {default} | {meaning} |")
     return "\n".join(rows)
 
 

@@ -6,15 +6,15 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from samebits import progress
 from samebits.engine.request import Request
 from samebits.errors import InvalidRequestError, SamebitsError
 from samebits.outputs import RequestOutput
 from samebits.params import SamplingParams
-from samebits.pipeline import Pipeline
 from samebits.prompts.chat import ChatOptions
+from samebits.runtime.pipeline import Pipeline
+from samebits.runtime.streaming import POLL_SECONDS, Stream
 from samebits.settings import EngineSettings
-from samebits.streaming import POLL_SECONDS, Stream
+from samebits.util import progress
 
 RawPrompt = str | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]

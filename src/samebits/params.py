@@ -7,9 +7,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
-from samebits.checks import brief, check_integer, check_names
 from samebits.errors import InvalidRequestError
-from samebits.validation import Between, check_fields, field_error, plain, setting
+from samebits.util.validation import (
+    Between,
+    brief,
+    check_fields,
+    check_integer,
+    check_names,
+    field_error,
+    plain,
+    setting,
+)
 
 MAX_CHOICES = 1024
 MAX_LOGPROBS = 100

@@ -12,8 +12,8 @@ import pyarrow
 from samebits.checkpoint.fingerprint import hash_content
 from samebits.jobs.actors import open_pipeline
 from samebits.jobs.answers import Answerer
-from samebits.jobs.formats.entry import Entry, bad_input
-from samebits.jobs.formats.ray_batches import read_ray_batch
+from samebits.jobs.readers.entry import Entry, bad_input
+from samebits.jobs.readers.ray_batches import read_ray_batch
 from samebits.jobs.rows import Row, given_id, missing_column, read_row
 from samebits.jobs.settings import JobSettings, sampling_json
 from samebits.jobs.window import answers_in_order

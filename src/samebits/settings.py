@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, Self
 
-from samebits.checks import check_names
 from samebits.params import SamplingParams
-from samebits.validation import Between, check_fields, field_error, setting
+from samebits.util.validation import Between, check_fields, check_names, field_error, setting
 
 _FOREIGN_NAMES = {
     **{each.name: f"set it in SamplingParams({each.name}=...)" for each in fields(SamplingParams)},

@@ -3,15 +3,15 @@ from dataclasses import replace
 
 import pytest
 
-from samebits.audit.answers import Answer, Token
 from samebits.audit.comparison import Difference, Kind, compare
+from samebits.audit.replies import Reply, Token
 from samebits.audit.responses import read_answer
 
 
 def answer(*steps):
     """Each step maps one-letter tokens to log-probabilities, the chosen one first."""
     tokens = [Token(next(iter(step)), next(iter(step)), step) for step in steps]
-    return Answer("".join(token.text for token in tokens), tokens, "length")
+    return Reply("".join(token.text for token in tokens), tokens, "length")
 
 
 SURE = {"a": -0.001, "b": -8.0, "c": -9.0}

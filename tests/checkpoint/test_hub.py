@@ -9,8 +9,9 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from samebits import LLM, CapacityError, CheckpointError, machine
+from samebits import LLM, CapacityError, CheckpointError
 from samebits.checkpoint.source import open_source
+from samebits.util import machine
 from tests.checkpoint.loopback_hub import LISTING, NAME, Hub
 from tests.support.checkpoints import edit_tensors, edited_copy, write_json
 

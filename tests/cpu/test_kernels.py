@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from samebits import portable_math
 from samebits.backends.cpu.backend import CpuBackend
 from samebits.backends.cpu.memory import start_of
 from samebits.backends.cpu.target import TILE_ROWS
+from samebits.util import portable_math
 from tests.support import twins
 from tests.support.kernel_suite import FORMATS, KernelSuite, Paged, assert_same_bits, normal, weight
 

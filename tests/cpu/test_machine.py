@@ -7,9 +7,10 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from samebits import SamebitsError, backends, machine
+from samebits import SamebitsError, backends
 from samebits.settings import EngineSettings
-from samebits.user_cache import cache_folder
+from samebits.util import machine
+from samebits.util.user_cache import cache_folder
 
 GB = 10**9
 V2 = {

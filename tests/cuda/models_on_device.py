@@ -12,7 +12,7 @@ import torch
 
 from samebits import SamplingParams, StructuredOutputsParams
 from samebits.backends.cuda.backend import CudaBackend
-from samebits.backends.cuda.runtime import INTERPRETED
+from samebits.backends.cuda.device_io import INTERPRETED
 from tests.support import conformance
 from tests.support.checkpoints import MODELS, VISION_MODELS
 from tests.support.pictures import noise, user
@@ -77,7 +77,7 @@ def test_digests_equal_the_solo_run(tiny, name, dtype, monkeypatch):
 def test_scoring_returns_the_generated_logprobs(llms, name):
     llm = llms(name, device="cuda")
     conformance.check_scoring_equals_generation(llm, chats(name)[0], 4 if INTERPRETED else 40)
-    assert llm._pipeline.engine.replays.count
+    assert llm._pipeline.engine.passes.count
 
 
 class Answer(pydantic.BaseModel):

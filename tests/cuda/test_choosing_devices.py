@@ -11,7 +11,7 @@ from tests.cuda import fake_gpus  # first, since it skips this file where Triton
 
 # isort: split
 from samebits import LLM, CapacityError, InvalidRequestError, backends
-from samebits.backends.cuda import gpus, runtime
+from samebits.backends.cuda import device_io, gpus
 from samebits.settings import EngineSettings
 from tests.cuda.fake_gpus import Card
 from tests.support.checkpoints import edit_tensors, edited_copy
@@ -147,5 +147,5 @@ def test_a_full_gpu_is_a_capacity_error(monkeypatch):
 
     monkeypatch.setattr(torch, "empty", full)
     with pytest.raises(CapacityError, match=r"cuda:1 has no room for another 2\.0 GB") as error:
-        runtime.empty((1000, 10**6), torch.bfloat16, torch.device("cuda:1"))
+        device_io.empty((1000, 10**6), torch.bfloat16, torch.device("cuda:1"))
     assert isinstance(error.value, MemoryError)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from samebits import SamplingParams, StructuredOutputsParams
-from samebits.pipeline import Pipeline
 from samebits.prompts.chat import ChatOptions
+from samebits.runtime.pipeline import Pipeline
 from samebits.settings import EngineSettings
 from tests.cuda import fake_gpus
 from tests.support.checkpoints import VISION_MODELS

@@ -35,14 +35,14 @@ def alone(pipeline, requests):
 
 
 def break_forward(engine, monkeypatch, when, error):
-    forward = engine.replays.forward
+    forward = engine.passes.forward
 
     def breaking(batch):
         if when(batch):
             raise error()
         return forward(batch)
 
-    monkeypatch.setattr(engine.replays, "forward", breaking)
+    monkeypatch.setattr(engine.passes, "forward", breaking)
 
 
 @pytest.mark.parametrize("rows", [1, 5, 40])
@@ -82,10 +82,10 @@ def test_a_fault_in_a_forward_pass_fails_only_its_own_request(llms, monkeypatch,
     engine = new_engine(pipeline)
     break_forward(engine, monkeypatch, lambda b: POISON in b.token_ids[b.positions == 70], error)
     requests = [good[0], raw(pipeline, [*prefix, POISON]), *good[1:]]
-    jobs = [pipeline.new_job(request) for request in requests]
-    list(steps(engine, jobs, [0, 3, 3, 3, 3]))
-    assert isinstance(jobs.pop(1).future.exception(), seen)
-    assert digests(job.future.result() for job in jobs) == alone(pipeline, good)
+    tickets = [pipeline.new_ticket(request) for request in requests]
+    list(steps(engine, tickets, [0, 3, 3, 3, 3]))
+    assert isinstance(tickets.pop(1).future.exception(), seen)
+    assert digests(ticket.future.result() for ticket in tickets) == alone(pipeline, good)
     assert engine.scheduler.pool.available == engine.scheduler.pool.size
 
 
@@ -94,11 +94,11 @@ def test_streams_get_a_token_in_every_step_while_an_image_is_encoded(llms, name)
     pipeline = llms(name)._pipeline
     requests = [raw(pipeline, [5], LONG), picture_question(pipeline), raw(pipeline, [6], LONG)]
     engine = new_engine(pipeline, batched_tokens=4, draft_tokens=0)
-    jobs = [pipeline.new_job(request) for request in requests]
-    for count, _ in enumerate(steps(engine, jobs, [0, 0, 0]), 1):
+    tickets = [pipeline.new_ticket(request) for request in requests]
+    for count, _ in enumerate(steps(engine, tickets, [0, 0, 0]), 1):
         if engine.images.encoded_images:
             break
-        assert [len(job.choices[0].picks) for job in jobs] == [count, 0, count]
+        assert [len(ticket.choices[0].picks) for ticket in tickets] == [count, 0, count]
     assert count > 4
 
 
@@ -106,7 +106,9 @@ def test_streams_get_a_token_in_every_step_while_an_image_is_encoded(llms, name)
 def test_an_image_is_dropped_half_encoded_when_its_last_request_leaves(llms, name):
     pipeline = llms(name)._pipeline
     engine = new_engine(pipeline, batched_tokens=4)
-    first, second, third = (pipeline.new_job(picture_question(pipeline, seed=s)) for s in (0, 0, 1))
+    first, second, third = (
+        pipeline.new_ticket(picture_question(pipeline, seed=s)) for s in (0, 0, 1)
+    )
     running = steps(engine, [first, second, third], [0, 0, 0])
     for _ in range(3):
         next(running)
@@ -138,10 +140,10 @@ def test_a_failed_image_costs_the_others_no_work(llms, monkeypatch):
     run_by_steps(pipeline, engine, [good], [0])
     before = engine.counters.computed_tokens
     monkeypatch.setattr(Picture, "pixels", lambda _: 1 / 0)
-    jobs = [pipeline.new_job(request) for request in (good, bad)]
-    list(steps(engine, jobs, [0, 4]))
-    assert isinstance(jobs[1].future.exception(), ZeroDivisionError)
-    result = jobs[0].future.result()
+    tickets = [pipeline.new_ticket(request) for request in (good, bad)]
+    list(steps(engine, tickets, [0, 4]))
+    assert isinstance(tickets[1].future.exception(), ZeroDivisionError)
+    result = tickets[0].future.result()
     uncached = len(result.prompt_token_ids) - result.num_cached_tokens
     assert uncached <= 32
     assert engine.counters.computed_tokens - before == uncached + GREEDY.max_tokens - 1
@@ -206,7 +208,7 @@ def test_a_results_memory_is_within_its_estimate(llms, logprobs):
 
 
 def test_a_result_that_cannot_fit_in_memory_is_refused_before_it_runs(llms, monkeypatch):
-    monkeypatch.setattr("samebits.pipeline.free_memory", lambda: 10**9)
+    monkeypatch.setattr("samebits.runtime.pipeline.free_memory", lambda: 10**9)
     huge = {"n": 128, "max_tokens": 4000, "logprobs": 20}
     with pytest.raises(CapacityError, match=r"the result would take 2\.0 GB"):
         llms("llama").generate("Hi", SamplingParams(**huge, ignore_eos=True))

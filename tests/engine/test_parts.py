@@ -3,12 +3,12 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from samebits import machine
 from samebits.backends.protocol import BLOCK_SIZE
 from samebits.engine.blocks import BlockPool
 from samebits.engine.drafts import Drafter
 from samebits.engine.scheduler import Scheduler, TokenSequence
 from samebits.engine.text import TextBuilder
+from samebits.util import machine
 
 
 class NoReservations:

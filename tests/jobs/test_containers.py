@@ -105,7 +105,7 @@ def test_nanoseconds_read_without_pandas_as_they_do_with_it(tmp_path):
         "    def find_spec(self, name, *_):\n"
         "        if name == 'pandas': raise ImportError(name)\n"
         "sys.meta_path.insert(0, NoPandas())\n"
-        "from samebits.jobs.formats.arrow import read_parquet\n"
+        "from samebits.jobs.readers.arrow import read_parquet\n"
         "print(json.dumps([entry.fields for entry in read_parquet(pathlib.Path(sys.argv[1]))]))"
     )
     path = write_parquet(tmp_path / "a.parquet", table)

@@ -7,7 +7,7 @@ import pytest
 
 from samebits import InvalidRequestError
 from samebits.jobs.dataset import Dataset
-from samebits.jobs.formats import json_rows, text
+from samebits.jobs.readers import json_rows, text
 from samebits.jobs.settings import JobSettings
 from tests.jobs.files import cli, numbered, write_rows
 

@@ -92,9 +92,9 @@ def test_encodings_stay_within_their_bound_and_are_rebuilt_when_evicted(cold):
     requests = [pipeline.prepare_chat(chat, UNSCORED, ChatOptions()) for chat in chats]
     bound = 2 * pipeline.engine.model.vision.encoded_bytes(requests[0].prompt.spans[0].images)
     engine = new_engine(pipeline, image_bytes=bound, prefix_caching=True)
-    jobs = [pipeline.new_job(request) for request in requests]
-    assert max(engine.images.size for _ in steps(engine, jobs, [0, 0, 0, 0, 40])) == bound
-    results = [job.future.result(timeout=0) for job in jobs]
+    tickets = [pipeline.new_ticket(request) for request in requests]
+    assert max(engine.images.size for _ in steps(engine, tickets, [0, 0, 0, 0, 40])) == bound
+    results = [ticket.future.result(timeout=0) for ticket in tickets]
     assert results[-1].num_cached_tokens > 0
     assert digests(results) == solo(cold, chats, UNSCORED)
 

@@ -330,7 +330,7 @@ def test_only_a_passing_lack_of_memory_invites_a_retry(server, monkeypatch):
         raise MemoryError
 
     with monkeypatch.context() as patch:
-        patch.setattr(server.engine.replays, "forward", no_memory)
+        patch.setattr(server.engine.passes, "forward", no_memory)
         response = server.post(CHAT, messages=HELLO)
     assert (response.status_code, response.json()["error"]["code"]) == (503, "out_of_memory")
     assert server.post(CHAT, messages=HELLO, max_tokens=1).status_code == 200

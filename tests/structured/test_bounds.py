@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 from llguidance import LLMatcher, LLTokenizer
 
-from samebits.grammar.forms import JsonForm
-from samebits.grammar.schema import read_schema
+from samebits.structured.forms import JsonForm
+from samebits.structured.schema import read_schema
 from tests.structured.helpers import ask, record, shaped
 
 BYTES = LLTokenizer("byte")

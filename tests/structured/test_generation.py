@@ -13,7 +13,7 @@ import pytest
 from pydantic import BaseModel, Field, field_validator
 
 from samebits import LLM, GenerationError, InvalidRequestError, SamplingParams
-from samebits.grammar import compiler
+from samebits.structured import compiler
 from tests.structured.helpers import allows, ask, brief_settings, prepare, record, say, shaped, tool
 from tests.support.checkpoints import edited_copy, make_checkpoint
 from tests.support.conformance import digests, new_engine, run_by_steps

@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from samebits.grammar.schema import read_schema
-from samebits.tools.parser import Call, CallParser
+from samebits.structured.schema import read_schema
+from samebits.structured.tools.parser import CallParser, ToolCall
 from tests.structured.helpers import record
 
 ARGUMENTS = '{"trip": {"stop": {"note": "a;}b"}}}'
 JSON = f'{{"name": "book", "parameters": {ARGUMENTS}}}'
 PYTHON = 'book(trip={"stop":{"note":"a;}b"}})'
-BOOK = Call("book", ARGUMENTS)
+BOOK = ToolCall("book", ARGUMENTS)
 
 # Field case 32: each text, with its content and its number of calls.
 CALLS = [

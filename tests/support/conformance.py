@@ -9,8 +9,8 @@ import numpy as np
 from samebits import LLM, SamplingParams
 from samebits.audit.stepping import new_engine, steps
 from samebits.backends.protocol import BLOCK_SIZE
-from samebits.pipeline import Pipeline
 from samebits.prompts.chat import ChatOptions
+from samebits.runtime.pipeline import Pipeline
 from samebits.settings import EngineSettings
 from tests.support.pictures import noise, user
 
@@ -120,14 +120,14 @@ def random_requests(pipeline, rng, count, longest):
 
 def run_by_steps(pipeline, engine, requests, arrivals, coverage=None):
     """Drive an engine on this thread, so that each request arrives at exactly its step."""
-    jobs, cut = [pipeline.new_job(request) for request in requests], []
-    for _ in steps(engine, jobs, arrivals):
+    tickets, cut = [pipeline.new_ticket(request) for request in requests], []
+    for _ in steps(engine, tickets, arrivals):
         if coverage:
             coverage.preemptions_in_images += sum(c in engine.scheduler.waiting for c in cut)
             cut = [choice for choice in engine.scheduler.running if _is_cut_in_an_image(choice)]
             coverage.cuts_in_images += len(cut)
     assert engine.scheduler.pool.available == engine.scheduler.pool.size
-    return [job.future.result(timeout=0) for job in jobs]
+    return [ticket.future.result(timeout=0) for ticket in tickets]
 
 
 def _is_cut_in_an_image(choice):
@@ -181,7 +181,7 @@ def check_invariance(
                 coverage.cached_tokens += sum(result.num_cached_tokens for result in results)
             counters = engine.counters
             coverage.preemptions += engine.scheduler.preemptions
-            coverage.replays += engine.replays.count
+            coverage.replays += engine.passes.count
             coverage.accepted_drafts += counters.accepted_tokens
             coverage.rejected_drafts += counters.drafted_tokens - counters.accepted_tokens
     return coverage

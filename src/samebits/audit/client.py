@@ -10,11 +10,11 @@ from typing import Any
 
 import httpx
 
-from samebits.audit.answers import RIVALS, Answer, Failure, Outcome
 from samebits.audit.probes import Json, Probe
+from samebits.audit.replies import RIVALS, Failure, Outcome, Reply
 from samebits.audit.responses import read_answer, read_error, read_model_ids
-from samebits.checks import brief
 from samebits.errors import InvalidRequestError, SamebitsError
+from samebits.util.validation import brief
 
 _ROUTES = ("/chat/completions", "/completions", "/models")
 _THIS_MACHINE = re.compile(r"localhost|127(\.\d+){3}|::1")
@@ -135,7 +135,7 @@ class Client:
             raise ServerError(f"the server lists {len(ids)} models{listed}. {advice}")
         return ids[0]
 
-    async def _complete(self, probe: Probe, max_tokens: int, fields: Json) -> Answer:
+    async def _complete(self, probe: Probe, max_tokens: int, fields: Json) -> Reply:
         raw = isinstance(probe.prompt, str)
         route, holder = ("/completions", "prompt") if raw else ("/chat/completions", "messages")
         body = {"model": self.model, holder: probe.prompt, self._length_field: max_tokens}

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from samebits.audit.answers import Answer, Failure, Outcome, Token, TokenKey
+from samebits.audit.replies import Failure, Outcome, Reply, Token, TokenKey
 
 # Rounding to bfloat16 moves a likely token's log-probability by tenths. Attending to a few tokens
 # of padding already moves it by more than 1.
@@ -39,7 +39,7 @@ class Difference:
     gap: float | None = None  # the largest in any log-probability, or a lower bound on it
 
 
-def compare(alone: Answer, other: Outcome, greedy: bool) -> Difference:
+def compare(alone: Reply, other: Outcome, greedy: bool) -> Difference:
     if isinstance(other, Failure):
         return Difference(Kind.FAILED)
     same_text = (alone.text, alone.finish_reason) == (other.text, other.finish_reason)

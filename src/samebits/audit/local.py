@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from samebits import progress
-from samebits.audit.answers import RIVALS, Answer, Audit, Failure, Outcome, Run, Token
-from samebits.audit.probes import Plan, Probe
+from samebits.audit.probes import Probe, Survey
+from samebits.audit.replies import RIVALS, Audit, Failure, Outcome, Reply, Run, Token
 from samebits.audit.stepping import new_engine, steps
 from samebits.engine.core import Engine
 from samebits.engine.request import Request
@@ -15,13 +14,14 @@ from samebits.errors import CapacityError, GenerationError, SamebitsError
 from samebits.models.vision import blocks_for
 from samebits.outputs import RequestOutput
 from samebits.params import SamplingParams
-from samebits.pipeline import Pipeline
 from samebits.prompts.chat import ChatOptions
+from samebits.runtime.pipeline import Pipeline
+from samebits.util import progress
 
 _CHUNK = 13  # shares no factor with a cache block, a vector or a tile
 
 
-def audit_engine(pipeline: Pipeline, plan: Plan) -> Audit:
+def audit_engine(pipeline: Pipeline, plan: Survey) -> Audit:
     probes = [*plan.probes, *(plan.image_probes if pipeline.takes_images else ())]
     params = SamplingParams(**plan.sampling, logprobs=RIVALS)
     runner = _Runner(pipeline, [_prepare(pipeline, probe, params) for probe in probes])
@@ -76,7 +76,7 @@ class _Runner:
         engine = self._pipeline.engine
         cold = self._run("batched", engine, self._in_order)
         warm = self._run("cache-warm", engine, self._in_order)
-        cached = sum(o.cached_tokens or 0 for _, o in warm.outcomes if isinstance(o, Answer))
+        cached = sum(o.cached_tokens or 0 for _, o in warm.outcomes if isinstance(o, Reply))
         return [
             Run("batched", f"{cold.most_at_once} at once", cold.outcomes),
             Run("cache-warm", f"{cached:,} tokens cached", warm.outcomes),
@@ -103,13 +103,13 @@ class _Runner:
         return Run("chunked", f"{_CHUNK} tokens a step", trace.outcomes)
 
     def _run(self, name: str, engine: Engine, order: Sequence[int], steps_apart: int = 0) -> _Trace:
-        jobs = [self._pipeline.new_job(self._requests[index]) for index in order]
-        arrivals, most_at_once = [place * steps_apart for place in range(len(jobs))], 1
-        with progress.bar(name, len(jobs), unit="prompt", leave=False) as bar:
-            for _ in steps(engine, jobs, arrivals):
+        tickets = [self._pipeline.new_ticket(self._requests[index]) for index in order]
+        arrivals, most_at_once = [place * steps_apart for place in range(len(tickets))], 1
+        with progress.bar(name, len(tickets), unit="prompt", leave=False) as bar:
+            for _ in steps(engine, tickets, arrivals):
                 most_at_once = max(most_at_once, len(engine.scheduler.running))
-                bar.update(sum(job.future.done() for job in jobs) - bar.n)
-        outcomes = [_outcome(job.future) for job in jobs]
+                bar.update(sum(ticket.future.done() for ticket in tickets) - bar.n)
+        outcomes = [_outcome(ticket.future) for ticket in tickets]
         return _Trace(list(zip(order, outcomes, strict=True)), most_at_once)
 
 
@@ -125,7 +125,7 @@ def _outcome(future: Future[RequestOutput]) -> Outcome:
         Token(key, entry[key].decoded_token, {k: value.logprob for k, value in entry.items()})
         for key, entry in zip(output.token_ids, output.logprobs or [], strict=True)
     ]
-    return Answer(
+    return Reply(
         output.text,
         tokens,
         output.finish_reason,

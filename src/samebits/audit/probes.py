@@ -46,7 +46,7 @@ class Probe:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Survey:
     probes: Sequence[Probe]
     sampling: Json  # under names that `SamplingParams` and OpenAI share
     image_probes: Sequence[Probe] = ()  # also run, if the model takes images

@@ -5,20 +5,20 @@ import random
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
 
-from samebits import progress
-from samebits.audit.answers import Answer, Audit, Failure, Outcome, Run
 from samebits.audit.client import Client, ServerError, Target
-from samebits.audit.probes import Plan, Probe, filler_probe, picture_probe
+from samebits.audit.probes import Probe, Survey, filler_probe, picture_probe
+from samebits.audit.replies import Audit, Failure, Outcome, Reply, Run
+from samebits.util import progress
 
 _Outcomes = list[tuple[int, Outcome]]
 _FILLERS = 4
 
 
-def audit_server(target: Target, plan: Plan) -> Audit:
+def audit_server(target: Target, plan: Survey) -> Audit:
     return asyncio.run(_audit(target, plan))
 
 
-async def _audit(target: Target, plan: Plan) -> Audit:
+async def _audit(target: Target, plan: Survey) -> Audit:
     client, probes, notes = Client(target, plan.sampling), list(plan.probes), []
     raw = isinstance(probes[0].prompt, str)
     async with client.http:
@@ -55,7 +55,7 @@ class _Runner:
         # A few prompts are repeated, so that the load is as high as was asked for.
         self._crowd = [place % len(probes) for place in range(max(concurrency, len(probes)))]
 
-    async def alone(self) -> list[Answer]:
+    async def alone(self) -> list[Reply]:
         answers = []
         with progress.bar("alone", len(self._probes), unit="prompt", leave=False) as bar:
             for probe in self._probes:
@@ -101,7 +101,7 @@ class _Runner:
             filled, outcome = await asyncio.gather(
                 self._client.ask(fillers.pop(), max_tokens=1), self._client.ask(probe)
             )
-            served += isinstance(filled, Answer)
+            served += isinstance(filled, Reply)
             return outcome
 
         at_once = self._concurrency - min(_FILLERS, self._concurrency // 2)
@@ -129,5 +129,5 @@ class _Runner:
 
 def _cached_tokens(outcomes: Sequence[tuple[int, Outcome]]) -> int | None:
     """None if the server does not say."""
-    counts = [o.cached_tokens for _, o in outcomes if isinstance(o, Answer)]
+    counts = [o.cached_tokens for _, o in outcomes if isinstance(o, Reply)]
     return sum(filter(None, counts)) if any(count is not None for count in counts) else None

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from samebits.audit.answers import Answer, Audit, Failure, Outcome, Run
 from samebits.audit.comparison import Difference, Kind, compare, first_difference
+from samebits.audit.replies import Audit, Failure, Outcome, Reply, Run
 
 _LABELS = {
     Kind.SAME: "same",
@@ -132,7 +132,7 @@ class Report:
 
     def _caveats(self) -> Iterator[str]:
         outcomes = [*self._audit.alone, *(finding.outcome for finding in self._findings)]
-        answers = [outcome for outcome in outcomes if isinstance(outcome, Answer)]
+        answers = [outcome for outcome in outcomes if isinstance(outcome, Reply)]
         if unscored := sum(answer.tokens is None for answer in answers):
             which = "" if not any(a.tokens for a in answers) else f" for {unscored} of its answers"
             yield (
@@ -151,13 +151,13 @@ def say(console: Console, text: str) -> None:
     console.print(Text(text), soft_wrap=not console.is_terminal)
 
 
-def _unseen(alone: Answer, finding: _Finding) -> str:
+def _unseen(alone: Reply, finding: _Finding) -> str:
     difference, other = finding.difference, finding.outcome
     if difference.token is not None:
         return f"token {difference.token + 1} is another"
     if difference.gap:
         return f"a log-probability moved by {difference.gap:.3g}"
-    assert isinstance(other, Answer)
+    assert isinstance(other, Reply)
     if alone.finish_reason != other.finish_reason:
         return f"it ended with {other.finish_reason!r}, not {alone.finish_reason!r}"
     return "its digest is not"

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from samebits.audit.answers import Answer, Token, TokenKey
+from samebits.audit.replies import Reply, Token, TokenKey
 
 _NO_VALUE = -9999.0  # OpenAI's mark for a token too unlikely to be scored
 
@@ -100,7 +100,7 @@ def read_model_ids(body: object) -> list[str]:
     return [model.id for model in _Models.model_validate(body).data]
 
 
-def read_answer(body: object) -> Answer:
+def read_answer(body: object) -> Reply:
     completion = _Completion.model_validate(body)
     choice, details = (
         completion.choices[0],
@@ -110,7 +110,7 @@ def read_answer(body: object) -> Answer:
     tokens = [_token(entry) for entry in choice.logprobs.entries()] if choice.logprobs else []
     # Some servers score after applying the temperature, which at 0 leaves only certainties.
     informative = any(v not in (0, _NO_VALUE) for t in tokens for v in t.logprobs.values())
-    return Answer(
+    return Reply(
         text,
         tokens if informative or not (tokens or text) else None,
         choice.finish_reason,

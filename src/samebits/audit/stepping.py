@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from samebits.engine.core import Engine
-from samebits.engine.job import Job
-from samebits.pipeline import Pipeline
+from samebits.engine.ticket import Ticket
+from samebits.runtime.pipeline import Pipeline
 
 
 def new_engine(pipeline: Pipeline, **limits: Any) -> Engine:
@@ -15,13 +15,13 @@ def new_engine(pipeline: Pipeline, **limits: Any) -> Engine:
     return Engine(engine.model, replace(engine.limits, **limits), pipeline.tokenizer.size)
 
 
-def steps(engine: Engine, jobs: Sequence[Job], arrivals: Sequence[int]) -> Iterator[None]:
-    """Run the jobs on this thread, each arriving at exactly its step. Yields after every step."""
+def steps(engine: Engine, tickets: Sequence[Ticket], arrivals: Sequence[int]) -> Iterator[None]:
+    """Run them on this thread, each arriving at exactly its step. Yields after every step."""
     step, last = 0, max(arrivals)
     while step <= last or engine.is_busy:
-        for job, arrival in zip(jobs, arrivals, strict=True):
+        for ticket, arrival in zip(tickets, arrivals, strict=True):
             if arrival == step:
-                engine.add(job)
+                engine.add(ticket)
         if engine.is_busy:
             engine.step()
             yield

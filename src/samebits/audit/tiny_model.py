@@ -15,7 +15,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from samebits.arrays import FloatArray
+from samebits.util.arrays import FloatArray
 
 _Shapes = dict[str, tuple[int, ...]]
 

@@ -8,11 +8,11 @@ import re
 import sys
 from collections.abc import Sequence
 
-from samebits import progress
 from samebits.backends.protocol import Backend
-from samebits.checks import brief
 from samebits.errors import InvalidRequestError, SamebitsError
 from samebits.settings import EngineSettings
+from samebits.util import progress
+from samebits.util.validation import brief
 
 _GPU_NAME = re.compile(r"(?:cuda:)?([0-9]{1,4})|cuda")
 

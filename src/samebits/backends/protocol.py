@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
 
-from samebits.arrays import FloatArray, IntArray, StoredArray
+from samebits.util.arrays import FloatArray, IntArray, StoredArray
 
 BLOCK_SIZE = 32
 """Tokens in one block of a key-value cache. Slot s is place s % BLOCK_SIZE of block s // it."""
@@ -102,14 +102,14 @@ class Capacity:
     sequences: int
     batched_tokens: int
     spare_rows: int  # a step with up to this many rows costs little more than a step with one
-    recordings: int  # shapes of batch whose forward pass is kept for replay
+    recordings: int  # shapes of batch whose forward pass is kept to run again
 
 
 class Recording(Protocol):
-    def replay(self, inputs: Sequence[Input]) -> Tensor | None:
+    def rerun(self, inputs: Sequence[Input]) -> Tensor | None:
         """Do the recorded work on other inputs, for as many rows. None if they do not fit.
 
-        The next replay of any recording may overwrite the result.
+        The next rerun of any recording may overwrite the result.
         """
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from samebits.checks import brief
 from samebits.errors import CheckpointError
+from samebits.util.validation import brief
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Self
 
-from samebits import progress
-from samebits.user_cache import cache_folder
+from samebits.util import progress
+from samebits.util.user_cache import cache_folder
 
 NUMERICS_VERSION = 1
 """Raise this with any change to an output bit, and record the digests again."""

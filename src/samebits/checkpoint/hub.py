@@ -14,9 +14,9 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
-from samebits import progress
 from samebits.checkpoint.source import ADAPTER, CONFIG, INDEX, USE_SAFETENSORS, Source
 from samebits.errors import CheckpointError
+from samebits.util import progress
 
 _TOKENIZER = "tokenizer.json"
 _OPTIONAL = (

@@ -10,8 +10,8 @@ import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from samebits.arrays import StoredArray
 from samebits.errors import CheckpointError
+from samebits.util.arrays import StoredArray
 
 _DTYPES = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
 

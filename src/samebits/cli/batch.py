@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from samebits.cli.options import Model, parse_json, template_text
+from samebits.cli.options import ModelArgument, parse_json, template_text
 from samebits.jobs.run import RunOptions, run_job
 from samebits.jobs.settings import JobSettings, sampling_json
 from samebits.params import SamplingParams
@@ -21,7 +21,7 @@ def _run(text: str, *names: str) -> Any:
 
 
 def batch(
-    model: Model,
+    model: ModelArgument,
     source: Annotated[
         Path,
         typer.Option("--input", "-i", help="JSONL, JSON, CSV, TSV, Parquet, or a prompt a line."),

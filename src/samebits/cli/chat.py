@@ -5,20 +5,20 @@ import importlib
 import sys
 from typing import Any
 
-from samebits import progress
 from samebits.cli.conversation import ImagesOption, SystemOption, open_llm, opening, user_message
-from samebits.cli.options import Model
+from samebits.cli.options import ModelArgument
 from samebits.errors import InvalidRequestError, SamebitsError
 from samebits.llm import LLM
 from samebits.params import SamplingParams
 from samebits.prompts.images import Picture, open_picture
 from samebits.settings import EngineSettings
+from samebits.util import progress
 
 _HELP = "/image PATH attaches an image, /clear starts over, /exit leaves. Ctrl-C stops an answer."
 
 
 def chat(
-    model: Model,
+    model: ModelArgument,
     settings: EngineSettings,
     params: SamplingParams,
     system: SystemOption = None,

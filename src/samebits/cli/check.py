@@ -16,7 +16,7 @@ from samebits.audit.report import Report, say
 from samebits.errors import InvalidRequestError
 from samebits.jobs.plain_prompts import first_prompts
 from samebits.params import SamplingParams
-from samebits.pipeline import Pipeline
+from samebits.runtime.pipeline import Pipeline
 from samebits.settings import EngineSettings
 
 # Not the variable that `serve` reads, so that its key never goes to someone else's server.
@@ -92,7 +92,7 @@ def check(
 
 def _plan(
     texts: list[str], source: Path | None, limit: int | None, raw: bool, sampling: dict[str, Any]
-) -> probes.Plan:
+) -> probes.Survey:
     chosen = probes.from_texts(texts, raw)
     if source is not None:
         rows = first_prompts(source, raw, limit or _DEFAULT_ROWS)
@@ -100,8 +100,8 @@ def _plan(
     elif limit is not None:
         _refuse(["limit"], "needs --input")
     if chosen:
-        return probes.Plan(chosen, sampling)
-    return probes.Plan(probes.built_in(raw), sampling, () if raw else probes.built_in_images())
+        return probes.Survey(chosen, sampling)
+    return probes.Survey(probes.built_in(raw), sampling, () if raw else probes.built_in_images())
 
 
 def _machine_agrees(console: Console) -> bool:

@@ -9,19 +9,19 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from samebits import progress
 from samebits.cli.conversation import ImagesOption, SystemOption, open_llm, opening, user_message
-from samebits.cli.options import Model
+from samebits.cli.options import ModelArgument
 from samebits.errors import InvalidRequestError, SamebitsError
+from samebits.jobs.records import result_record
 from samebits.outputs import RequestOutput
 from samebits.params import SamplingParams
 from samebits.prompts.images import open_picture
-from samebits.records import result_record
 from samebits.settings import EngineSettings
+from samebits.util import progress
 
 
 def generate(
-    model: Model,
+    model: ModelArgument,
     prompts: Annotated[list[str], typer.Argument(help="Each is one user message; - is stdin.")],
     settings: EngineSettings,
     params: SamplingParams,

@@ -15,12 +15,12 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 import typer
 
-from samebits.checks import brief
 from samebits.errors import InvalidRequestError
 from samebits.params import SamplingParams, StructuredOutputsParams
 from samebits.settings import EngineSettings
+from samebits.util.validation import brief
 
-Model = Annotated[str, typer.Argument(help="A hub name, or a folder of safetensors.")]
+ModelArgument = Annotated[str, typer.Argument(help="A hub name, or a folder of safetensors.")]
 
 _PANELS = {EngineSettings: "Engine", SamplingParams: "Sampling"}
 _NAMES = {

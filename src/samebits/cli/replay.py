@@ -6,13 +6,13 @@ from typing import Annotated
 import typer
 from tqdm import tqdm
 
-from samebits.cli.options import Model
+from samebits.cli.options import ModelArgument
 from samebits.jobs.replay import replay_job
 from samebits.settings import EngineSettings
 
 
 def replay(
-    model: Model,
+    model: ModelArgument,
     source: Annotated[Path, typer.Option("--input", "-i", help="The job's input.")],
     target: Annotated[Path, typer.Option("--output", "-o", help="Its output, which is only read.")],
     engine: EngineSettings,

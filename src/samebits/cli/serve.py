@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from samebits.cli.options import Model, template_text
-from samebits.pipeline import Pipeline
+from samebits.cli.options import ModelArgument, template_text
 from samebits.prompts.chat import ChatOptions
+from samebits.runtime.pipeline import Pipeline
 from samebits.server.access import is_loopback
 from samebits.server.http_server import HttpServer, bind
 from samebits.server.observation import log
@@ -29,7 +29,7 @@ def _limit(text: str, least: int = 1) -> Any:
 
 
 def serve(
-    model: Model,
+    model: ModelArgument,
     engine: EngineSettings,
     host: Annotated[str, typer.Option(help="0.0.0.0 serves other machines too.")] = _DEFAULT.host,
     port: Annotated[

@@ -5,13 +5,13 @@ from itertools import accumulate, chain
 
 import numpy as np
 
-from samebits.arrays import IntArray
 from samebits.backends.protocol import BLOCK_SIZE
 from samebits.engine.image_cache import ImageCache
-from samebits.engine.job import Choice
 from samebits.engine.request import ImageSpan
 from samebits.engine.scheduler import Chunk
+from samebits.engine.ticket import Choice
 from samebits.models.batch import Batch, ImageUse
+from samebits.util.arrays import IntArray
 
 
 def build_batch(

@@ -12,10 +12,10 @@ from samebits.backends.protocol import Draw, Tensor
 from samebits.engine.batching import build_batch
 from samebits.engine.blocks import BlockPool
 from samebits.engine.image_cache import ImageCache, Offload
-from samebits.engine.job import Choice, Job
 from samebits.engine.limits import Limits
-from samebits.engine.replays import Replays
+from samebits.engine.passes import Passes
 from samebits.engine.scheduler import Chunk, Scheduler
+from samebits.engine.ticket import Choice, Ticket
 from samebits.errors import CapacityError, SamebitsError
 from samebits.models.decoder import Decoder
 
@@ -50,7 +50,7 @@ class Engine:
         self.counters = Counters()
         self._backend = model.backend
         self._known_tokens = min(known_tokens, model.shape.vocabulary)
-        self.replays = Replays(model, model.new_caches(limits.cache_blocks), limits.recordings)
+        self.passes = Passes(model, model.new_caches(limits.cache_blocks), limits.recordings)
         self.images = ImageCache(model.vision, limits.image_bytes, offload)
         self.scheduler: Scheduler[Choice] = Scheduler(
             BlockPool(limits.cache_blocks), self.images, limits.sequences, limits.prefix_caching
@@ -60,15 +60,17 @@ class Engine:
     def is_busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.aside or self.scheduler.waiting)
 
-    def add(self, job: Job) -> None:
-        with job.guard:
-            self.check_fits(len(job.request.prompt.token_ids))
-            for choice in job.choices:
+    def add(self, ticket: Ticket) -> None:
+        with ticket.guard:
+            self.check_fits(len(ticket.request.prompt.token_ids))
+            for choice in ticket.choices:
                 self.scheduler.add(choice)
 
-    def remove(self, job: Job) -> None:
-        while job.choices:  # emptying the list frees the job without waiting for the collector
-            self.scheduler.remove(job.choices.pop())
+    def remove(self, ticket: Ticket) -> None:
+        while (
+            ticket.choices
+        ):  # emptying the list frees the ticket without waiting for the collector
+            self.scheduler.remove(ticket.choices.pop())
 
     def check_fits(self, length: int) -> None:
         if length > self.limits.cache_tokens:
@@ -93,11 +95,11 @@ class Engine:
         """Do as much work as that many tokens are, for the oldest choices that stand aside."""
         left = budget = int(tokens * self.model.shape.work_per_token)
         for choice in self.scheduler.aside:
-            with choice.job.guard:
+            with choice.ticket.guard:
                 left -= self.images.encode(choice, left)
                 self._backend.synchronize()
-            if choice.job.future.done():
-                self.remove(choice.job)
+            if choice.ticket.future.done():
+                self.remove(choice.ticket)
                 return True
             if left <= 0 or not self.images.is_ready(choice):
                 break
@@ -120,9 +122,9 @@ class Engine:
                     continue
                 if not isinstance(error, MemoryError):
                     _log.exception("a request broke off its step")
-                group[0].sequence.job.fail(error)
+                group[0].sequence.ticket.fail(error)
                 self.scheduler.take_back(itertools.chain(group, *pending))
-                return [*done, *group]  # so that the update removes the failed job
+                return [*done, *group]  # so that the update removes the failed ticket
         return done
 
     def _compute(self, chunks: Sequence[Chunk[Choice]]) -> None:
@@ -130,7 +132,7 @@ class Engine:
         sampled = [self._sampled_positions(chunk) for chunk in chunks]
         outputs = [[*a, *b] for a, b in zip(scored, sampled, strict=True)]
         batch = build_batch(chunks, outputs, self.images)
-        states = self.replays.forward(batch)
+        states = self.passes.forward(batch)
 
         to_score, to_sample, row = [], [], 0
         for chunk, scores, samples in zip(chunks, scored, sampled, strict=True):
@@ -153,7 +155,7 @@ class Engine:
             limit = min(limits.draft_tokens, choice.tokens_left - 1, room)
             if limit <= 0 or chunk.stop < len(choice.tokens):
                 continue
-            with choice.job.guard:
+            with choice.ticket.guard:
                 matcher = choice.sampler.matcher
                 draft = matcher.forced()[:limit] if matcher else []
                 if not draft and spare > 0:
@@ -182,7 +184,7 @@ class Engine:
             logits = self._logits(states, [row for *_, row in group])
             picks = iter(self._backend.sample(logits, draws, self._known_tokens))
             for choice, position, _ in group:
-                with choice.job.guard:
+                with choice.ticket.guard:
                     choice.add_score(next(picks) if choice.has_score(position) else None)
 
     def _sample(self, states: Tensor, wanted: Sequence[tuple[Chunk[Choice], range]]) -> None:
@@ -197,8 +199,8 @@ class Engine:
         while active:
             drawing, draws = [], []
             for chunk, row in active:
-                if not chunk.sequence.job.future.done():
-                    with chunk.sequence.job.guard:
+                if not chunk.sequence.ticket.future.done():
+                    with chunk.sequence.ticket.guard:
                         draws.append(chunk.sequence.sampler.draw(row + accepted))
                         drawing.append((chunk, row))
             picks = self._backend.sample(logits, draws, self._known_tokens)
@@ -206,7 +208,7 @@ class Engine:
             active = []
             for (chunk, row), pick in zip(drawing, picks, strict=True):
                 choice = chunk.sequence
-                with choice.job.guard:
+                with choice.ticket.guard:
                     choice.add_token(pick)
                     was_guessed = chunk.draft[accepted : accepted + 1] == (pick.token,)
                     if was_guessed and not choice.finish_reason:
@@ -232,15 +234,15 @@ class Engine:
                 continue
             # The slots of rejected drafts are simply written again.
             choice.computed = min(chunk.stop, len(choice.tokens) - 1)
-            with choice.job.guard:
+            with choice.ticket.guard:
                 self.check_fits(len(choice.tokens))
-        for job in dict.fromkeys(chunk.sequence.job for chunk in chunks):
-            choices = job.choices.copy()
-            if job.future.done():
-                self.remove(job)
+        for ticket in dict.fromkeys(chunk.sequence.ticket for chunk in chunks):
+            choices = ticket.choices.copy()
+            if ticket.future.done():
+                self.remove(ticket)
             elif all(choice.finish_reason for choice in choices):
-                self.remove(job)
-                job.deliver(job, choices)
+                self.remove(ticket)
+                ticket.deliver(ticket, choices)
 
 
 def _halves(chunks: list[Chunk[Choice]], may_cut: bool) -> list[list[Chunk[Choice]]]:

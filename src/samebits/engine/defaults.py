@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from samebits.checkpoint.config import Config
-from samebits.checks import brief, check_integer
 from samebits.engine.request import Prompt, Sampling
 from samebits.errors import CheckpointError, InvalidRequestError
 from samebits.params import SamplingParams
+from samebits.util.validation import brief, check_integer
 
 DEFAULT_MAX_TOKENS = 4096
 

@@ -7,10 +7,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from samebits.arrays import FloatArray
-from samebits.engine.job import Choice
 from samebits.engine.request import ImageSpan
+from samebits.engine.ticket import Choice
 from samebits.models.decoder import Vision
+from samebits.util.arrays import FloatArray
 
 Offload = Callable[[Callable[[], None]], None]
 """Has some work done that needs no back end, now or on another thread."""

@@ -5,9 +5,9 @@ from typing import Self
 
 from samebits.backends.protocol import BLOCK_SIZE
 from samebits.errors import CapacityError
-from samebits.machine import gigabytes
 from samebits.models.decoder import Decoder
 from samebits.settings import EngineSettings
+from samebits.util.machine import gigabytes
 
 _CACHE_SHARE = 0.6  # of the memory that the weights leave
 _IMAGE_SHARE = 0.15

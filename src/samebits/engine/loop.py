@@ -8,8 +8,8 @@ import weakref
 from concurrent.futures import Future
 
 from samebits.engine.core import Engine
-from samebits.engine.job import Job
 from samebits.engine.results import ResultMaker
+from samebits.engine.ticket import Ticket
 from samebits.errors import SamebitsError
 from samebits.outputs import RequestOutput
 
@@ -22,8 +22,8 @@ class EngineLoop:
     def __init__(self, engine: Engine, results: ResultMaker) -> None:
         self._engine = engine
         self._results = results
-        self._inbox: queue.SimpleQueue[list[Job] | None] = queue.SimpleQueue()
-        self._lock = threading.Lock()  # no job may enter the inbox behind the closing None
+        self._inbox: queue.SimpleQueue[list[Ticket] | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()  # no ticket may enter the inbox behind the closing None
         self._closed = False
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._run, name="samebits-engine", daemon=True)
@@ -33,19 +33,19 @@ class EngineLoop:
     def is_alive(self) -> bool:
         return not self._closed and self._thread.is_alive()
 
-    def submit(self, jobs: list[Job]) -> None:
-        """The jobs arrive together. Cancelling a job's future frees its work after this step."""
+    def submit(self, tickets: list[Ticket]) -> None:
+        """They arrive together. Cancelling a ticket's future frees its work after this step."""
         if os.getpid() != self._process:
             raise SamebitsError(
                 "an LLM cannot be used in a forked process, where its threads do not exist. "
                 "Use multiprocessing's 'spawn' start method, or make the LLM after forking"
             )
-        for job in jobs:
-            self._watch(job)
+        for ticket in tickets:
+            self._watch(ticket)
         with self._lock:
             if not self.is_alive:
                 raise _closed_error()
-            self._inbox.put(jobs)
+            self._inbox.put(tickets)
 
     def close(self) -> None:
         if os.getpid() != self._process:
@@ -68,35 +68,35 @@ class EngineLoop:
         finally:
             with self._lock:
                 self._closed = True
-            jobs = [choice.job for choice in engine.scheduler.sequences]
+            tickets = [choice.ticket for choice in engine.scheduler.sequences]
             while not self._inbox.empty():
-                jobs += self._inbox.get() or []
-            for job in jobs:
-                job.fail(_closed_error())
+                tickets += self._inbox.get() or []
+            for ticket in tickets:
+                ticket.fail(_closed_error())
             self._results.close()
 
     def _receive(self) -> bool:
-        """Take in new and cancelled jobs, waiting if there is nothing to do. False once closed."""
+        """Take in new and cancelled tickets, waiting while idle. False once closed."""
         while not self._engine.is_busy or not self._inbox.empty():
-            jobs = self._inbox.get()
-            if jobs is None:
+            tickets = self._inbox.get()
+            if tickets is None:
                 return False
-            for job in jobs:
-                if job.future.cancelled():
-                    self._engine.remove(job)
+            for ticket in tickets:
+                if ticket.future.cancelled():
+                    self._engine.remove(ticket)
                 else:
-                    self._engine.add(job)
+                    self._engine.add(ticket)
         return True
 
-    def _watch(self, job: Job) -> None:
-        # Weakly, since a caller may keep the future long after the job is over.
-        inbox, reference = self._inbox, weakref.ref(job)
+    def _watch(self, ticket: Ticket) -> None:
+        # Weakly, since a caller may keep the future long after the ticket is over.
+        inbox, reference = self._inbox, weakref.ref(ticket)
 
         def on_done(future: Future[RequestOutput]) -> None:
             if future.cancelled() and (cancelled := reference()):
                 inbox.put([cancelled])
 
-        job.future.add_done_callback(on_done)
+        ticket.future.add_done_callback(on_done)
 
 
 def _closed_error() -> SamebitsError:

@@ -6,9 +6,9 @@ from typing import Protocol
 
 import numpy as np
 
-from samebits.arrays import IntArray
 from samebits.models.batch import TiledImage
 from samebits.outputs import RequestOutput
+from samebits.util.arrays import IntArray
 
 # What a result's Python objects take, in bytes.
 _PER_TOKEN = 100

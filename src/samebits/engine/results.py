@@ -8,9 +8,9 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import InvalidStateError
 
-from samebits.engine.job import Choice, Job
 from samebits.engine.picks import ranked_logprobs
 from samebits.engine.request import Spelling
+from samebits.engine.ticket import Choice, Ticket
 from samebits.outputs import CompletionOutput, RequestOutput, result_digest
 
 _QUICK_VALUES = 10_000  # log-probabilities; that many take some 20 ms to format
@@ -22,24 +22,24 @@ class ResultMaker:
     def __init__(self, tokenizer: Spelling, fingerprint: str) -> None:
         self._spell: Callable[[int], str] = functools.cache(lambda t: tokenizer.decode([t]))
         self._fingerprint = fingerprint
-        self._inbox: queue.SimpleQueue[tuple[Job, list[Choice]] | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[Ticket, list[Choice]] | None] = queue.SimpleQueue()
         self._large = threading.Lock()  # each busy thread makes the engine wait longer for the GIL
         threading.Thread(target=self._serve, name="samebits-results", daemon=True).start()
 
-    def deliver_later(self, job: Job, choices: list[Choice]) -> None:
-        self._inbox.put((job, choices))
+    def deliver_later(self, ticket: Ticket, choices: list[Choice]) -> None:
+        self._inbox.put((ticket, choices))
 
-    def deliver(self, job: Job, choices: list[Choice]) -> None:
-        with job.guard:
+    def deliver(self, ticket: Ticket, choices: list[Choice]) -> None:
+        with ticket.guard:
             with self._large if _is_large(choices) else contextlib.nullcontext():
-                if job.future.cancelled():
+                if ticket.future.cancelled():
                     return
-                result = self._result(job, choices)
+                result = self._result(ticket, choices)
             with contextlib.suppress(InvalidStateError):  # it was cancelled meanwhile
-                job.future.set_result(job.request.read(result))
+                ticket.future.set_result(ticket.request.read(result))
 
     def result_of(self, choice: Choice) -> RequestOutput:
-        return choice.request.read(self._result(choice.job, [choice]))
+        return choice.request.read(self._result(choice.ticket, [choice]))
 
     def close(self) -> None:
         """Results that are already due are still delivered."""
@@ -49,20 +49,20 @@ class ResultMaker:
         while self._start(self._inbox.get()):
             pass
 
-    def _start(self, finished: tuple[Job, list[Choice]] | None) -> bool:
+    def _start(self, finished: tuple[Ticket, list[Choice]] | None) -> bool:
         if finished is None:
             return False
-        job, choices = finished
-        if job.request.grammar or _is_large(choices):  # a user's validator may take any time
-            with job.guard:
+        ticket, choices = finished
+        if ticket.request.grammar or _is_large(choices):  # a user's validator may take any time
+            with ticket.guard:
                 name = "samebits-result"
                 threading.Thread(target=self.deliver, args=finished, name=name, daemon=True).start()
         else:
-            self.deliver(job, choices)
+            self.deliver(ticket, choices)
         return True
 
-    def _result(self, job: Job, choices: list[Choice]) -> RequestOutput:
-        prompt, first = job.request.prompt, choices[0]
+    def _result(self, ticket: Ticket, choices: list[Choice]) -> RequestOutput:
+        prompt, first = ticket.request.prompt, choices[0]
         entries = scored = None
         if picks := list(first.prompt_picks or ()):
             entries = [ranked_logprobs(pick, self._spell) if pick else None for pick in picks]
@@ -73,7 +73,7 @@ class ResultMaker:
             prompt_logprobs=entries,
             outputs=[self._output(choice, scored) for choice in choices],
             num_cached_tokens=first.cached_at_start or 0,
-            seed=job.request.sampling.seed,
+            seed=ticket.request.sampling.seed,
             fingerprint=self._fingerprint,
         )
 

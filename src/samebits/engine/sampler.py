@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from samebits.arrays import IntArray
 from samebits.backends.protocol import Draw, Penalties
 from samebits.engine.request import Request
+from samebits.util.arrays import IntArray
 
 
 def uniform(seed: int, choice: int, position: int) -> float:

@@ -20,10 +20,10 @@ from samebits.jobs.cluster import place
 from samebits.jobs.dataset import Dataset
 from samebits.jobs.manifest import engine_changes, refusal
 from samebits.jobs.settings import JobSettings
-from samebits.machine import usable_cores
-from samebits.pipeline import Pipeline
+from samebits.runtime.pipeline import Pipeline
+from samebits.runtime.streaming import POLL_SECONDS
 from samebits.settings import EngineSettings
-from samebits.streaming import POLL_SECONDS
+from samebits.util.machine import usable_cores
 
 _MAX_CALLS = 100_000  # at one actor; the driver sends no more than the engine has room for
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from samebits.engine.request import Request
 from samebits.errors import CapacityError, GenerationError, InvalidRequestError, SamebitsError
 from samebits.jobs.exchanges import Exchange, OpenAiExchange, Record
-from samebits.jobs.images import ImageFile
+from samebits.jobs.image_files import ImageFile
+from samebits.jobs.records import encode_record
 from samebits.jobs.rows import Row
 from samebits.jobs.settings import JobSettings
 from samebits.outputs import RequestOutput
 from samebits.params import SamplingParams
-from samebits.pipeline import Pipeline
-from samebits.records import encode_record
+from samebits.runtime.pipeline import Pipeline
 
 _DECODERS = 4  # a decoded photo takes a hundred megabytes
 

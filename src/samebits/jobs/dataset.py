@@ -8,9 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from samebits.checks import brief
-from samebits.jobs.formats import InputFile
-from samebits.jobs.formats.entry import Entry, bad_input, column_key
+from samebits.jobs.readers import InputFile
+from samebits.jobs.readers.entry import Entry, bad_input, column_key
 from samebits.jobs.rows import (
     Row,
     RowId,
@@ -21,6 +20,7 @@ from samebits.jobs.rows import (
     read_row,
 )
 from samebits.jobs.settings import SCHEMA_FIELD, JobSettings
+from samebits.util.validation import brief
 
 _MAX_COLUMNS = 10_000
 

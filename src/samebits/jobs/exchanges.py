@@ -8,15 +8,15 @@ from typing import Any
 from samebits import openai_api
 from samebits.engine.request import Request
 from samebits.errors import GenerationError, InvalidRequestError, SamebitsError
-from samebits.grammar.constraint import check_answer
-from samebits.jobs.images import ImageFile
+from samebits.jobs.image_files import ImageFile
+from samebits.jobs.records import result_record
 from samebits.jobs.rows import Row
 from samebits.jobs.settings import JobSettings
 from samebits.openai_api.call import ABOUT_THE_PROMPT
 from samebits.outputs import CompletionOutput, RequestOutput
-from samebits.pipeline import Pipeline
 from samebits.prompts.images import Picture
-from samebits.records import result_record
+from samebits.runtime.pipeline import Pipeline
+from samebits.structured.constraint import check_answer
 
 Record = dict[str, Any]
 

@@ -10,13 +10,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, TypeAdapter
 
 from samebits.checkpoint.fingerprint import Fingerprint
-from samebits.checks import brief
 from samebits.errors import InvalidRequestError
 from samebits.jobs.dataset import Dataset
 from samebits.jobs.reliance import unused_parts
 from samebits.jobs.rows import Row
 from samebits.jobs.settings import JobSettings
 from samebits.settings import EngineSettings, ModelSettings
+from samebits.util.validation import brief
 
 VERSION = 1
 

@@ -4,8 +4,8 @@ import time
 
 from tqdm import tqdm
 
-from samebits import progress
 from samebits.jobs.answers import Answer
+from samebits.util import progress
 
 _LOG_SECONDS = 60
 

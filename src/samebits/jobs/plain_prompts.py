@@ -9,13 +9,13 @@ from typing import Any
 
 from PIL import Image
 
-from samebits import progress
 from samebits.errors import InvalidRequestError
-from samebits.jobs.formats import InputFile
-from samebits.jobs.formats.entry import Entry, bad_input
-from samebits.jobs.images import fetch_image
+from samebits.jobs.image_files import fetch_image
+from samebits.jobs.readers import InputFile
+from samebits.jobs.readers.entry import Entry, bad_input
 from samebits.jobs.rows import Cells, read_row
 from samebits.jobs.settings import JobSettings
+from samebits.util import progress
 
 Json = dict[str, Any]
 

@@ -11,7 +11,6 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
-from samebits.checks import brief, check_integer
 from samebits.jobs.dataset import Dataset
 from samebits.jobs.exchanges import Record
 from samebits.jobs.manifest import Manifest, engine_changes, manifest_path, refusal
@@ -22,6 +21,7 @@ from samebits.jobs.rows import Row, RowId
 from samebits.jobs.run import Model, RunOptions, open_engines
 from samebits.jobs.window import answers_in_order
 from samebits.settings import EngineSettings, ModelSettings
+from samebits.util.validation import brief, check_integer
 
 _ABSENT = object()
 
@@ -34,7 +34,7 @@ class Cause(Enum):
 
 
 @dataclass(frozen=True)
-class Difference:
+class Mismatch:
     line: int  # of the output
     id: RowId | None
     cause: Cause
@@ -59,7 +59,7 @@ def replay_job(
     engine_settings: EngineSettings,
     source: Path,
     target: Path,
-    report: Callable[[Difference], None],
+    report: Callable[[Mismatch], None],
     sample: int | None = None,
     sample_seed: int = 0,
     show_progress: bool = True,
@@ -107,11 +107,11 @@ def replay_job(
             differs = {name: engine_changes(then, parts, unused) for name, then in known.items()}
             if found := _explain(line, answer.line, differs):
                 summary.differing_rows += 1
-                report(Difference(number, row_id, *found))
+                report(Mismatch(number, row_id, *found))
     summary.engine_changes = engine_changes(manifest.engines[-1].parts, parts, never_used)
     if lines > dataset.count:
         summary.differing_rows += lines - dataset.count
-        report(Difference(dataset.count + 1, None, Cause.EDITED, "the input has no row for it"))
+        report(Mismatch(dataset.count + 1, None, Cause.EDITED, "the input has no row for it"))
     return summary
 
 

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from samebits.checks import brief, check_text
 from samebits.errors import InvalidRequestError
 from samebits.jobs.conversations import as_messages, without_nulls
-from samebits.jobs.formats.entry import Entry, LostCell, column_key
+from samebits.jobs.readers.entry import Entry, LostCell, column_key
 from samebits.jobs.settings import SCHEMA_FIELD, JobSettings
 from samebits.params import SamplingParams, json_schema_of
 from samebits.prompts.messages import ImagePart, read_messages
+from samebits.util.validation import brief, check_text
 
 RowId = str | int
 _MAX_DEPTH = 100

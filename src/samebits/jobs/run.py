@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from samebits import progress
 from samebits.errors import InvalidRequestError, SamebitsError
 from samebits.jobs.answers import Answer, Answerer
 from samebits.jobs.dataset import Dataset
@@ -19,9 +18,10 @@ from samebits.jobs.settings import JobSettings
 from samebits.jobs.summary import BatchSummary
 from samebits.jobs.window import Engines, answers_in_order
 from samebits.llm import LLM
-from samebits.pipeline import Pipeline
+from samebits.runtime.pipeline import Pipeline
 from samebits.settings import EngineSettings
-from samebits.validation import Between, check_fields
+from samebits.util import progress
+from samebits.util.validation import Between, check_fields
 
 Model = str | os.PathLike[str] | LLM
 

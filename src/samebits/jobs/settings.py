@@ -10,12 +10,11 @@ from typing import Any
 
 from pydantic import ConfigDict, with_config
 
-from samebits.checks import brief
 from samebits.errors import InvalidRequestError
-from samebits.jobs.formats.entry import column_key
+from samebits.jobs.readers.entry import column_key
 from samebits.params import SamplingParams, StructuredOutputsParams, json_schema_of
 from samebits.prompts.chat import ChatOptions
-from samebits.validation import check_fields
+from samebits.util.validation import brief, check_fields
 
 SCHEMA_FIELD = "schema"
 _CHAT_ONLY = ("system", "chat_template", "chat_template_kwargs")

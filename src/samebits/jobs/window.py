@@ -8,9 +8,9 @@ from typing import Protocol
 
 from samebits.checkpoint.fingerprint import Fingerprint
 from samebits.jobs.answers import Answer, Deliver, Task
-from samebits.jobs.images import fetch_image
+from samebits.jobs.image_files import fetch_image
 from samebits.jobs.rows import Row
-from samebits.streaming import POLL_SECONDS
+from samebits.runtime.streaming import POLL_SECONDS
 
 # How far the job runs ahead of one slow row before the engine is left to wait for it.
 WINDOW_ROWS = 16_384

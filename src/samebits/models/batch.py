@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from samebits.arrays import FloatArray, IntArray
+from samebits.util.arrays import FloatArray, IntArray
 
 
 @dataclass(frozen=True)

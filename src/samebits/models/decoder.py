@@ -4,14 +4,14 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self, TypeVar
 
-from samebits import progress
-from samebits.arrays import FloatArray
 from samebits.backends.protocol import Cache, Tensor
 from samebits.checkpoint.config import Config
 from samebits.models.batch import Batch, TiledImage
 from samebits.models.rope import RopeTable, rope_settings
 from samebits.models.step import Step
 from samebits.models.weights import Weights
+from samebits.util import progress
+from samebits.util.arrays import FloatArray
 
 T = TypeVar("T")
 InPieces = Generator[int, None, T]

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from samebits import portable_math
-from samebits.arrays import FloatArray, IntArray
 from samebits.checkpoint.config import Config
+from samebits.util import portable_math
+from samebits.util.arrays import FloatArray, IntArray
 
 
 def rope_settings(config: Config, default_theta: float) -> Config:

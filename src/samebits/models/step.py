@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from samebits.arrays import FloatArray, IntArray
 from samebits.backends.protocol import AttentionPlan, Backend, Indices, Input, Tensor, Visibility
 from samebits.models.batch import Batch
 from samebits.models.rope import RopeTable
+from samebits.util.arrays import FloatArray, IntArray
 
 Recipe = Callable[[Batch], Input]
 

@@ -8,12 +8,12 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 from PIL import Image
 
-from samebits.arrays import FloatArray
 from samebits.checkpoint.config import Config
 from samebits.checkpoint.source import Source
-from samebits.checks import check_names
 from samebits.errors import CheckpointError, InvalidRequestError
 from samebits.models.batch import TiledImage
+from samebits.util.arrays import FloatArray
+from samebits.util.validation import check_names
 
 Size = tuple[int, int]  # width, height
 Grid = tuple[int, int]  # rows, columns

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from samebits.arrays import FloatArray, IntArray
 from samebits.backends.protocol import (
     BLOCK_SIZE,
     Activation,
@@ -19,6 +18,7 @@ from samebits.checkpoint.config import Config
 from samebits.models.batch import TiledImage
 from samebits.models.decoder import InPieces
 from samebits.models.weights import Weights
+from samebits.util.arrays import FloatArray, IntArray
 
 _ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
 

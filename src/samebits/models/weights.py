@@ -6,10 +6,10 @@ from typing import Self
 
 import numpy as np
 
-from samebits import portable_math
-from samebits.arrays import FloatArray, StoredArray
 from samebits.backends.protocol import Backend, Matrix, Tensor
 from samebits.checkpoint.tensors import TensorFiles
+from samebits.util import portable_math
+from samebits.util.arrays import FloatArray, StoredArray
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError, create_model
 
-from samebits.checks import brief, check_names
 from samebits.errors import InvalidRequestError
 from samebits.params import SamplingParams, StructuredOutputsParams
-from samebits.validation import field_error, invalid_request
+from samebits.util.validation import brief, check_names, field_error, invalid_request
 
 MAX_TOP_LOGPROBS = 20
 # Stop strings are searched for on the engine's thread, where time is shared with other requests.

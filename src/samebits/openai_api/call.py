@@ -6,18 +6,17 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from samebits.checkpoint.fingerprint import Fingerprint, hash_content
-from samebits.checks import brief
 from samebits.engine.request import Request
 from samebits.errors import InvalidRequestError
 from samebits.openai_api.bodies import ChatBody, CompletionBody
 from samebits.openai_api.choices import ChatWriter, ChoiceWriter, Json, TextWriter
 from samebits.openai_api.conversation import ImageLoader, read_conversation
-from samebits.openai_api.limits import UNLIMITED, RequestLimits
+from samebits.openai_api.request_limits import UNLIMITED, RequestLimits
 from samebits.outputs import RequestOutput
 from samebits.params import SamplingParams
-from samebits.pipeline import Pipeline
 from samebits.prompts.images import read_image_bytes
-from samebits.validation import field_error
+from samebits.runtime.pipeline import Pipeline
+from samebits.util.validation import brief, field_error
 
 CHAT_URL = "/v1/chat/completions"
 COMPLETIONS_URL = "/v1/completions"

@@ -8,11 +8,11 @@ import codecs
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from samebits.engine.job import TokenEvent
 from samebits.engine.request import Request
-from samebits.grammar.constraint import check_answer
+from samebits.engine.ticket import TokenEvent
 from samebits.outputs import CompletionOutput, Logprob, RequestOutput
 from samebits.prompts.tokenizer import Tokenizer
+from samebits.structured.constraint import check_answer
 
 Json = dict[str, Any]
 Entries = Mapping[int, Logprob]  # the token itself comes first, then the likeliest ones

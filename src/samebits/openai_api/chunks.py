@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from samebits.engine.job import TokenEvent
+from samebits.engine.ticket import TokenEvent
 from samebits.openai_api.bodies import ChatBody, StreamOptions
 from samebits.openai_api.call import Call, token_counts, usage
 from samebits.openai_api.choices import Json

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from samebits.checks import check_text
 from samebits.errors import InvalidRequestError
 from samebits.openai_api.bodies import ConversationBody
-from samebits.openai_api.limits import RequestLimits
+from samebits.openai_api.request_limits import RequestLimits
 from samebits.prompts.chat import ChatOptions
 from samebits.prompts.images import open_picture
 from samebits.prompts.messages import ImagePart, read_messages
+from samebits.util.validation import check_text
 
 ImageLoader = Callable[[str], bytes]
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from samebits.checks import brief, check_integer, check_names, check_text
 from samebits.engine.defaults import context_exceeded
 from samebits.engine.request import ImageSpan, Prompt
 from samebits.errors import InvalidRequestError
@@ -15,6 +14,7 @@ from samebits.prompts.chat import ChatOptions, ChatRenderer
 from samebits.prompts.images import open_picture
 from samebits.prompts.messages import read_messages
 from samebits.prompts.tokenizer import Tokenizer
+from samebits.util.validation import brief, check_integer, check_names, check_text
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data")
 

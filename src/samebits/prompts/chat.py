@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
-from samebits.checks import brief, check_flag, check_names, check_text
 from samebits.errors import InvalidRequestError
 from samebits.prompts.messages import ImagePart, Message
 from samebits.prompts.template import render
 from samebits.prompts.tokenizer import Tokenizer
+from samebits.util.validation import brief, check_fields, check_names, check_text
 
 Mark = Callable[[str], str]
 
@@ -24,8 +24,8 @@ _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 class ChatOptions:
     """The keyword arguments of `LLM.chat` that shape a request."""
 
-    tools: Sequence[Mapping[str, Any]] | None = None
-    tool_choice: str | Mapping[str, Any] | None = None
+    tools: Any = None  # these two are checked as they are read
+    tool_choice: Any = None
     parallel_tool_calls: bool = True
     chat_template: str | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
@@ -38,15 +38,9 @@ class ChatOptions:
         return cls(**keywords)
 
     def __post_init__(self) -> None:
-        check_flag("parallel_tool_calls", self.parallel_tool_calls)
-        check_flag("add_generation_prompt", self.add_generation_prompt)
-        check_flag("continue_final_message", self.continue_final_message)
-        if self.chat_template is not None:
-            check_text("chat_template", self.chat_template)
-        extras = self.chat_template_kwargs
-        if extras is not None and (
-            not isinstance(extras, Mapping) or any(name in extras for name in _RESERVED_VARIABLES)
-        ):
+        check_fields(self)
+        extras = self.chat_template_kwargs or {}
+        if any(name in extras for name in _RESERVED_VARIABLES):
             raise InvalidRequestError(
                 f"chat_template_kwargs must be a dict without {', '.join(_RESERVED_VARIABLES)}, "
                 f"not {brief(extras)}",

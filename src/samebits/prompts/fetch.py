@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from samebits.checks import brief
 from samebits.errors import InvalidRequestError
+from samebits.util.validation import brief
 
 MAX_REDIRECTS = 20
 _PIECE_BYTES = 1 << 20

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from samebits.checks import brief
 from samebits.prompts.fetch import Fetcher, image_fault
 from samebits.prompts.fetch import describe_source as describe_source
+from samebits.util.validation import brief
 
 MAX_PIXELS = 80_000_000
 MAX_FILE_BYTES = 100_000_000

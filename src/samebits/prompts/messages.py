@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from samebits.checks import brief, check_text
-from samebits.validation import field_error
+from samebits.util.validation import brief, check_text, field_error
 
 _ROLES = ("system", "user", "assistant", "tool", "ipython")
 _UNREAD_ANSWERS = {"audio", "function_call"}  # a turn with only these would be lost

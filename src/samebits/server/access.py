@@ -12,11 +12,11 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from samebits.checks import brief
 from samebits.errors import SamebitsError
 from samebits.server.observation import Visit
 from samebits.server.settings import ServerSettings
 from samebits.server.wire import error_response
+from samebits.util.validation import brief
 
 _BEARER = HTTPBearer(auto_error=False)
 

@@ -13,7 +13,6 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.staticfiles import StaticFiles
 
-from samebits.checks import brief
 from samebits.errors import SamebitsError
 from samebits.openai_api import CHAT_URL, COMPLETIONS_URL, bodies
 from samebits.server.access import SiteCheck, key_check
@@ -21,6 +20,7 @@ from samebits.server.metrics import Metrics
 from samebits.server.observation import ErrorsAsJson, Observer, Visit
 from samebits.server.service import Service
 from samebits.server.wire import error_response, json_response
+from samebits.util.validation import brief
 
 _BODIES = (
     bodies.ChatBody,

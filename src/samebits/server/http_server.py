@@ -10,7 +10,7 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from samebits.errors import InvalidRequestError
-from samebits.pipeline import Pipeline
+from samebits.runtime.pipeline import Pipeline
 from samebits.server.app import create_app
 from samebits.server.observation import log
 from samebits.server.service import Service

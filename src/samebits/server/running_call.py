@@ -7,10 +7,10 @@ from collections import deque
 from concurrent.futures import Future
 from typing import Self
 
-from samebits.engine.job import TokenEvent
+from samebits.engine.ticket import TokenEvent
 from samebits.openai_api import Call
 from samebits.outputs import RequestOutput
-from samebits.pipeline import Pipeline
+from samebits.runtime.pipeline import Pipeline
 
 News = tuple[int, TokenEvent | Future[RequestOutput]]
 """A prompt's row, and a token or its finished future."""

@@ -10,22 +10,22 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from samebits.checks import brief
 from samebits.errors import InvalidRequestError, SamebitsError
 from samebits.openai_api import Call, prepare
 from samebits.openai_api.bodies import ConversationBody, DetokenizeBody, TokenizeBody
 from samebits.openai_api.call import served_fingerprint
 from samebits.openai_api.conversation import ImageLoader, read_conversation
-from samebits.openai_api.limits import RequestLimits
-from samebits.pipeline import Pipeline
+from samebits.openai_api.request_limits import RequestLimits
 from samebits.prompts.fetch import AddressPolicy, Fetcher
 from samebits.prompts.images import FETCH_SECONDS, decoding_bytes
+from samebits.runtime.pipeline import Pipeline
 from samebits.server.admission import Allowance
-from samebits.server.answers import Answer, answer_bytes
+from samebits.server.delivery import Delivery, answer_bytes
 from samebits.server.observation import Visit
 from samebits.server.running_call import RunningCall
 from samebits.server.settings import ServerSettings
 from samebits.server.wire import json_response, parse_body, read_body
+from samebits.util.validation import brief
 
 _PREPARING_THREADS = 8
 _BODIES_HELD = 16  # of the largest size
@@ -159,7 +159,7 @@ class Service:
         with RunningCall(self.pipeline, call) as running:
             self._running.add(running)
             try:
-                await Answer(call, Visit.of(request.scope), send, self._renderer).write(running)
+                await Delivery(call, Visit.of(request.scope), send, self._renderer).write(running)
             finally:
                 self._running.remove(running)
 

@@ -5,17 +5,17 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from samebits import machine
-from samebits.arrays import FloatArray, IntArray, StoredArray
 from samebits.backends.cpu import attention, matmul, rowwise, sampling, weights
 from samebits.backends.cpu.compiler import Kernel
+from samebits.backends.cpu.launcher import Launcher
 from samebits.backends.cpu.memory import Buffer, Memory, Tensor
 from samebits.backends.cpu.recording import Input, Recording, arrays_of
-from samebits.backends.cpu.stream import Stream
 from samebits.backends.cpu.target import TILE_ROWS, check_processor
 from samebits.backends.cpu.weights import GROUP, Matrix
 from samebits.backends.protocol import BLOCK_SIZE, Activation, Capacity, Draw, Pick, Visibility
 from samebits.errors import CheckpointError
+from samebits.util import machine
+from samebits.util.arrays import FloatArray, IntArray, StoredArray
 
 _ACTIVATIONS = {None: matmul.PLAIN, "gelu": matmul.GELU, "gelu_tanh": matmul.GELU_TANH}
 _VALUES_PER_TASK = 1 << 14  # of a row-wise kernel: enough to outweigh taking a task
@@ -36,7 +36,7 @@ class CpuBackend:
         )
         self._cache_format = np.float32 if full_precision else np.float16
         self._memory = Memory()
-        self._stream = Stream(self._threads, matmul.SCRATCH_BYTES)
+        self._launcher = Launcher(self._threads, matmul.SCRATCH_BYTES)
 
     def free_memory(self) -> int:
         return machine.free_memory()
@@ -45,26 +45,26 @@ class CpuBackend:
         return kv_heads * (head_dim + attention.padded(head_dim)) * self._cache_format().itemsize
 
     def synchronize(self) -> None:
-        self._stream.flush()
+        self._launcher.flush()
         self._memory.trim()
 
     def close(self) -> None:
-        self._stream.close()
+        self._launcher.close()
 
     def record(
         self, work: Callable[[], Tensor], inputs: Sequence[Input]
     ) -> tuple[Tensor, Recording | None]:
-        stream, shared, own = self._stream, self._memory, Memory()
-        stream.flush()
-        flushes, self._memory = stream.flushes, own
+        launcher, shared, own = self._launcher, self._memory, Memory()
+        launcher.flush()
+        flushes, self._memory = launcher.flushes, own
         try:
             result = work()
         finally:
             self._memory = shared
-            stream.hold(own)
-        if stream.flushes > flushes:  # the work looked at a value, as choosing experts does
+            launcher.hold(own)
+        if launcher.flushes > flushes:  # the work looked at a value, as choosing experts does
             return result, None
-        return result, Recording(stream, stream.queued(), own, arrays_of(inputs), result)
+        return result, Recording(launcher, launcher.queued(), own, arrays_of(inputs), result)
 
     # Weights and data
 
@@ -76,7 +76,7 @@ class CpuBackend:
         gated: bool = False,
         depth: float = 0.0,
     ) -> Matrix:
-        return weights.pack(self._stream, self._memory, parts, bias, gated)
+        return weights.pack(self._launcher, self._memory, parts, bias, gated)
 
     def tensor(self, values: FloatArray, depth: float = 0.0) -> Tensor:
         rows, width = values.shape
@@ -89,7 +89,7 @@ class CpuBackend:
         return self._memory.holding(np.array(values, np.int64, order="C"))
 
     def to_host(self, x: Tensor) -> FloatArray:
-        self._stream.flush()
+        self._launcher.flush()
         return x.view().copy()
 
     # Moving values
@@ -97,7 +97,7 @@ class CpuBackend:
     def embed(self, table: Matrix, rows: Buffer) -> Tensor:
         out = self._empty(len(rows.array), table.inputs)
         arguments = (out.address, out.stride, table.panels.address, table.inputs, rows.address)
-        self._stream.launch(weights.embed_rows[table.format], out.rows, *arguments)
+        self._launcher.launch(weights.embed_rows[table.format], out.rows, *arguments)
         return out
 
     def zeros(self, rows: int, width: int) -> Tensor:
@@ -136,7 +136,7 @@ class CpuBackend:
     ) -> Tensor:
         out = self._empty(x.rows, matrix.outputs)
         blocks, slices = _split(x.rows, matrix.groups, self._threads)
-        self._stream.launch(
+        self._launcher.launch(
             matmul.matmul[matrix.format],
             blocks * slices,
             blocks,
@@ -208,7 +208,7 @@ class CpuBackend:
         return attention.Cache(buffer, self._cache_format, kv_heads, head_dim, layout)
 
     def store(self, cache: attention.Cache, keys: Tensor, values: Tensor, slots: Buffer) -> None:
-        self._stream.launch(
+        self._launcher.launch(
             attention.store_keys[cache.format],
             -(-keys.rows // attention.TOKENS_PER_STORE) * cache.kv_heads,
             *cache.arguments,
@@ -225,7 +225,7 @@ class CpuBackend:
 
     def attend(self, queries: Tensor, cache: attention.Cache, plan: attention.Plan) -> Tensor:
         out = self._empty(queries.rows, queries.width)
-        self._stream.launch(
+        self._launcher.launch(
             attention.attend[cache.format],
             plan.tasks,
             out.address,
@@ -244,7 +244,7 @@ class CpuBackend:
         return out
 
     def sample(self, logits: Tensor, draws: Sequence[Draw], vocabulary: int) -> list[Pick]:
-        return sampling.sample(self._stream, self._memory, logits, draws, vocabulary)
+        return sampling.sample(self._launcher, self._memory, logits, draws, vocabulary)
 
     def _empty(self, rows: int, width: int) -> Tensor:
         stride = -(-width // GROUP) * GROUP  # so that kernels may write whole vectors
@@ -258,7 +258,7 @@ class CpuBackend:
         self, kernel: Kernel, out: Tensor, rows: int, x: Tensor, *arguments: float
     ) -> Tensor:
         per_task = _VALUES_PER_TASK // x.width + 1
-        self._stream.launch(
+        self._launcher.launch(
             kernel.plain,
             -(-rows // per_task),
             rows,

@@ -22,10 +22,10 @@ from numba.core.ccallback import CFunc
 from numba.core.compiler import CompileResult
 from numba.extending import register_jitable
 
-from samebits import progress
 from samebits.backends.cpu import native
 from samebits.backends.cpu.target import FEATURES
-from samebits.user_cache import cache_folder
+from samebits.util import progress
+from samebits.util.user_cache import cache_folder
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -7,29 +7,29 @@ from typing import Any
 from numpy.typing import NDArray
 
 from samebits.backends.cpu.attention import Plan
+from samebits.backends.cpu.launcher import Launcher, Queued
 from samebits.backends.cpu.memory import Buffer, Memory, Tensor
-from samebits.backends.cpu.stream import Queued, Stream
 
 Input = Buffer | Tensor | Plan
 
 
 @dataclass(frozen=True)
 class Recording:
-    stream: Stream
+    launcher: Launcher
     launches: Queued
-    memory: Memory  # its own, since a replay writes every buffer that the pass used
+    memory: Memory  # its own, since a rerun writes every buffer that the pass used
     inputs: list[NDArray[Any]]
     result: Tensor
 
-    def replay(self, inputs: Sequence[Input]) -> Tensor | None:
+    def rerun(self, inputs: Sequence[Input]) -> Tensor | None:
         pairs = list(zip(self.inputs, arrays_of(inputs), strict=True))
         if any(own.shape != new.shape for own, new in pairs):
             return None
-        self.stream.flush()
+        self.launcher.flush()
         for own, new in pairs:
             own[...] = new
-        self.stream.requeue(self.launches)
-        self.stream.hold(self)
+        self.launcher.requeue(self.launches)
+        self.launcher.hold(self)
         return self.result
 
 

@@ -20,10 +20,10 @@ from samebits.backends.cpu.functions import (
     larger,
     log,
 )
+from samebits.backends.cpu.launcher import Launcher
 from samebits.backends.cpu.memory import Memory, Tensor
 from samebits.backends.cpu.native import Floats, Ints, Pointer, address_of, as_ints, as_words
 from samebits.backends.cpu.simd import LANES, fma, keep_lanes, load, splat, store
-from samebits.backends.cpu.stream import Stream
 from samebits.backends.protocol import NON_FINITE, NOTHING_ALLOWED, Draw, Penalties, Pick
 
 _FULL_WEIGHT = float(1 << 40)  # the likeliest token's; tokens 2^40 times rarer are never drawn
@@ -33,7 +33,7 @@ _RUN = 256  # tokens that the draw passes over at once
 
 
 def sample(
-    stream: Stream, memory: Memory, logits: Tensor, draws: Sequence[Draw], vocabulary: int
+    launcher: Launcher, memory: Memory, logits: Tensor, draws: Sequence[Draw], vocabulary: int
 ) -> list[Pick]:
     def upload(values: Any, dtype: Any = np.int64) -> int:
         return memory.holding(np.ascontiguousarray(values, dtype)).address if len(values) else 0
@@ -42,12 +42,12 @@ def sample(
     ids = np.zeros((len(draws), 2 + most), np.int64)  # token, rank, then the likeliest tokens
     values = np.zeros((len(draws), 2 + most), np.float32)  # their log-probabilities
     ids_at, values_at = upload(ids), upload(values, np.float32)
-    stream.need_scratch(16 * (logits.width + 2 * LANES) + 8 * _BUCKETS)
+    launcher.need_scratch(16 * (logits.width + 2 * LANES) + 8 * _BUCKETS)
     for index, draw in enumerate(draws):
         bias_ids, bias = draw.bias or ((), ())
         penalties = draw.penalties or _NO_PENALTIES
         allowed = () if draw.allowed is None else draw.allowed
-        (stream.launch_beside if index else stream.launch)(
+        (launcher.launch_beside if index else launcher.launch)(
             _pick.plain,
             1,
             ids_at + index * ids.strides[0],
@@ -63,7 +63,7 @@ def sample(
             *(len(draw.banned), upload(draw.banned), upload(allowed, np.int32)),
             *(draw.temperature, draw.top_k, draw.top_p, draw.min_p, draw.uniform),
         )
-    stream.flush()
+    launcher.flush()
     picks = []
     for draw, own_ids, own_values in zip(draws, ids.tolist(), values.tolist(), strict=True):
         end = 2 + min(draw.num_top, logits.width)

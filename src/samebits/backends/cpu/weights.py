@@ -7,13 +7,13 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from samebits.arrays import FloatArray, IntArray, StoredArray
 from samebits.backends.cpu.compiler import Kernel
+from samebits.backends.cpu.launcher import Launcher
 from samebits.backends.cpu.memory import Buffer, Memory
 from samebits.backends.cpu.native import Floats, Ints, Stored, like
 from samebits.backends.cpu.simd import LANES, lane, load_panel
-from samebits.backends.cpu.stream import Stream
 from samebits.backends.cpu.target import PANEL
+from samebits.util.arrays import FloatArray, IntArray, StoredArray
 
 GROUP = 2 * LANES
 """Columns are padded to whole groups. A gated one is LANES gate columns, then their up columns."""
@@ -56,7 +56,7 @@ def embed_rows(
 
 
 def pack(
-    stream: Stream,
+    launcher: Launcher,
     memory: Memory,
     parts: Sequence[StoredArray],
     bias: FloatArray | None,
@@ -78,8 +78,8 @@ def pack(
 
     panels = memory.lasting(len(order) * inputs * dtype.itemsize)
     arguments = (panels.address, sources.ctypes.data, source_steps.ctypes.data, inputs)
-    stream.launch(_pack[dtype.type], len(order) // PANEL, *arguments)
-    stream.flush()
+    launcher.launch(_pack[dtype.type], len(order) // PANEL, *arguments)
+    launcher.flush()
     return Matrix(
         panels=panels,
         bias=None if bias is None else memory.holding(np.append(bias, np.float32(0))[order]),

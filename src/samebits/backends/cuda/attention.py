@@ -13,9 +13,8 @@ import torch
 import triton
 import triton.language as tl
 
-from samebits.arrays import IntArray
 from samebits.backends.cuda.attention_plan import SPLIT, divide_work
-from samebits.backends.cuda.runtime import (
+from samebits.backends.cuda.device_io import (
     INTERPRETED,
     blocks,
     empty,
@@ -25,6 +24,7 @@ from samebits.backends.cuda.runtime import (
     upload,
 )
 from samebits.backends.protocol import BLOCK_SIZE, Visibility
+from samebits.util.arrays import IntArray
 
 TILE = 64  # lanes in a program, and keys in each of its steps
 FLOAT32_TILE = TILE if INTERPRETED else 32  # without tensor cores, no more fit in registers

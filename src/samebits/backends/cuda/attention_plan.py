@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from samebits.arrays import IntArray
 from samebits.backends.protocol import Visibility
+from samebits.util.arrays import IntArray
 
 SPLIT = 512
 

@@ -10,16 +10,23 @@ import numpy as np
 import torch
 import triton
 
-from samebits.arrays import FloatArray, IntArray, StoredArray
 from samebits.backends.cuda import attention, matmul, norms, sampling
 from samebits.backends.cuda import rows as row_kernels
+from samebits.backends.cuda.device_io import (
+    INTERPRETED,
+    Indices,
+    download,
+    empty,
+    on_device,
+    upload,
+)
 from samebits.backends.cuda.experts import Experts
 from samebits.backends.cuda.gpus import Gpu, Layout
 from samebits.backends.cuda.matmul import Matrix
 from samebits.backends.cuda.recording import Input, Recorder, Recording
-from samebits.backends.cuda.runtime import INTERPRETED, Indices, download, empty, on_device, upload
 from samebits.backends.cuda.tiles import FEWEST_ROWS, Tiles, tiles_for
 from samebits.backends.protocol import BLOCK_SIZE, Activation, Capacity, Draw, Pick, Visibility
+from samebits.util.arrays import FloatArray, IntArray, StoredArray
 
 Tensor = torch.Tensor
 

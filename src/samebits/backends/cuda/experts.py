@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 
 from samebits.backends.cuda import rows
+from samebits.backends.cuda.device_io import blocks, empty, launch, power_of_two, upload
 from samebits.backends.cuda.matmul import Matrix, multiply_tile
 from samebits.backends.cuda.ordering import BELOW_ALL, key_index, to_key
-from samebits.backends.cuda.runtime import blocks, empty, launch, power_of_two, upload
 from samebits.backends.cuda.tiles import Tiles, choose_tile
 
 _ROUTED_ROWS, _ROUTED_COLUMNS = tl.constexpr(16), tl.constexpr(256)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import torch
 
-from samebits import machine
-from samebits.backends.cuda.runtime import INTERPRETED
+from samebits.backends.cuda.device_io import INTERPRETED
 from samebits.errors import InvalidRequestError
+from samebits.util import machine
 
 _WORKING_BYTES = 1 << 30  # of each GPU, kept for the activations of a step
 _CONTEXT_BYTES = 600_000_000  # about what a process takes of a GPU by using it at all

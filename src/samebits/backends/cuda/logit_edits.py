@@ -8,9 +8,9 @@ import torch
 import triton
 import triton.language as tl
 
-from samebits.arrays import FloatArray, IntArray
-from samebits.backends.cuda.runtime import blocks, empty, launch, upload
+from samebits.backends.cuda.device_io import blocks, empty, launch, upload
 from samebits.backends.protocol import Draw
+from samebits.util.arrays import FloatArray, IntArray
 
 _BLOCK = tl.constexpr(2048)
 _INFINITY = tl.constexpr(math.inf)

@@ -12,11 +12,11 @@ import torch
 import triton
 import triton.language as tl
 
-from samebits.arrays import FloatArray, StoredArray
 from samebits.backends.cuda import rows
-from samebits.backends.cuda.runtime import blocks, empty, launch, upload
+from samebits.backends.cuda.device_io import blocks, empty, launch, upload
 from samebits.backends.cuda.tiles import Tiles, choose_tile
 from samebits.backends.protocol import Activation
+from samebits.util.arrays import FloatArray, StoredArray
 
 _PIECE = 1 << 25  # values on their way to the device at once
 _STORED_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from samebits.backends.cuda import rows
-from samebits.backends.cuda.runtime import blocks, empty, launch, power_of_two
+from samebits.backends.cuda.device_io import blocks, empty, launch, power_of_two
 
 _TILE = 4096  # values in a program, unless one span is longer
 

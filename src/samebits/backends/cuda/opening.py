@@ -7,8 +7,8 @@ import torch
 
 from samebits.backends.cuda import self_test
 from samebits.backends.cuda.backend import CudaBackend
+from samebits.backends.cuda.device_io import INTERPRETED
 from samebits.backends.cuda.gpus import Gpu
-from samebits.backends.cuda.runtime import INTERPRETED
 from samebits.errors import CapacityError, SamebitsError
 
 

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 import torch
 
 from samebits.backends.cuda.attention import Plan
-from samebits.backends.cuda.runtime import INTERPRETED, Indices
+from samebits.backends.cuda.device_io import INTERPRETED, Indices
 
 Input = Indices | torch.Tensor | Plan
-Work = Callable[[], torch.Tensor]
+Launches = Callable[[], torch.Tensor]
 
 
 @dataclass(frozen=True)
 class Recording:
     device: torch.device
     inputs: Sequence[Input]
-    run: Work
+    run: Launches
 
-    def replay(self, inputs: Sequence[Input]) -> torch.Tensor | None:
+    def rerun(self, inputs: Sequence[Input]) -> torch.Tensor | None:
         for own, new in zip(self.inputs, inputs, strict=True):
             if isinstance(own, Plan) and isinstance(new, Plan):
                 if not own.take_over(new, self.device):
@@ -39,7 +39,7 @@ class Recorder:
         self._latest: torch.cuda.CUDAGraph | None = None  # a pool lasts as long as a graph uses it
         self._stream: torch.cuda.Stream | None = None  # the default one cannot be captured
 
-    def record(self, work: Work, inputs: Sequence[Input]) -> Recording:
+    def record(self, work: Launches, inputs: Sequence[Input]) -> Recording:
         for each in inputs:  # a graph cannot copy from the host's pageable memory
             if isinstance(each, Plan):
                 each.make_room(self._device)
@@ -47,7 +47,7 @@ class Recorder:
                 each.on(self._device)
         return Recording(self._device, inputs, work if INTERPRETED else self._capture(work))
 
-    def _capture(self, work: Work) -> Work:
+    def _capture(self, work: Launches) -> Launches:
         self._stream = self._stream or torch.cuda.Stream(self._device)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):

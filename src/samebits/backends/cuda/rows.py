@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from samebits.backends.cuda.runtime import blocks, empty, launch
+from samebits.backends.cuda.device_io import blocks, empty, launch
 
 _ROWS, _COLUMNS = tl.constexpr(16), tl.constexpr(256)
 

@@ -13,9 +13,9 @@ import triton
 import triton.language as tl
 
 from samebits.backends.cuda import rows
+from samebits.backends.cuda.device_io import download, empty, launch, upload
 from samebits.backends.cuda.logit_edits import edit_logits
 from samebits.backends.cuda.ordering import ABOVE_ALL, BELOW_ALL, key_index, to_key
-from samebits.backends.cuda.runtime import download, empty, launch, upload
 from samebits.backends.protocol import NON_FINITE, NOTHING_ALLOWED, Draw, Pick
 
 _BLOCK, _WARPS = tl.constexpr(4096), 16

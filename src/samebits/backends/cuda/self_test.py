@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from samebits.arrays import FloatArray, IntArray
 from samebits.backends.cuda.attention_plan import SPLIT
 from samebits.backends.cuda.backend import CudaBackend
 from samebits.backends.cuda.gpus import Gpu
 from samebits.backends.cuda.tiles import tiles_for
 from samebits.backends.protocol import BLOCK_SIZE, Backend, Draw, Visibility
+from samebits.util.arrays import FloatArray, IntArray
 
 _WIDTH = 256
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from samebits.backends.cuda.runtime import INTERPRETED, blocks
+from samebits.backends.cuda.device_io import INTERPRETED, blocks
 
 FEWEST_ROWS = 64
 BUSY_PROGRAMS = 96  # fewer would leave much of a large GPU idle

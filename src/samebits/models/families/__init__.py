@@ -3,11 +3,11 @@
 from samebits.checkpoint.config import Config
 from samebits.errors import CheckpointError
 from samebits.models.families import idefics3, llama, llama4, mllama, qwen2
-from samebits.models.family import Architecture
+from samebits.models.family import Architecture, Family
 from samebits.models.rope import rope_settings
 
 # Where a template shows the call formats of several, the first of these counts.
-_FAMILIES = [module.FAMILY for module in (qwen2, llama4, llama, mllama, idefics3)]
+_FAMILIES: list[Family] = [each.FAMILY for each in (qwen2, llama4, llama, mllama, idefics3)]
 
 ARCHITECTURES = {name: each for family in _FAMILIES for name, each in family.architectures.items()}
 END_TOKENS = frozenset(token for family in _FAMILIES for token in family.end_tokens)

@@ -5,7 +5,6 @@ import math
 import numpy as np
 from PIL import Image
 
-from samebits.arrays import FloatArray
 from samebits.backends.protocol import Tensor
 from samebits.checkpoint.config import Config
 from samebits.models import vision
@@ -15,6 +14,7 @@ from samebits.models.families.llama import Llama
 from samebits.models.family import Architecture, Family
 from samebits.models.tiling import Grid, Size, Tiler
 from samebits.models.weights import Weights
+from samebits.util.arrays import FloatArray
 
 
 class Idefics3(Llama):

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from samebits import portable_math
-from samebits.arrays import FloatArray, IntArray
 from samebits.backends.protocol import Tensor
 from samebits.checkpoint.config import Config
 from samebits.models.decoder import Decoder, TextShape
@@ -14,6 +12,8 @@ from samebits.models.families.llama4.tower import load_vision
 from samebits.models.layers import DecoderLayer, FeedForward, GatedMlp, SelfAttention
 from samebits.models.step import Reach, Step
 from samebits.models.weights import Weights
+from samebits.util import portable_math
+from samebits.util.arrays import FloatArray, IntArray
 
 
 class Llama4Text(Decoder):

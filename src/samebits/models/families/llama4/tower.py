@@ -3,7 +3,6 @@
 import numpy as np
 from PIL import Image
 
-from samebits.arrays import FloatArray
 from samebits.backends.protocol import Tensor
 from samebits.checkpoint.config import Config
 from samebits.models import rope, vision
@@ -11,6 +10,7 @@ from samebits.models.batch import TiledImage
 from samebits.models.decoder import InPieces
 from samebits.models.tiling import CanvasTiler, Grid, tile_grids
 from samebits.models.weights import Weights
+from samebits.util.arrays import FloatArray
 
 
 def load_vision(config: Config, weights: Weights, text_width: int) -> vision.TileFeatures:

@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 
-from samebits.arrays import FloatArray, IntArray
 from samebits.backends.protocol import BLOCK_SIZE, Cache, Tensor, Visibility
 from samebits.checkpoint.config import Config
 from samebits.models.batch import Batch, TiledImage
@@ -17,6 +16,7 @@ from samebits.models.layers import GatedMlp
 from samebits.models.step import Step
 from samebits.models.vision import blocks_for, keys_in_order
 from samebits.models.weights import Weights
+from samebits.util.arrays import FloatArray, IntArray
 
 _EXTRA_EMBEDDINGS = 8  # rows past the head's width; <|image|> is the first
 

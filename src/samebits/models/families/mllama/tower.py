@@ -7,7 +7,6 @@ the real tokens first and the padding after, so that each token's keys are one r
 
 import numpy as np
 
-from samebits.arrays import FloatArray, IntArray
 from samebits.backends.protocol import Matrix, Tensor
 from samebits.checkpoint.config import Config
 from samebits.models import vision
@@ -15,6 +14,7 @@ from samebits.models.batch import TiledImage
 from samebits.models.decoder import InPieces
 from samebits.models.tiling import CanvasTiler, tile_grids
 from samebits.models.weights import Weights
+from samebits.util.arrays import FloatArray, IntArray
 
 _OUTER_NORM_EPS = 1e-5
 

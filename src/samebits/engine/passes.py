@@ -1,0 +1,67 @@
+"""Forward passes, recorded and run again. In decoding, one step's launches are the next one's."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from samebits.backends.protocol import Cache, Recording, Tensor
+from samebits.models.batch import Batch
+from samebits.models.decoder import Decoder
+from samebits.models.step import Recipe
+
+_MOST_ROWS = 512  # a larger step keeps the device busy for longer than its launches take
+
+
+@dataclass
+class _Pass:
+    recipes: Mapping[Hashable, Recipe]
+    recording: Recording | None = None
+    can_be_recorded: bool = True
+
+
+class Passes:
+    """A shape of batch is run plainly when first met, recorded when met again, then rerun."""
+
+    def __init__(self, model: Decoder, caches: Sequence[Cache], kept: int) -> None:
+        self.count = 0
+        self._model, self._caches, self._kept = model, caches, kept
+        self._passes: OrderedDict[tuple[int, ...], _Pass] = OrderedDict()  # least recent first
+        self._encodings: list[Any] = []
+
+    def forward(self, batch: Batch) -> Tensor:
+        """As `Decoder.forward`. The result is good until the next call."""
+        step, rows = self._model.new_step(batch), len(batch.token_ids)
+        self._forget_other_images(step.encodings)
+
+        def run() -> Tensor:
+            return self._model.forward(step, self._caches)
+
+        if not batch.outputs_every_row or rows > _MOST_ROWS:
+            return run()
+        shape = (rows, *(len(use.rows) for use in batch.images))
+        if shape not in self._passes:
+            states = run()
+            self._passes[shape] = _Pass(step.recipes)
+            if len(self._passes) > self._kept:
+                self._passes.popitem(last=False)
+            return states
+
+        self._passes.move_to_end(shape)
+        known = self._passes[shape]
+        if not known.can_be_recorded:
+            return run()
+        inputs = [step.input(key, recipe) for key, recipe in known.recipes.items()]
+        if known.recording and (states := known.recording.rerun(inputs)) is not None:
+            self.count += 1
+            return states
+        states, known.recording = self._model.backend.record(run, inputs)
+        known.can_be_recorded = known.recording is not None
+        return states
+
+    def _forget_other_images(self, encodings: list[Any]) -> None:
+        """A recording reads the encodings that it was made with, and keeps them in memory."""
+        if list(map(id, encodings)) != list(map(id, self._encodings)):
+            self._encodings = encodings
+            for shape in [shape for shape in self._passes if len(shape) > 1]:
+                del self._passes[shape]

@@ -1,0 +1,163 @@
+"""A request inside the engine, and the state of each of its choices."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass
+
+from samebits.backends.protocol import NON_FINITE, NOTHING_ALLOWED, Pick
+from samebits.engine.drafts import Drafter
+from samebits.engine.picks import Picks, ranked_logprobs
+from samebits.engine.request import Request, Spelling
+from samebits.engine.sampler import Sampler
+from samebits.engine.scheduler import TokenSequence
+from samebits.engine.text import TextBuilder
+from samebits.errors import GenerationError, MemoryRanOutError
+from samebits.outputs import Logprob, RequestOutput
+
+
+@dataclass(frozen=True, slots=True)
+class TokenEvent:
+    """One generated token. `text` is what has become final, which may lag behind the tokens."""
+
+    index: int
+    token_id: int
+    text: str
+    finish_reason: str | None
+    pick: Pick | None  # if log-probabilities were asked for
+    tokenizer: Spelling
+    finished: "Choice | None"  # with its last token, for `Pipeline.result_of`
+
+    @property
+    def logprobs(self) -> dict[int, Logprob] | None:
+        """Made when asked for, which must not be on the engine's thread."""
+        pick, decode = self.pick, self.tokenizer.decode
+        return ranked_logprobs(pick, lambda token: decode([token])) if pick else None
+
+
+Listener = Callable[[TokenEvent], None]
+"""Called on the engine's thread, so it must be quick. If it raises, its request fails."""
+
+
+@dataclass(frozen=True)
+class _Guard:
+    """A fault in one request's own work, under `with ticket.guard`, fails that request alone."""
+
+    future: Future[RequestOutput]
+
+    def fail(self, error: BaseException) -> None:
+        if isinstance(error, MemoryError):
+            error = MemoryRanOutError("memory ran out. Try again, or lower kv_cache_tokens")
+        with contextlib.suppress(InvalidStateError):  # it was cancelled, or has failed already
+            self.future.set_exception(error)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        if isinstance(error, Exception):
+            self.fail(error)
+        return isinstance(error, Exception)
+
+
+class Ticket:
+    """Made on the caller's thread. The engine passes its finished choices to `deliver`."""
+
+    def __init__(
+        self,
+        request: Request,
+        listener: Listener | None,
+        tokenizer: Spelling,
+        vocabulary: int,
+        deliver: Callable[["Ticket", list["Choice"]], None],
+    ) -> None:
+        self.request = request
+        self.listener = listener
+        self.tokenizer = tokenizer
+        self.vocabulary = vocabulary
+        self.deliver = deliver
+        self.future: Future[RequestOutput] = Future()  # stays pending, so it can be cancelled
+        self.guard = _Guard(self.future)
+        self.choices = [Choice(self, index) for index in range(request.sampling.n)]
+
+    def fail(self, error: BaseException) -> None:
+        self.guard.fail(error)
+
+
+class Choice(TokenSequence):
+    def __init__(self, ticket: Ticket, index: int) -> None:
+        prompt, sampling = ticket.request.prompt, ticket.request.sampling
+        marks = {at: digest for span in prompt.spans for at, digest in span.marks().items()}
+        super().__init__(list(prompt.token_ids), marks)
+        self.ticket, self.request, self.index = ticket, ticket.request, index
+        self.drafter = Drafter()
+        self.picks = Picks()
+        self.text = TextBuilder(sampling.stop)
+        self.finish_reason: str | None = None
+        # One entry for each prompt token scored so far. The first choice scores for all of them.
+        self.prompt_picks: Picks | None = None
+        if sampling.prompt_logprobs is not None and index == 0:
+            self.prompt_picks, self._placeholders = Picks(), prompt.placeholder_positions()
+            self.prompt_picks.append(None)
+
+    @functools.cached_property
+    def sampler(self) -> Sampler:
+        """Made at the first draw, so that a waiting choice holds no copy of its grammar."""
+        return Sampler(self.request, self.index, self.ticket.vocabulary)
+
+    @property
+    def first_needed(self) -> int:
+        if self.prompt_picks and len(self.prompt_picks) < len(self.request.prompt.token_ids):
+            return len(self.prompt_picks) - 1
+        return len(self.tokens) - 1
+
+    @property
+    def tokens_left(self) -> int:
+        return self.request.sampling.max_tokens - len(self.picks)
+
+    def has_score(self, position: int) -> bool:
+        """Image placeholders are given, not predicted, and some ids lie past the head."""
+        return position not in self._placeholders and self.tokens[position] < self.ticket.vocabulary
+
+    def add_score(self, pick: Pick | None) -> None:
+        assert self.prompt_picks is not None
+        self.prompt_picks.append(pick and _checked(pick))
+
+    def add_token(self, pick: Pick) -> None:
+        sampling, tokenizer, token = (
+            self.request.sampling,
+            self.ticket.tokenizer,
+            _checked(pick).token,
+        )
+        self.tokens.append(token)
+        self.picks.append(pick)
+        is_hidden = sampling.skip_special_tokens and tokenizer.is_special(token)
+        piece = b"" if is_hidden else tokenizer.token_bytes(token)
+        may_stop = len(self.picks) > sampling.min_tokens
+        if token in sampling.end_tokens or self.text.add(piece, may_stop):
+            self.finish("stop")
+        elif self.tokens_left == 0:
+            self.finish("length")
+        else:
+            self.sampler.advance(token)
+        if listener := self.ticket.listener:
+            shown, text = None if sampling.logprobs is None else pick, self.text.take()
+            reason, finished = self.finish_reason, self if self.finish_reason else None
+            listener(TokenEvent(self.index, token, text, reason, shown, tokenizer, finished))
+
+    def finish(self, reason: str) -> None:
+        self.finish_reason = reason
+        self.text.close()
+
+
+def _checked(pick: Pick) -> Pick:
+    if pick.token == NON_FINITE:
+        raise GenerationError(
+            "the model produced non-finite logits. Its weights may be damaged, "
+            "or its values may need dtype='float32'",
+            code="non_finite_logits",
+        )
+    if pick.token == NOTHING_ALLOWED:
+        raise GenerationError("the request's constraints leave no token to choose")
+    return pick

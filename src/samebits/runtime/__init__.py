@@ -1,0 +1,1 @@
+"""A loaded model, as every front end uses it."""

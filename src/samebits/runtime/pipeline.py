@@ -1,0 +1,175 @@
+"""A loaded model behind one narrow door: prepare a request, then submit it.
+
+Every front end (Python, command line, HTTP, batch jobs) goes through here, which is why they all
+give the same bits. Everything on a `Pipeline` is thread-safe.
+"""
+
+import os
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+from samebits.backends import open_backend
+from samebits.backends.protocol import Backend
+from samebits.checkpoint.config import Config
+from samebits.checkpoint.fingerprint import Fingerprint, hash_content, hash_weights
+from samebits.checkpoint.source import Source, open_source
+from samebits.checkpoint.tensors import TensorFiles
+from samebits.engine.core import Engine
+from samebits.engine.defaults import SamplingDefaults, end_tokens
+from samebits.engine.image_cache import on_new_thread
+from samebits.engine.limits import Limits
+from samebits.engine.loop import EngineLoop
+from samebits.engine.request import Prompt, Request
+from samebits.engine.results import ResultMaker
+from samebits.engine.ticket import Choice, Listener, Ticket
+from samebits.errors import CapacityError, InvalidRequestError
+from samebits.models.families import find_architecture, text_config
+from samebits.models.tiling import open_tiler
+from samebits.models.weights import Weights
+from samebits.outputs import RequestOutput
+from samebits.params import SamplingParams
+from samebits.prompts.builder import PromptBuilder
+from samebits.prompts.chat import ChatOptions
+from samebits.prompts.template import find_templates
+from samebits.prompts.tokenizer import Tokenizer
+from samebits.settings import EngineSettings
+from samebits.structured.constraint import Constrainer, StructuredAnswer, listener_for
+from samebits.structured.tools.use import ToolUse
+from samebits.util.machine import free_memory, gigabytes
+
+_NEGLIGIBLE_BYTES = 10_000_000  # not worth asking the system about
+
+
+class Pipeline:
+    def __init__(self, model: str | os.PathLike[str], settings: EngineSettings) -> None:
+        # Everything that can be refused from the small files is, before any weights are fetched.
+        source = open_source(model, settings.revision)
+        config = Config(source.read_json("config.json"), "config.json")
+        generation = Config(source.read_json("generation_config.json"), "generation_config.json")
+        architecture = find_architecture(config)
+        self.name = source.name
+        self.settings = settings
+        self.max_model_len = _context_limit(config, settings)
+        self.tokenizer = Tokenizer(source)
+        tiler = open_tiler(architecture.tiler, source, config, settings.mm_processor_kwargs or {})
+        self.takes_images = tiler is not None
+        templates = find_templates(source, self.tokenizer.settings, self.takes_images)
+        self.vocabulary = text_config(config).size("vocab_size")  # the head's width
+        ends = end_tokens([generation, config, text_config(config)]) | self.tokenizer.end_ids
+        self.defaults = SamplingDefaults(generation, ends, self.vocabulary, self.max_model_len)
+
+        gpu_bytes = source.weight_bytes(halved=not settings.full_precision)
+        backend = open_backend(settings, gpu_bytes)
+        try:
+            on_cpu = backend.identity["backend"] == "cpu"  # which keeps weights as they are stored
+            _check_weights_fit(source, source.weight_bytes() if on_cpu else gpu_bytes, backend)
+            files = source.weight_files()
+            decoder = architecture.load(config, Weights(TensorFiles(files), backend))
+            limits = Limits.choose(settings, decoder, self.max_model_len)
+            self.engine = Engine(decoder, limits, self.tokenizer.size, on_new_thread)
+            self.fingerprint = Fingerprint.of(
+                {
+                    "weights": hash_weights(files),
+                    "config": hash_content([config.values, generation.values]),
+                    "tokenizer": hash_content(self.tokenizer.stored),
+                    "chat_template": hash_content(templates),
+                    "image_settings": hash_content(tiler and tiler.settings.values),
+                    "dtype": "float32" if settings.full_precision else "auto",
+                    "max_model_len": str(self.max_model_len),
+                    **backend.identity,
+                }
+            )
+        except BaseException:
+            backend.close()
+            raise
+        self.prompts = PromptBuilder(self.tokenizer, templates, tiler, decoder.embedding_rows)
+        self.constrainer = Constrainer(self.tokenizer, self.vocabulary, self.defaults.end_tokens)
+        self._tools = ToolUse(self.prompts.renderer)
+        self._results = ResultMaker(self.tokenizer, self.fingerprint)
+        self._loop = EngineLoop(self.engine, self._results)
+        self._finalizer = weakref.finalize(self, self._loop.close)  # also runs at exit
+
+    @property
+    def is_alive(self) -> bool:
+        return self._loop.is_alive
+
+    def close(self) -> None:
+        """Requests that are still running fail."""
+        self._finalizer()
+
+    def prepare_raw(self, prompt: object, params: SamplingParams | None) -> Request:
+        """Check, tokenise and compile one prompt of `LLM.generate`, on the caller's thread."""
+        request = self._request(self.prompts.from_raw(prompt, self.max_model_len), params)
+        return self.constrainer.constrain(request, StructuredAnswer.asked_by(params))
+
+    def prepare_chat(
+        self, messages: object, params: SamplingParams | None, options: ChatOptions
+    ) -> Request:
+        """Check, render, tokenise and compile one conversation, on the caller's thread."""
+        request = self._request(self.chat_prompt(messages, options, self.max_model_len), params)
+        return self.constrainer.constrain(request, self._tools.constraint(options, params))
+
+    def chat_prompt(
+        self, messages: object, options: ChatOptions, context: int | None = None
+    ) -> Prompt:
+        return self.prompts.from_chat(*self._tools.for_template(messages, options), context)
+
+    def submit(self, request: Request, listener: Listener | None = None) -> Future[RequestOutput]:
+        """Join the running batch. Cancelling the future frees the request's work."""
+        return self.submit_all([request], listener)[0]
+
+    def submit_all(
+        self, requests: Sequence[Request], listener: Listener | None = None
+    ) -> list[Future[RequestOutput]]:
+        later = self._results.deliver_later
+        tickets = [
+            Ticket(request, listener_for(request, listener), self.tokenizer, self.vocabulary, later)
+            for request in requests
+        ]
+        self._loop.submit(tickets)
+        return [ticket.future for ticket in tickets]
+
+    def result_of(self, choice: Choice) -> RequestOutput:
+        """One finished choice, before the others end. Not for requests that score the prompt."""
+        return self._results.result_of(choice)
+
+    def new_ticket(self, request: Request) -> Ticket:
+        """For an engine that the caller steps. The result is there when its last step returns."""
+        return Ticket(request, None, self.tokenizer, self.vocabulary, self._results.deliver)
+
+    def _request(self, prompt: Prompt, params: SamplingParams | None) -> Request:
+        request = Request(prompt, self.defaults.resolve(params, prompt))
+        self.engine.check_fits(len(prompt.token_ids))
+        _check_result_fits(request)
+        return request
+
+
+def _context_limit(config: Config, settings: EngineSettings) -> int:
+    limit = text_config(config).size("max_position_embeddings")
+    if (settings.max_model_len or 0) > limit:
+        raise InvalidRequestError(
+            f"max_model_len is {settings.max_model_len}, but the model's limit is {limit}",
+            param="max_model_len",
+        )
+    return settings.max_model_len or limit
+
+
+def _check_result_fits(request: Request) -> None:
+    """Only the part that is certain counts, since most answers end long before `max_tokens`."""
+    asked = request.sampling
+    may_stop = asked.end_tokens or asked.stop
+    size = request.bytes_for(asked.min_tokens if may_stop else asked.max_tokens)
+    if size > _NEGLIGIBLE_BYTES and size > (free := free_memory()):
+        raise CapacityError(
+            f"the result would take {gigabytes(size)}, but only {gigabytes(free)} of memory is "
+            "free. Lower n, max_tokens or logprobs"
+        )
+
+
+def _check_weights_fit(source: Source, weight_bytes: int, backend: Backend) -> None:
+    if weight_bytes > (free := backend.free_memory()):
+        raise CapacityError(
+            f"{source.name} has {gigabytes(weight_bytes)} of weights, but only {gigabytes(free)} "
+            "of memory is free. Use a smaller model or a larger machine"
+        )

@@ -1,0 +1,216 @@
+"""The forms that an answer, or a tool's arguments, can be made to take."""
+
+import bisect
+import itertools
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from samebits.errors import InvalidRequestError
+from samebits.params import StructuredOutputsParams, json_schema_of
+from samebits.structured import keywords
+from samebits.structured.schema import Keyword, Schema, read_schema, schema_error
+from samebits.structured.validator import DECODER, validate
+from samebits.util.validation import field_error
+
+WHITESPACE = " "
+"""What may stand between two tokens of JSON. Indents would cost tokens and add nothing."""
+
+MAX_GRAMMAR = 50_000  # characters
+MAX_GBNF_RULES = 500  # their conversion takes quadratic time, under the GIL
+MAX_CHOICES = 1_000_000  # characters in all
+
+FindFault = Callable[[dict[str, Any]], str]
+"""Compiles one of llguidance's grammars, and returns what is wrong with it or nothing."""
+
+_STRUCTURAL = {*keywords.SINGLES, "properties", "prefixItems", "allOf", "anyOf", "$ref"}
+# The later a keyword is tried, the more of the others it needs in order to compile or to fail.
+_TRIAL_ORDER = {"type": 0, "required": 1, "oneOf": 3, "minProperties": 3, "maxProperties": 3}
+_EXACT_SEARCHES = 16  # each takes a dozen compilations, so later ones remove a keyword everywhere
+
+
+class Form(ABC):
+    source: dict[str, Any]
+    """The grammar, as llguidance takes it."""
+    literals: Sequence[str] | None
+    """The strings and patterns that it can force, or None if they are not known."""
+
+    @abstractmethod
+    def parse(self, text: str) -> Any:
+        """The value of a finished answer. Raises if there is none."""
+
+    @abstractmethod
+    def refusal(self, fault: str, find_fault: FindFault) -> InvalidRequestError:
+        """The error for a source that did not compile."""
+
+    def check(self, find_fault: FindFault) -> None:  # noqa: B027
+        """Refuse what would compile but should not."""
+
+
+def answer_form(structured: StructuredOutputsParams) -> Form:
+    if structured.regex is not None:
+        _check_length("regex", len(structured.regex), keywords.MAX_REGEX)
+        return TextForm("regex", f"start: {_terminal(structured.regex)}")
+    if structured.choice is not None:
+        _check_length("choice", sum(len(text) + 1 for text in structured.choice), MAX_CHOICES)
+        options = " | ".join(json.dumps(text, ensure_ascii=False) for text in structured.choice)
+        return TextForm("choice", f"start: CHOICE\nCHOICE: {options}", structured.choice)
+    if structured.grammar is not None:
+        return TextForm("grammar", _as_lark(structured.grammar))
+    model = structured.json if isinstance(structured.json, type) else None
+    schema = read_schema(json_schema_of(structured), "json")
+    return JsonForm(schema, model, structured.whitespace_pattern)
+
+
+class TextForm(Form):
+    def __init__(self, param: str, lark: str, literals: Sequence[str] | None = None) -> None:
+        self.source = {"lark_grammar": lark}
+        self.literals = literals
+        self._param = param
+
+    def parse(self, text: str) -> str:
+        return text
+
+    def refusal(self, fault: str, find_fault: FindFault) -> InvalidRequestError:
+        return field_error(self._param, f"cannot be compiled: {fault}")
+
+
+class JsonForm(Form):
+    def __init__(self, schema: Schema, model: Any = None, whitespace: str | None = None) -> None:
+        self.schema = schema
+        self._model = model
+        self._own_whitespace = whitespace and whitespace.replace(r"\s", r"[ \t\r\n]")
+        _check_length("whitespace_pattern", len(whitespace or ""), keywords.MAX_REGEX)
+        self.literals = [*_strings(schema.plain), whitespace or ""]
+        # \u could spell a key in a second way, so it is left out unless the schema needs it.
+        needs_u = r"\u" in json.dumps(self.literals, ensure_ascii=False)
+        self._options = {
+            "whitespace_flexible": False,
+            "whitespace_pattern": WHITESPACE
+            if whitespace is None
+            else self._own_whitespace or None,
+            "json_allowed_escapes": 'nrbtf\\"' + "u" * needs_u,
+        }
+        self.source = self._source(schema.plain)
+
+    def parse(self, text: str) -> Any:
+        value = DECODER.decode(text)
+        validate(value, self.schema)
+        return value if self._model is None else self._model.model_validate_json(text)
+
+    def check(self, find_fault: FindFault) -> None:
+        if not self._own_whitespace:
+            return
+        given, param = _terminal(self._own_whitespace), "whitespace_pattern"
+        if fault := find_fault({"lark_grammar": f"start: {given}"}):
+            raise field_error(param, f"cannot be compiled: {fault}")
+        if not find_fault({"lark_grammar": f"start: X\nX: {given} & /(?s:.*[^ \\t\\r\\n].*)/"}):
+            raise field_error(param, "must match only spaces, tabs and line ends")
+
+    def refusal(self, fault: str, find_fault: FindFault) -> InvalidRequestError:
+        if found := self._culprit([], find_fault):
+            return self.schema.refusal(*found)
+        return schema_error(self.schema.param, f"the schema at # {_problem(fault)}")
+
+    def enforceable(self, find_fault: FindFault) -> Schema:
+        """The schema less the keywords that llguidance cannot enforce."""
+        schema, removed = self.schema, list[Keyword]()
+        left_out = list(schema.left_out)
+        for search in itertools.count():
+            if not (found := self._culprit(removed, find_fault)):
+                break
+            culprit, problem = found
+            if not problem.startswith(keywords.UNENFORCEABLE):
+                raise schema.refusal(*found)
+            left_out.append(schema.refusal(*found))
+            removed += [
+                keyword
+                for keyword in schema.keywords
+                if _goes_with(keyword, culprit)
+                or (search >= _EXACT_SEARCHES and keyword.name == culprit.name)
+            ]
+        if not removed:
+            return schema
+        return Schema(_without(schema.plain, removed), [], schema.param, left_out)
+
+    def _culprit(self, removed: list[Keyword], find_fault: FindFault) -> tuple[Keyword, str] | None:
+        """llguidance names no path, so find the keyword whose addition makes it fail, and why."""
+        gone = set(map(id, removed))
+        suspects = [k for k in self.schema.keywords if k.name not in _STRUCTURAL]
+        suspects = [keyword for keyword in suspects if id(keyword) not in gone]
+        suspects.sort(key=lambda keyword: _TRIAL_ORDER.get(keyword.name, 2))
+
+        def fault_with(count: int) -> str:
+            return find_fault(self._source(_without(self.schema.plain, removed + suspects[count:])))
+
+        if not fault_with(len(suspects)):
+            return None
+        count = bisect.bisect(range(len(suspects)), False, key=lambda n: bool(fault_with(n)))
+        return (suspects[count - 1], _problem(fault_with(count))) if count else None
+
+    def _source(self, plain: dict[str, Any]) -> dict[str, Any]:
+        return {"json_schema": {**plain, "x-guidance": self._options}}
+
+
+def _goes_with(keyword: Keyword, culprit: Keyword) -> bool:
+    """Generators repeat a pattern, and `additionalProperties` would take over a pattern's keys."""
+    if culprit.name == "pattern" == keyword.name:
+        return bool(keyword.node["pattern"] == culprit.node["pattern"])
+    takes_over = (culprit.name, keyword.name) == ("patternProperties", "additionalProperties")
+    return keyword is culprit or (takes_over and keyword.node is culprit.node)
+
+
+def _problem(fault: str) -> str:
+    if fault.startswith("oneOf"):
+        return f"{keywords.UNENFORCEABLE}, since a value might fit two of its branches. Use anyOf"
+    if fault.startswith("Unsatisfiable schema: "):
+        return f"leaves no value that fits: {fault.removeprefix('Unsatisfiable schema: ')}"
+    return f"{keywords.UNENFORCEABLE}: {fault}"
+
+
+def _without(plain: dict[str, Any], removed: Sequence[Keyword]) -> Any:
+    """A copy that lacks these keywords. `oneOf` becomes `anyOf`, so that its branches stay."""
+    gone = {(id(keyword.node), keyword.name) for keyword in removed}
+
+    def copy(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return [copy(item) for item in value] if isinstance(value, list) else value
+        kept = {key: copy(item) for key, item in value.items() if (id(value), key) not in gone}
+        return kept | ({"anyOf": copy(value["oneOf"])} if (id(value), "oneOf") in gone else {})
+
+    return copy(plain)
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+def _terminal(regex: str) -> str:
+    return f"/{regex_to_lark(regex, 'd')}/" if regex else '""'
+
+
+def _as_lark(grammar: str) -> str:
+    _check_length("grammar", len(grammar), MAX_GRAMMAR)
+    if max(map(len, grammar.split("\n"))) > keywords.MAX_REGEX:
+        limit = keywords.MAX_REGEX
+        raise field_error("grammar", f"has a line longer than the limit of {limit:,} characters")
+    if grammar.count("::=") > MAX_GBNF_RULES:
+        raise field_error("grammar", f"has more GBNF rules than the limit of {MAX_GBNF_RULES}")
+    try:
+        return any_to_lark(grammar)
+    except Exception as error:  # the converter raises nothing more specific
+        problem = "must be Lark with a rule named start, or GBNF with one named root"
+        raise field_error("grammar", f"{problem}: {str(error)[:200]}") from None
+
+
+def _check_length(param: str, length: int, limit: int) -> None:
+    if length > limit:
+        raise field_error(param, f"has {length:,} characters, and the limit is {limit:,}")

@@ -1,0 +1,151 @@
+"""Checks on what users pass. Settings are checked by pydantic, and its errors put in our words.
+
+pydantic is imported at the first check, so that `import samebits` does not pay for it.
+"""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, get_type_hints
+
+from samebits.errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    from pydantic import GetCoreSchemaHandler, GetJsonSchemaHandler, TypeAdapter, ValidationError
+    from pydantic_core import CoreSchema
+
+_RULES = {
+    "bool_type": "must be true or false",
+    "int_type": "must be an integer",
+    "float_type": "must be a number",
+    "string_type": "must be a string",
+    **dict.fromkeys(("list_type", "sequence_str", "is_instance_of"), "must be a list"),
+    **dict.fromkeys(("dict_type", "model_type"), "must be an object"),
+}
+
+
+@dataclass(frozen=True)
+class Between:
+    """As in `Annotated[int, Between(1, 8)]`. Its error names both bounds, unlike pydantic's."""
+
+    low: float
+    high: float | None = None
+
+    def __get_pydantic_core_schema__(self, kind: type, handler: GetCoreSchemaHandler) -> CoreSchema:
+        from pydantic_core import core_schema
+
+        bounds = {"ge": self.low} if self.high is None else {"ge": self.low, "le": self.high}
+        rule = (
+            f"at least {self.low}" if self.high is None else f"between {self.low} and {self.high}"
+        )
+        in_range = core_schema.custom_error_schema(
+            {**handler(kind), **bounds}, "range", custom_error_message=f"must be {rule}"
+        )
+        return core_schema.chain_schema([handler.generate_schema(int | kind), in_range])
+
+    def __get_pydantic_json_schema__(self, chain: Any, handler: GetJsonSchemaHandler) -> Any:
+        return handler(chain["steps"][-1])  # so that the server's OpenAPI spec has the bounds
+
+
+def setting(meaning: str, default: object = None) -> Any:
+    """A dataclass's field, with the words that `--help` and the docs give for it."""
+    return field(default=default, metadata={"help": meaning})
+
+
+def check_fields(settings: Any) -> None:
+    """For a dataclass's `__post_init__`. Leaves the fields as `plain` values of their own types."""
+    from pydantic_core import ValidationError
+
+    values = vars(settings)
+    given = {name: value if value is None else plain(name, value) for name, value in values.items()}
+    try:
+        values.update(_validator(settings.__class__).validate_python(given, strict=True))
+    except ValidationError as error:
+        raise invalid_request(error, whole_field=True) from None
+
+
+def plain(name: str, value: object) -> Any:
+    """NumPy's numbers as Python's, and tuples, sets and ranges as lists. Text must be Unicode."""
+    if type(value) in (bool, int, float):
+        return value
+    if isinstance(value, str):
+        return check_text(name, value)
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    if isinstance(value, list | tuple | set | frozenset | range):
+        items = sorted(value, key=str) if isinstance(value, set | frozenset) else value
+        return [item if isinstance(item, list) else plain(name, item) for item in items]
+    return value
+
+
+def check_names(
+    owner: str, given: Iterable[str], known: Collection[str], advice: Mapping[str, str]
+) -> None:
+    """Refuse the first unknown name, with `advice` for it or else the nearest known name."""
+    for name in given:
+        if name in known:
+            continue
+        nearest = difflib.get_close_matches(name, known, n=1)
+        hint = advice.get(name) or (f"did you mean {nearest[0]!r}?" if nearest else "")
+        message = f"{owner} has no setting {name!r}" + (f": {hint}" if hint else "")
+        raise InvalidRequestError(message, param=name)
+
+
+def check_integer(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise field_error(name, f"must be an integer, not {brief(value)}")
+    if not low <= int(value) <= high:
+        bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+        raise field_error(name, f"must be {bounds}, not {brief(int(value))}")
+    return int(value)
+
+
+def check_text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise field_error(name, f"must be a string, not {brief(value)}")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        problem = f"is not valid Unicode: it has a lone surrogate at character {error.start}"
+        raise field_error(name, problem) from None
+    return value
+
+
+def brief(value: object) -> str:
+    """A repr short enough for an error message."""
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def field_error(where: str, problem: str) -> InvalidRequestError:
+    """`problem` ends a sentence that starts with the field's name."""
+    return InvalidRequestError(f"{where} {problem}", param=where)
+
+
+def invalid_request(error: ValidationError, *, whole_field: bool = False) -> InvalidRequestError:
+    """Names the first place at fault, as a path such as `a.b[0]`, or only its field."""
+    faults = error.errors()
+    path = faults[0]["loc"][: 1 if whole_field else None]
+    # Each member of a union reports a fault, and the last member is the most general.
+    *_, fault = (fault for fault in faults if fault["loc"][: len(path)] == path)
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
+    where = "".join(steps).removeprefix(".") or "the request"
+    rule = _RULES.get(fault["type"]) or fault["msg"].replace("Input should", "must")
+    problem = {"missing": "is required", "extra_forbidden": "is not a known field"}.get(
+        fault["type"], f"{rule}, not {brief(fault['input'])}"
+    )
+    return field_error(where, problem)
+
+
+@functools.cache
+def _validator(owner: type) -> TypeAdapter[dict[str, Any]]:
+    import typing_extensions  # pydantic takes the standard TypedDict only from Python 3.12
+    from pydantic import TypeAdapter
+
+    make: Any = typing_extensions.TypedDict
+    return TypeAdapter(make(owner.__name__, get_type_hints(owner, include_extras=True)))
