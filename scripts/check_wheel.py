@@ -69,9 +69,10 @@ def check_server(samebits: Path, digest: str) -> None:
 
     def is_ready() -> bool:
         try:
-            return bool(fetch("/v1/models"))
-        except OSError:
+            socket.create_connection(("127.0.0.1", port)).close()
+        except ConnectionRefusedError:
             return False
+        return True
 
     with subprocess.Popen([samebits, "serve", MODEL, "--port", str(port)]) as server:
         try:
