@@ -24,7 +24,9 @@ def dictate(backend, tokens):
 
     def dictated(logits, draws, vocabulary):
         return [
-            dataclasses.replace(pick, token=next(upcoming) if draw.given is None else draw.given)
+            dataclasses.replace(
+                pick, token=next(upcoming) if draw.given is None else draw.given, rank=1
+            )
             for draw, pick in zip(draws, sample(logits, draws, vocabulary), strict=True)
         ]
 
