@@ -32,7 +32,10 @@ def refused(model, message, error=CheckpointError, **settings):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gemma3"}, "'gemma3' is not supported; these are: llama, qwen2"),
+        (
+            {"model_type": "gemma3"},
+            "'gemma3' is not supported; these are: idefics3, llama, .*qwen2",
+        ),
         ({"rope_scaling": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
