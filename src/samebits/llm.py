@@ -1,9 +1,9 @@
 """The `LLM` class: the public door."""
 
 import concurrent.futures
-import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
 from typing import Any, Self
 
 from samebits.engine.request import Request
@@ -15,6 +15,7 @@ from samebits.runtime.pipeline import Pipeline
 from samebits.runtime.streaming import POLL_SECONDS, Stream
 from samebits.settings import EngineSettings
 from samebits.util import progress
+from samebits.util.validation import lists_keywords, take
 
 RawPrompt = str | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
@@ -28,6 +29,7 @@ class LLM:
     at once, and they share one batch. The keywords are the fields of `EngineSettings`.
     """
 
+    @lists_keywords(*fields(EngineSettings))
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         pipeline = Pipeline(model, EngineSettings.from_keywords("LLM", settings))
         self._open_pipeline: Pipeline | None = pipeline
@@ -50,32 +52,18 @@ class LLM:
         rows = list(prompts) if _is_many(prompts) else [prompts]
         return self._run(self._pipeline.prepare_raw, rows, sampling_params, use_tqdm)
 
+    @lists_keywords(*fields(ChatOptions))
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: ParamsPerRow = None,
         *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        tool_choice: str | Mapping[str, Any] | None = None,
-        parallel_tool_calls: bool = True,
-        chat_template: str | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
         use_tqdm: bool = True,
-        **unknown: object,
+        **keywords: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation or a list of them. Special tokens in a message stay text."""
-        _refuse_keywords("chat", unknown)
-        options = ChatOptions(
-            tools=tools,
-            tool_choice=tool_choice,
-            parallel_tool_calls=parallel_tool_calls,
-            chat_template=chat_template,
-            chat_template_kwargs=chat_template_kwargs,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-        )
+        options = ChatOptions(**take(keywords, fields(ChatOptions)))
+        _refuse_keywords("chat", keywords)
         rows: list[Any] = list(messages) if _is_many(messages) else [messages]
         if rows and not any(isinstance(row, list | tuple) for row in rows):
             rows = [rows if _is_many(messages) else messages]
@@ -163,13 +151,6 @@ class LLM:
                     bar.set_postfix_str(f"{tokens:,} tokens", refresh=False)
                     bar.update(len(finished) - bar.n)
             bar.update(len(futures) - bar.n)
-
-
-# So that help() and notebooks list the settings.
-_self, _model, _others = inspect.signature(LLM.__init__).parameters.values()
-LLM.__init__.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-    [_self, _model, *inspect.signature(EngineSettings).parameters.values(), _others]
-)
 
 
 def _is_many(rows: object) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,18 @@ import pyarrow
 from samebits.checkpoint.fingerprint import hash_content
 from samebits.jobs.actors import open_pipeline
 from samebits.jobs.answers import Answerer
-from samebits.jobs.readers.entry import Entry, bad_input
+from samebits.jobs.entry import Entry, bad_input
 from samebits.jobs.readers.ray_batches import read_ray_batch
 from samebits.jobs.rows import Row, given_id, missing_column, read_row
 from samebits.jobs.settings import JobSettings, sampling_json
 from samebits.jobs.window import answers_in_order
 from samebits.params import SamplingParams
 from samebits.settings import EngineSettings
+from samebits.util.validation import Json, lists_keywords, take
 
 __all__ = ["Predictor"]
 
+_SETTINGS = [each for each in fields(JobSettings) if each.name != "encoding"]  # it reads no file
 _RESULT_COLUMNS = ("generated_text", "finish_reason", "digest", "error", "record")
 
 
@@ -34,33 +36,16 @@ class Predictor:
     share the engine's batch.
     """
 
+    @lists_keywords(*_SETTINGS)
     def __init__(
         self,
         model: str | os.PathLike[str],
         sampling_params: SamplingParams | None = None,
-        *,
-        id_column: str | None = None,
-        prompt_column: str | None = None,
-        image_column: str | None = None,
-        template: str | None = None,
-        system: str | None = None,
-        raw: bool = False,
-        chat_template: str | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **engine_settings: Any,
+        **keywords: Any,
     ) -> None:
-        self._settings = JobSettings(
-            id_column=id_column,
-            prompt_column=prompt_column,
-            image_column=image_column,
-            template=template,
-            system=system,
-            raw=raw,
-            chat_template=chat_template,
-            chat_template_kwargs=chat_template_kwargs,
-            sampling_params=sampling_json(sampling_params),
-        )
-        pipeline = open_pipeline(model, EngineSettings.from_keywords("Predictor", engine_settings))
+        sampling = sampling_json(sampling_params)
+        self._settings = JobSettings(**take(keywords, _SETTINGS), sampling_params=sampling)
+        pipeline = open_pipeline(model, EngineSettings.from_keywords("Predictor", keywords))
         self._answerer = Answerer(pipeline, self._settings)
         self._answerer.check_settings()
 
@@ -94,7 +79,7 @@ class Predictor:
         return read_row(entry, row_id, self._settings)
 
 
-def _result(record: dict[str, Any]) -> list[str]:
+def _result(record: Json) -> list[str]:
     """Never None, so that a column's type does not change from one block to the next."""
     del record["input"]
     if error := record["error"]:

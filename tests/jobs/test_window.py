@@ -17,10 +17,10 @@ class SlowFirstRow:
         self.started = 0
         self.answers = weakref.WeakValueDictionary()
 
-    def start(self, task, deliver):
+    def start(self, row, deliver):
         self.started += 1
-        answer = self.answers[task.row.id] = Answer(b"%d\n" % task.row.id)
-        if task.row.id == 0:
+        answer = self.answers[row.id] = Answer(b"%d\n" % row.id)
+        if row.id == 0:
             self.finish_first = lambda: deliver(answer)
         else:
             deliver(answer)

@@ -75,7 +75,7 @@ def test_an_allowed_folder_opens_nothing_beside_it(server, tmp_path):
         (allowed / "link.png").symlink_to(beside / "a b.png")
         outside.append(allowed / "link.png")
     expected = digest(ask(server, data_url(CIRCLE)))
-    with running(server.llm, image_dirs=[allowed]) as opened:
+    with running(server.llm, allow_image_dir=[allowed]) as opened:
         assert digest(ask(opened, allowed / "a b.png")) == expected
         assert digest(ask(opened, (allowed / "a b.png").as_uri())) == expected
         for path in outside:
@@ -89,7 +89,7 @@ def test_an_allowed_host_cannot_redirect_to_another(server):
     with (
         picture_host() as (host, _),
         picture_host() as (other, asked_of_other),
-        running(server.llm, image_hosts=[host], max_body_bytes=40_000) as opened,
+        running(server.llm, allow_image_host=[host], max_body_mb=0.04) as opened,
     ):
         assert digest(ask(opened, f"http://{host}/a")) == expected
         assert digest(ask(opened, f"http://{host}/to/http://{host}/a")) == expected
@@ -132,7 +132,7 @@ def test_other_sites_are_kept_out(server):
 
 def test_allowed_sites_get_in_and_can_read_errors(server):
     site = {"Origin": "https://site.example", "Host": "Models.example:443"}
-    allowed = {"allowed_origins": ["https://site.example"], "allowed_hosts": ["models.example"]}
+    allowed = {"allow_origin": ["https://site.example"], "allow_host": ["models.example"]}
     with running(server.llm, api_key="sesame", **allowed) as opened:
         asking = {"Access-Control-Request-Method": "POST"}
         asking["Access-Control-Request-Headers"] = "authorization"
@@ -155,8 +155,8 @@ def test_a_server_on_every_interface_answers_to_addresses_but_not_to_names():
     "setting",
     [
         {"api_key": ""},
-        {"allowed_origins": ["site.example"]},
-        {"image_hosts": ["https://a.example"]},
+        {"allow_origin": ["site.example"]},
+        {"allow_image_host": ["https://a.example"]},
     ],
 )
 def test_a_setting_that_would_not_do_what_it_seems_to_is_refused(setting):

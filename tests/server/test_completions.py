@@ -123,7 +123,7 @@ def test_tokenize_and_detokenize(server):
 
 
 def test_only_the_served_name_is_a_model(server):
-    with running(server.llm, model_name="org/tiny") as named:
+    with running(server.llm, served_model_name="org/tiny") as named:
         (card,) = named.client.get("/v1/models").json()["data"]
         assert card["id"] == "org/tiny" and named.client.get("/v1/models/org/tiny").json() == card
         assert named.answer(TEXT, model="org/tiny", prompt="a", max_tokens=1)["model"] == "org/tiny"

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from samebits import SamplingParams
-from samebits.server import answers, wire
+from samebits.server import delivery, wire
 from tests.server.running import CHAT, TEXT, held, image, refusal, running, turn, wait_for
 from tests.support.pictures import data_url, noise
 
@@ -87,7 +87,7 @@ def test_a_large_answer_is_encoded_in_small_pieces_off_the_event_loop(server, mo
         return sorted(found, key=lambda choice: choice["index"])
 
     with monkeypatch.context() as patch:
-        patch.setattr(answers, "_has_logprobs", lambda _: False)
+        patch.setattr(delivery, "_has_logprobs", lambda _: False)
         expected = choices()
     encode, calls = wire._ENCODER.encode, []
 
@@ -97,7 +97,7 @@ def test_a_large_answer_is_encoded_in_small_pieces_off_the_event_loop(server, mo
 
     monkeypatch.setattr(wire._ENCODER, "encode", encode_and_note)
     monkeypatch.setattr(wire, "_SLICE_ITEMS", 2)
-    monkeypatch.setattr(answers, "_BLOCK_BYTES", 1000)
+    monkeypatch.setattr(delivery, "_BLOCK_BYTES", 1000)
     assert choices() == expected
     assert {thread for thread, _ in calls} == {"samebits-render_0"}
     assert max(size for _, size in calls) < len(json.dumps(expected)) / 30

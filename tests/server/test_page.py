@@ -221,7 +221,7 @@ def test_an_error_keeps_the_draft(server, chat):
 
 
 def test_the_page_asks_for_the_api_key(llms, chat):
-    with running(llms("llama"), api_key="sesame", model_name="org/tiny") as server:
+    with running(llms("llama"), api_key="sesame", served_model_name="org/tiny") as server:
         chat.open(server)
         chat.page.get_by_label("API key").fill("sesame")
         chat.page.get_by_label("Max tokens").fill("3")

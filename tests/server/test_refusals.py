@@ -13,7 +13,7 @@ from schemathesis.checks import not_a_server_error
 from samebits import InvalidRequestError
 from samebits.openai_api.bodies import ChatBody, CompletionBody
 from samebits.prompts import images
-from samebits.server import answers, http_server, wire
+from samebits.server import delivery, http_server, wire
 from tests.server.running import CHAT, TEXT, held, image, refusal, running, turn, wait_for
 from tests.support.pictures import data_url, encoded, shape
 
@@ -26,7 +26,7 @@ FUZZING["suppress_health_check"] = list(HealthCheck)
 @pytest.fixture(scope="module")
 def small(llms):
     """Its context is short, so that a request with no max_tokens ends soon."""
-    limits = {"max_body_bytes": 100_000, "max_images": 2, "max_choices": 4, "max_queue": 6}
+    limits = {"max_body_mb": 0.1, "max_images": 2, "max_choices": 4, "max_queue": 6}
     with running(llms("mllama", max_model_len=160), **limits) as started:
         yield started
 
@@ -212,9 +212,9 @@ def test_the_deadline_for_headers_does_not_end_a_long_answer(small, monkeypatch)
 
 
 def test_a_client_that_never_reads_gives_its_memory_back(server, monkeypatch):
-    monkeypatch.setattr(answers, "UNREAD_SECONDS", 0.2)
+    monkeypatch.setattr(delivery, "UNREAD_SECONDS", 0.2)
     huge = {"text": ["a" * 999] * 50_000}
-    monkeypatch.setattr(answers.Call, "lazy_response", lambda *_, **__: huge)
+    monkeypatch.setattr(delivery.Call, "lazy_response", lambda *_, **__: huge)
     with server.open_request(TEXT, prompt="a", max_tokens=1, logprobs=1) as connection:
         assert connection.recv(12) == b"HTTP/1.1 200"
         server.wait_until_idle()
@@ -229,7 +229,7 @@ def test_results_count_at_admission(server, stream):
         needed = server.service.memory.used
     server.wait_until_idle()
     assert needed > len(server.post(CHAT, ignore_eos=True, **body).content)
-    with running(server.llm, max_memory_bytes=needed * 3 // 2) as tight:
+    with running(server.llm, max_memory_mb=needed * 3 // 2 / 1e6) as tight:
         with held(tight.engine), tight.open_request(CHAT, **body):
             wait_for(lambda: tight.engine.is_busy)
             assert refusal(tight.post(CHAT, **body), 429)["code"] == "queue_full"
@@ -242,7 +242,7 @@ def test_results_count_at_admission(server, stream):
 def test_a_prompts_scores_count_once_for_each_choice(server):
     body = {"prompt": "the water " * 20, "n": 64, "max_tokens": 1, "prompt_logprobs": 5}
     size = len(server.post(TEXT, **body).content)
-    with running(server.llm, max_memory_bytes=size) as tight:
+    with running(server.llm, max_memory_mb=size / 1e6) as tight:
         refusal(tight.post(TEXT, **body), 413)
         assert tight.post(TEXT, **body | {"n": 1}).status_code == 200
 
@@ -258,7 +258,7 @@ def test_pixels_count_before_they_are_decoded(server, monkeypatch, path):
             path, messages=[turn(*parts)], **{"max_tokens": 1} if path == CHAT else {}
         )
 
-    with running(server.llm, max_memory_bytes=needed) as tight:
+    with running(server.llm, max_memory_mb=needed / 1e6) as tight:
         assert post(photo, photo).status_code == 200
         tight.wait_until_idle()
         monkeypatch.delattr(images, "_View")  # so that decoding would give another error

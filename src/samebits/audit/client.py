@@ -10,11 +10,11 @@ from typing import Any
 
 import httpx
 
-from samebits.audit.probes import Json, Probe
+from samebits.audit.probes import Probe
 from samebits.audit.replies import RIVALS, Failure, Outcome, Reply
 from samebits.audit.responses import read_answer, read_error, read_model_ids
 from samebits.errors import InvalidRequestError, SamebitsError
-from samebits.util.validation import brief
+from samebits.util.validation import Json, brief
 
 _ROUTES = ("/chat/completions", "/completions", "/models")
 _THIS_MACHINE = re.compile(r"localhost|127(\.\d+){3}|::1")

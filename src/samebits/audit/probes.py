@@ -1,16 +1,14 @@
 """The prompts that a check runs: ours, or the user's."""
 
-import base64
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from PIL import Image, ImageDraw
 
 from samebits.errors import InvalidRequestError
-
-Json = dict[str, Any]
+from samebits.jobs.plain_prompts import image_part
+from samebits.util.validation import Json
 
 # Long enough to span many cache blocks, and more than one partition of the keys.
 _PASSAGE = (
@@ -62,17 +60,11 @@ def from_texts(texts: Sequence[str], raw: bool) -> list[Probe]:
     ]
 
 
-def built_in(raw: bool) -> list[Probe]:
-    """Lengths vary widely, and two prompts share a long prefix."""
-    return from_texts(_TEXTS, raw)
-
-
-def built_in_images() -> list[Probe]:
-    """Their shapes differ, so that models cut them into different grids."""
-    return [
-        picture_probe("the wide picture", (448, 112), "red"),
-        picture_probe("the tall picture", (64, 256), "blue"),
-    ]
+def built_in(raw: bool, sampling: Json) -> Survey:
+    """Lengths vary widely, two prompts share a long prefix, and the pictures tile differently."""
+    wide = picture_probe("the wide picture", (448, 112), "red")
+    tall = picture_probe("the tall picture", (64, 256), "blue")
+    return Survey(from_texts(_TEXTS, raw), sampling, () if raw else [wide, tall])
 
 
 def filler_probe(label: str, raw: bool) -> Probe:
@@ -84,7 +76,5 @@ def picture_probe(name: str, size: tuple[int, int], colour: str) -> Probe:
     picture, file = Image.new("RGB", size, "white"), io.BytesIO()
     ImageDraw.Draw(picture).ellipse((8, 8, size[0] - 8, size[1] - 8), colour)
     picture.save(file, "PNG")
-    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-    image = {"type": "image_url", "image_url": {"url": url}}
-    content = [image, {"type": "text", "text": "Describe this picture."}]
+    content = [image_part(file.getvalue()), {"type": "text", "text": "Describe this picture."}]
     return Probe(name, [{"role": "user", "content": content}])

@@ -33,6 +33,7 @@ class Failure:
 
 
 Outcome = Reply | Failure
+Outcomes = Sequence[tuple[int, Outcome]]  # by the index of the probe, which may repeat
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Run:
 
     name: str
     how: str
-    outcomes: Sequence[tuple[int, Outcome]]  # by the index of the probe, which may repeat
+    outcomes: Outcomes
 
 
 @dataclass(frozen=True)
@@ -51,3 +52,9 @@ class Audit:
     alone: Sequence[Reply]  # one for each probe; every run is compared with these
     runs: Sequence[Run]
     notes: Sequence[str] = ()
+
+
+def cached_tokens(outcomes: Outcomes) -> int | None:
+    """None if a server does not say."""
+    counts = [o.cached_tokens for _, o in outcomes if isinstance(o, Reply)]
+    return sum(filter(None, counts)) if any(count is not None for count in counts) else None

@@ -11,14 +11,7 @@ from rich.text import Text
 from samebits.audit.comparison import Difference, Kind, compare, first_difference
 from samebits.audit.replies import Audit, Failure, Outcome, Reply, Run
 
-_LABELS = {
-    Kind.SAME: "same",
-    Kind.DRIFT: "drift",
-    Kind.SAMPLING: "sampling",
-    Kind.UNEXPLAINED: "differs",
-    Kind.FAILED: "errors",
-    Kind.GROSS: "gross",
-}
+_LABELS = {Kind.UNEXPLAINED: "differs", Kind.FAILED: "errors"}  # the others go by their names
 _DIAGNOSES = {
     Kind.DRIFT: (
         "Numeric drift",
@@ -102,7 +95,10 @@ class Report:
                 f"{same}/{len(differences)}",
                 str(min(forks, default="none")) if gaps else "n/a",
                 f"{max(gaps):.3g}" if gaps else "n/a",
-                Text(_LABELS[worst], "green" if worst is Kind.SAME else "bold red"),
+                Text(
+                    _LABELS.get(worst, worst.name.lower()),
+                    "green" if worst is Kind.SAME else "bold red",
+                ),
             )
         return table
 

@@ -1,11 +1,11 @@
 """Responses of OpenAI-compatible servers, which agree on little beyond the text."""
 
 import json
-from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import AliasPath, BaseModel, Field
 
 from samebits.audit.replies import Reply, Token, TokenKey
+from samebits.util.validation import Json
 
 _NO_VALUE = -9999.0  # OpenAI's mark for a token too unlikely to be scored
 
@@ -47,21 +47,17 @@ class _Logprobs(BaseModel):
         ]
 
 
-class _ToolCall(BaseModel):
-    function: Any = None  # the id beside it is often random
-
-
 class _Message(BaseModel):
     reasoning: str | None = None
     reasoning_content: str | None = None
     content: str | None = None
     refusal: str | None = None
-    tool_calls: list[_ToolCall] | None = None
+    tool_calls: list[Json] | None = None
 
     def whole_text(self) -> str:
         """A reasoning model may spend all its tokens before `content` begins."""
         parts = [self.reasoning or self.reasoning_content, self.content, self.refusal]
-        calls = [json.dumps(call.function) for call in self.tool_calls or []]
+        calls = [json.dumps(call.get("function")) for call in self.tool_calls or []]  # ids vary
         return "".join(filter(None, [*parts, *calls]))
 
 
@@ -73,18 +69,12 @@ class _Choice(BaseModel):
     digest: str | None = None
 
 
-class _Details(BaseModel):
-    cached_tokens: int | None = None
-
-
-class _Usage(BaseModel):
-    prompt_tokens_details: _Details | None = None
-
-
 class _Completion(BaseModel):
-    choices: list[_Choice] = Field(min_length=1)
+    choice: _Choice = Field(validation_alias=AliasPath("choices", 0))
     system_fingerprint: str | None = None
-    usage: _Usage | None = None
+    cached_tokens: int | None = Field(
+        None, validation_alias=AliasPath("usage", "prompt_tokens_details", "cached_tokens")
+    )
 
 
 class _Model(BaseModel):
@@ -102,10 +92,7 @@ def read_model_ids(body: object) -> list[str]:
 
 def read_answer(body: object) -> Reply:
     completion = _Completion.model_validate(body)
-    choice, details = (
-        completion.choices[0],
-        completion.usage and completion.usage.prompt_tokens_details,
-    )
+    choice = completion.choice
     text = choice.message.whole_text() if choice.message else choice.text or ""
     tokens = [_token(entry) for entry in choice.logprobs.entries()] if choice.logprobs else []
     # Some servers score after applying the temperature, which at 0 leaves only certainties.
@@ -116,7 +103,7 @@ def read_answer(body: object) -> Reply:
         choice.finish_reason,
         choice.digest,
         completion.system_fingerprint,
-        details.cached_tokens if details else None,
+        completion.cached_tokens,
     )
 
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from samebits.cli.options import ModelArgument, parse_json, template_text
-from samebits.jobs.run import RunOptions, run_job
-from samebits.jobs.settings import JobSettings, sampling_json
+from samebits.jobs.run import run_job
+from samebits.jobs.settings import JobSettings, RunOptions, sampling_json
 from samebits.params import SamplingParams
 from samebits.settings import EngineSettings
 

@@ -1,5 +1,6 @@
 """`samebits check`."""
 
+import asyncio
 import contextlib
 import os
 from pathlib import Path
@@ -18,6 +19,7 @@ from samebits.jobs.plain_prompts import first_prompts
 from samebits.params import SamplingParams
 from samebits.runtime.pipeline import Pipeline
 from samebits.settings import EngineSettings
+from samebits.util.validation import Json
 
 # Not the variable that `serve` reads, so that its key never goes to someone else's server.
 _KEY_VARIABLE = "SAMEBITS_CHECK_API_KEY"
@@ -61,18 +63,18 @@ def check(
     ] = None,
 ) -> None:
     """Test that answers are the same alone, batched, cache-warm, shuffled and chunked."""
-    sampling: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    sampling: Json = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     SamplingParams(**sampling)  # refuses bad values before anything slow
     plan = _plan(prompt or [], source, limit, raw, sampling)
     server_flags = {"api_key": api_key, "concurrency": concurrency, "timeout": timeout}
-    given: dict[str, Any] = {name: v for name, v in server_flags.items() if v is not None}
+    given: Json = {name: v for name, v in server_flags.items() if v is not None}
     on_cpu = False
     if url is not None:
         defaults = vars(EngineSettings())
         changed = [name for name, value in vars(engine).items() if value != defaults[name]]
         _refuse(changed, "sets up a local engine, so it cannot go with --url")
         given.setdefault("api_key", os.environ.get(_KEY_VARIABLE))
-        audit = audit_server(Target(url, model, **given), plan)
+        audit = asyncio.run(audit_server(Target(url, model, **given), plan))
     elif model is None or "://" in model:
         raise InvalidRequestError("name a model, or a server with --url URL")
     else:
@@ -91,7 +93,7 @@ def check(
 
 
 def _plan(
-    texts: list[str], source: Path | None, limit: int | None, raw: bool, sampling: dict[str, Any]
+    texts: list[str], source: Path | None, limit: int | None, raw: bool, sampling: Json
 ) -> probes.Survey:
     chosen = probes.from_texts(texts, raw)
     if source is not None:
@@ -99,9 +101,7 @@ def _plan(
         chosen += [probes.Probe(f"line {line}", prompt) for line, prompt in rows]
     elif limit is not None:
         _refuse(["limit"], "needs --input")
-    if chosen:
-        return probes.Survey(chosen, sampling)
-    return probes.Survey(probes.built_in(raw), sampling, () if raw else probes.built_in_images())
+    return probes.Survey(chosen, sampling) if chosen else probes.built_in(raw, sampling)
 
 
 def _machine_agrees(console: Console) -> bool:

@@ -15,10 +15,11 @@ from ray.exceptions import RayTaskError
 
 from samebits.checkpoint.fingerprint import Fingerprint
 from samebits.errors import SamebitsError
-from samebits.jobs.answers import Answer, Answerer, Deliver, Task
+from samebits.jobs.answers import Answer, Answerer, Deliver
 from samebits.jobs.cluster import place
 from samebits.jobs.dataset import Dataset
 from samebits.jobs.manifest import engine_changes, refusal
+from samebits.jobs.rows import Row
 from samebits.jobs.settings import JobSettings
 from samebits.runtime.pipeline import Pipeline
 from samebits.runtime.streaming import POLL_SECONDS
@@ -72,7 +73,7 @@ class Actors:
         if self._failure:
             raise self._failure
 
-    def start(self, task: Task, deliver: Deliver) -> None:
+    def start(self, row: Row, deliver: Deliver) -> None:
         if self._failure:
             deliver(self._failure)
             return
@@ -85,7 +86,7 @@ class Actors:
                 self._room[actor] += 1
             deliver(self._read(reply))
 
-        actor.answer.remote(task).future().add_done_callback(on_reply)
+        actor.answer.remote(row).future().add_done_callback(on_reply)
 
     def close(self) -> None:
         for actor in self._actors:
@@ -137,9 +138,9 @@ class EngineActor:
     async def capacity(self) -> tuple[Fingerprint, int]:
         return self._answerer.fingerprint, self._answerer.capacity
 
-    async def answer(self, task: Task) -> tuple[Fingerprint, Answer | BaseException]:
+    async def answer(self, row: Row) -> tuple[Fingerprint, Answer | BaseException]:
         outcome: Future[Answer | BaseException] = Future()
-        await asyncio.to_thread(self._answerer.start, task, outcome.set_result)
+        await asyncio.to_thread(self._answerer.start, row, outcome.set_result)
         return self._answerer.fingerprint, await asyncio.wrap_future(outcome)
 
 

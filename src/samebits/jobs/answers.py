@@ -8,28 +8,22 @@ from dataclasses import dataclass
 
 from samebits.engine.request import Request
 from samebits.errors import CapacityError, GenerationError, InvalidRequestError, SamebitsError
-from samebits.jobs.exchanges import Exchange, OpenAiExchange, Record
-from samebits.jobs.image_files import ImageFile
+from samebits.jobs.exchanges import Exchange, OpenAiExchange
 from samebits.jobs.records import encode_record
 from samebits.jobs.rows import Row
 from samebits.jobs.settings import JobSettings
 from samebits.outputs import RequestOutput
 from samebits.params import SamplingParams
 from samebits.runtime.pipeline import Pipeline
+from samebits.util.validation import Json
 
 _DECODERS = 4  # a decoded photo takes a hundred megabytes
 
 
 @dataclass(frozen=True)
-class Task:
-    row: Row
-    images: Sequence[ImageFile] = ()
-
-
-@dataclass(frozen=True)
 class Answer:
     line: bytes  # the record, with its newline
-    error: Record | None = None
+    error: Json | None = None
     generated_tokens: int = 0
 
 
@@ -38,7 +32,7 @@ Deliver = Callable[[Answer | BaseException], None]
 
 
 class Answerer:
-    """Turns tasks into answers on one engine. Any number of threads may call `start`."""
+    """Turns rows into answers on one engine. Any number of threads may call `start`."""
 
     def __init__(self, pipeline: Pipeline, settings: JobSettings) -> None:
         self.fingerprint = pipeline.fingerprint
@@ -67,16 +61,17 @@ class Answerer:
                 param="image_column",
             )
 
-    def start(self, task: Task, deliver: Deliver) -> None:
-        row = task.row
-        kind = OpenAiExchange if row.is_openai else Exchange
-        exchange = kind(row, task.images, self._pipeline, self._settings)
+    def start(self, row: Row, deliver: Deliver) -> None:
+        """The row's images have been fetched."""
+        exchange = (OpenAiExchange if row.is_openai else Exchange)(
+            row, self._pipeline, self._settings
+        )
         try:
-            with self._decoding if task.images else contextlib.nullcontext():
-                requests = _prepare(row, exchange)
+            with self._decoding if row.images else contextlib.nullcontext():
+                requests = _prepare(exchange)
             futures = self._pipeline.submit_all(requests)
         except Exception as error:
-            deliver(_failure(row, exchange, error))
+            deliver(_failure(exchange, error))
             return
         self._running.update(futures)
         if self._is_cancelled:
@@ -91,7 +86,7 @@ class Answerer:
                     return
             # A future keeps its callbacks, so the list is emptied to leave no cycle behind.
             finished, futures[:] = futures[:], []
-            deliver(_outcome(row, exchange, finished))
+            deliver(_outcome(exchange, finished))
 
         for future in futures[:]:
             future.add_done_callback(on_done)
@@ -103,9 +98,9 @@ class Answerer:
             future.cancel()
 
 
-def _prepare(row: Row, exchange: Exchange) -> list[Request]:
-    if row.error:
-        raise row.error
+def _prepare(exchange: Exchange) -> list[Request]:
+    if exchange.row.error:
+        raise exchange.row.error
     try:
         return exchange.requests()
     except (SamebitsError, MemoryError, OSError):
@@ -116,27 +111,27 @@ def _prepare(row: Row, exchange: Exchange) -> list[Request]:
 
 
 def _outcome(
-    row: Row, exchange: Exchange, futures: Sequence[Future[RequestOutput]]
+    exchange: Exchange, futures: Sequence[Future[RequestOutput]]
 ) -> Answer | BaseException:
     try:
         results = [future.result() for future in futures]
         tokens = sum(len(output.token_ids) for result in results for output in result.outputs)
         return _answer(exchange, exchange.record(results), tokens)
     except Exception as error:
-        return _failure(row, exchange, error)
+        return _failure(exchange, error)
 
 
-def _failure(row: Row, exchange: Exchange, error: Exception) -> Answer | BaseException:
+def _failure(exchange: Exchange, error: Exception) -> Answer | BaseException:
     if isinstance(error, InvalidRequestError | GenerationError):
         return _answer(exchange, exchange.error_record(error), 0)
     if isinstance(error, MemoryError):
         error = CapacityError("memory ran out")
     if isinstance(error, SamebitsError):  # a new one, since the rows of a failed step share theirs
-        return type(error)(f"line {row.line}: {error}", code=error.code)
+        return type(error)(f"line {exchange.row.line}: {error}", code=error.code)
     return error
 
 
-def _answer(exchange: Exchange, record: Record, tokens: int) -> Answer:
+def _answer(exchange: Exchange, record: Json, tokens: int) -> Answer:
     if exchange.image_hashes:
         record["image_hashes"] = exchange.image_hashes
     return Answer(encode_record(record), record["error"], tokens)

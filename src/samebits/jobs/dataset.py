@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from samebits.jobs.entry import Entry, bad_input, column_key
 from samebits.jobs.readers import InputFile
-from samebits.jobs.readers.entry import Entry, bad_input, column_key
 from samebits.jobs.rows import (
     Row,
     RowId,
@@ -121,13 +121,10 @@ class Dataset:
         if self.is_openai:
             self._check_has_no_settings()
         elif missing := missing_column(settings, self._columns):
-            advice = (
-                ""
-                if missing in settings.named_columns
-                else (". Name it with --prompt-column, or build prompts with --template")
-            )
+            advice = ". Name it with --prompt-column, or build prompts with --template"
             found = _listed(list(self._columns.values()))
-            raise bad_input(f"{name} has no column {missing!r}, only {found}{advice}")
+            problem = f"{name} has no column {missing!r}, only {found}"
+            raise bad_input(problem if missing in settings.named_columns else problem + advice)
         elif SCHEMA_FIELD in (name for _, name in settings.template_parts) and not (
             "structured_outputs" in settings.sampling_params
             or self._columns.keys() & {SCHEMA_FIELD, "sampling_params"}

@@ -2,8 +2,8 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import PurePath
-from typing import Any
 
 from samebits import openai_api
 from samebits.engine.request import Request
@@ -17,58 +17,55 @@ from samebits.outputs import CompletionOutput, RequestOutput
 from samebits.prompts.images import Picture
 from samebits.runtime.pipeline import Pipeline
 from samebits.structured.constraint import check_answer
+from samebits.util.validation import Json
 
-Record = dict[str, Any]
 
-
+@dataclass
 class Exchange:
+    row: Row
+    pipeline: Pipeline
+    settings: JobSettings
+    image_hashes: list[str] = field(default_factory=list)
     _chat: Request | None = None
 
-    def __init__(
-        self, row: Row, files: Sequence[ImageFile], pipeline: Pipeline, settings: JobSettings
-    ) -> None:
-        self.image_hashes: list[str] = []
-        self._row, self._files = row, files
-        self._pipeline, self._settings = pipeline, settings
-
     def requests(self) -> list[Request]:
-        row, pictures = self._row, [self._open(file) for file in self._files]
+        row, pictures = self.row, [self._open(file) for file in self.row.images]
         if row.raw_prompt is not None:
             prompt = {"prompt": row.raw_prompt, "multi_modal_data": {"image": pictures}}
-            return [self._pipeline.prepare_raw(prompt, row.params)]
+            return [self.pipeline.prepare_raw(prompt, row.params)]
 
         def filled(part: str | int) -> object:
             return part if isinstance(part, str) else {"type": "image", "image": pictures[part]}
 
         messages = [m | {"content": list(map(filled, m["content"]))} for m in row.messages]
-        options = self._settings.chat_options(**row.tool_options)
-        self._chat = self._pipeline.prepare_chat(messages, row.params, options)
+        options = self.settings.chat_options(**row.tool_options)
+        self._chat = self.pipeline.prepare_chat(messages, row.params, options)
         return [self._chat]
 
-    def record(self, results: Sequence[RequestOutput]) -> Record:
-        [result], row = results, self._row
+    def record(self, results: Sequence[RequestOutput]) -> Json:
+        [result], row = results, self.row
         is_constrained = row.params is not None and row.params.structured_outputs is not None
         faults = filter(None, map(_why_unparsed, result.outputs)) if is_constrained else ()
-        error = next((self._error("incomplete_output", fault) for fault in faults), None)
-        error = error or self._unfit_call(result)
+        fault = next(iter(faults), None) or self._unfit_call(result)
+        error = self._error("incomplete_output", fault) if fault else None
         return {"id": row.id, **result_record(result), "error": error, "input": row.input}
 
-    def error_record(self, error: SamebitsError) -> Record:
+    def error_record(self, error: SamebitsError) -> Json:
         return {
-            "id": self._row.id,
+            "id": self.row.id,
             **dict.fromkeys(("text", "finish_reason", "parsed", "digest", "usage", "seed")),
-            "fingerprint": str(self._pipeline.fingerprint),
+            "fingerprint": str(self.pipeline.fingerprint),
             "error": self._error(error.code, str(error)),
-            "input": self._row.input,
+            "input": self.row.input,
         }
 
-    def _unfit_call(self, result: RequestOutput) -> Record | None:
+    def _unfit_call(self, result: RequestOutput) -> str | None:
         if self._chat is not None:
             try:
                 for output in result.outputs:
                     check_answer(self._chat, output)
             except GenerationError as error:
-                return self._error("incomplete_output", str(error))
+                return str(error)
         return None
 
     def _open(self, file: ImageFile) -> Picture:
@@ -76,8 +73,8 @@ class Exchange:
         self.image_hashes.append(picture.digest.hex())
         return picture
 
-    def _error(self, code: str, message: str) -> Record:
-        return {"code": code, "message": message, "line": self._row.line}
+    def _error(self, code: str, message: str) -> Json:
+        return {"code": code, "message": message, "line": self.row.line}
 
 
 class OpenAiExchange(Exchange):
@@ -86,49 +83,45 @@ class OpenAiExchange(Exchange):
     _call: openai_api.Call
 
     def requests(self) -> list[Request]:
-        row, files = self._row, iter(self._files)
+        row, files = self.row, iter(self.row.images)
 
         def load_image(_: str) -> bytes:
             content = self._open(next(files)).content  # in the order of `row.images`
             assert isinstance(content, bytes)
             return content
 
+        template, seed = self.settings.chat_template, self.settings.seed_for(row.id)
         self._call = openai_api.prepare(
-            self._pipeline,
-            row.url,
-            row.body,
-            load_image=load_image,
-            default_seed=self._settings.seed_for(row.id),
-            chat_template=self._settings.chat_template,
+            self.pipeline, row.url, row.body, load_image, template, default_seed=seed
         )
         if self._call.stream:
             raise InvalidRequestError("stream must be false in a batch file", param="stream")
         return self._call.requests
 
-    def record(self, results: Sequence[RequestOutput]) -> Record:
+    def record(self, results: Sequence[RequestOutput]) -> Json:
         tag = self._tag(*(output.digest for result in results for output in result.outputs))
         body = self._call.response(results, id=self._call.id_prefix + tag, created=0)
         del body["usage"]["prompt_tokens_details"]  # cache hits depend on scheduling
         for name in ABOUT_THE_PROMPT:  # each choice has them, and stored lines must replay
             body.pop(name, None)
-        body["model"] = self._call.body.model or PurePath(self._pipeline.name).name
+        body["model"] = self._call.body.model or PurePath(self.pipeline.name).name
         return self._line(tag, 200, body, None)
 
-    def error_record(self, error: SamebitsError) -> Record:
+    def error_record(self, error: SamebitsError) -> Json:
         status, body = openai_api.error_status(error), openai_api.error_body(error)
         return self._line(self._tag(error.code), status, body, self._error(error.code, str(error)))
 
-    def _line(self, tag: str, status: int, body: Record, error: Record | None) -> Record:
+    def _line(self, tag: str, status: int, body: Json, error: Json | None) -> Json:
         return {
             "id": f"batch_req_{tag}",
-            "custom_id": self._row.id,
+            "custom_id": self.row.id,
             "response": {"status_code": status, "request_id": f"req_{tag}", "body": body},
             "error": error,
-            "fingerprint": str(self._pipeline.fingerprint),
+            "fingerprint": str(self.pipeline.fingerprint),
         }
 
     def _tag(self, *outcome: str) -> str:
-        return hashlib.sha256("\n".join([str(self._row.id), *outcome]).encode()).hexdigest()[:24]
+        return hashlib.sha256("\n".join([str(self.row.id), *outcome]).encode()).hexdigest()[:24]
 
 
 def _why_unparsed(output: CompletionOutput) -> str | None:

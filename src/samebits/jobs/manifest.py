@@ -48,12 +48,6 @@ class Manifest:
     engines: Annotated[list[EngineEntry], Field(min_length=1)]  # the last one writes new rows
 
     @classmethod
-    def of(cls, dataset: Dataset) -> Self:
-        return cls(
-            InputEntry(dataset.path.name, dataset.sha256, dataset.count), dataset.settings, []
-        )
-
-    @classmethod
     def read(cls, output: Path) -> Self | None:
         path = manifest_path(output)
         try:

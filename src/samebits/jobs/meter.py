@@ -1,6 +1,7 @@
 """What a job shows while it runs."""
 
 import time
+from contextlib import AbstractContextManager
 
 from tqdm import tqdm
 
@@ -10,7 +11,7 @@ from samebits.util import progress
 _LOG_SECONDS = 60
 
 
-class Meter:
+class Meter(AbstractContextManager["Meter"]):
     """A bar on a terminal, and a line a minute in a log."""
 
     def __init__(
@@ -48,5 +49,5 @@ class Meter:
             time_left = "" if left is None else f", {tqdm.format_interval(left)} left"
             progress.note(f"{done:,} of {self._total:,} rows, {state}{time_left}")
 
-    def close(self) -> None:
+    def __exit__(self, *_: object) -> None:
         self._bar.close()

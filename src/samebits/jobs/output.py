@@ -17,9 +17,9 @@ import filelock
 from samebits.errors import CapacityError
 from samebits.jobs.answers import Answer
 from samebits.jobs.dataset import Dataset
-from samebits.jobs.exchanges import Record
-from samebits.jobs.manifest import Manifest, manifest_path, refusal
+from samebits.jobs.manifest import InputEntry, Manifest, manifest_path, refusal
 from samebits.jobs.rows import Row
+from samebits.util.validation import Json
 
 _SYNC_SECONDS = 5  # what a power cut can cost; a crash of the process costs nothing written
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -33,7 +33,7 @@ class Finished:
     size: int = 0
     failures: Counter[str] = field(default_factory=Counter)  # by error code
 
-    def add(self, line: bytes, error: Record | None) -> None:
+    def add(self, line: bytes, error: Json | None) -> None:
         self.rows += 1
         self.size += len(line)
         if error:
@@ -62,7 +62,10 @@ class Output:
         if used and manifest:
             manifest.check_input(dataset, path)
             manifest.check_settings(dataset.settings, path)
-        self.manifest = manifest if used and manifest else Manifest.of(dataset)
+        else:
+            source = InputEntry(dataset.path.name, dataset.sha256, dataset.count)
+            manifest = Manifest(source, dataset.settings, engines=[])
+        self.manifest = manifest
         self.finished = self._scan(path)
         self.earlier_rows = self._scan(self._earlier).rows
 
@@ -172,7 +175,7 @@ def earlier_path(output: Path) -> Path:
     return output.with_name(f"{output.name}.before-retry")
 
 
-def read_record(line: bytes) -> Record | None:
+def read_record(line: bytes) -> Json | None:
     """None unless the line is a whole record."""
     try:
         record = json.loads(line) if line.endswith(b"\n") else None

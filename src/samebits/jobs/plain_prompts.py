@@ -5,19 +5,17 @@ import io
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 
 from samebits.errors import InvalidRequestError
+from samebits.jobs.entry import Entry, bad_input
 from samebits.jobs.image_files import fetch_image
 from samebits.jobs.readers import InputFile
-from samebits.jobs.readers.entry import Entry, bad_input
 from samebits.jobs.rows import Cells, read_row
 from samebits.jobs.settings import JobSettings
 from samebits.util import progress
-
-Json = dict[str, Any]
+from samebits.util.validation import Json
 
 
 def first_prompts(path: Path, raw: bool, limit: int) -> list[tuple[int, str | list[Json]]]:
@@ -51,7 +49,7 @@ def _row_prompt(entry: Entry, settings: JobSettings, folder: Path) -> str | list
         if row.images:
             raise bad_input("check takes images only in chat messages, so drop --raw")
         return row.raw_prompt
-    images = [_image_part(fetch_image(source, folder).open().content) for source in row.images]
+    images = [image_part(fetch_image(source, folder).open().content) for source in row.images]
     return [
         {**message, "content": _content(message["content"], images)} for message in row.messages
     ]
@@ -64,7 +62,8 @@ def _content(parts: Sequence[str | int], images: Sequence[Json]) -> str | list[J
     return [{"type": "text", "text": p} if isinstance(p, str) else images[p] for p in parts]
 
 
-def _image_part(file: bytes | Image.Image) -> Json:
+def image_part(file: bytes | Image.Image) -> Json:
+    """An image file as a part of an OpenAI message."""
     assert isinstance(file, bytes)  # a file of rows cannot hold a PIL image
     with Image.open(io.BytesIO(file)) as image:
         kind = image.get_format_mimetype()

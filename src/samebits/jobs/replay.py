@@ -1,6 +1,5 @@
 """Recomputing a job's rows, to prove that its output is what the engine gives."""
 
-import contextlib
 import itertools
 import json
 import random
@@ -12,16 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from samebits.jobs.dataset import Dataset
-from samebits.jobs.exchanges import Record
 from samebits.jobs.manifest import Manifest, engine_changes, manifest_path, refusal
 from samebits.jobs.meter import Meter
 from samebits.jobs.output import read_record
 from samebits.jobs.reliance import unused_parts
 from samebits.jobs.rows import Row, RowId
-from samebits.jobs.run import Model, RunOptions, open_engines
+from samebits.jobs.run import Model, open_engines
+from samebits.jobs.settings import RunOptions
 from samebits.jobs.window import answers_in_order
 from samebits.settings import EngineSettings, ModelSettings
-from samebits.util.validation import brief, check_integer
+from samebits.util.validation import Json, brief, check_integer
 
 _ABSENT = object()
 
@@ -92,9 +91,7 @@ def replay_job(
     engine_settings = _with_recorded(engine_settings, manifest, model)
     with (
         open_engines(model, engine_settings, dataset, RunOptions()) as engines,
-        contextlib.closing(
-            Meter("Replaying", len(chosen), 0, 0, show_progress, errors_shown=0)
-        ) as meter,
+        Meter("Replaying", len(chosen), 0, 0, show_progress, errors_shown=0) as meter,
     ):
         known = {engine.fingerprint: engine.parts for engine in manifest.engines}
         parts, never_used = engines.fingerprint.parts, unused_parts([])
@@ -165,7 +162,7 @@ def _explain(
     return Cause.ENGINE if engine_differs[fingerprint] else Cause.UNEXPLAINED, detail
 
 
-def _image_change(stored: Record, fresh: Record) -> str | None:
+def _image_change(stored: Json, fresh: Json) -> str | None:
     before, now = (r["error"] and r["error"]["code"] == "invalid_image" for r in (stored, fresh))
     if now and not before:
         return str(fresh["error"]["message"])

@@ -8,7 +8,7 @@ from typing import Any
 
 from samebits.errors import InvalidRequestError
 from samebits.jobs.conversations import as_messages, without_nulls
-from samebits.jobs.readers.entry import Entry, LostCell, column_key
+from samebits.jobs.entry import Entry, LostCell, column_key
 from samebits.jobs.settings import SCHEMA_FIELD, JobSettings
 from samebits.params import SamplingParams, json_schema_of
 from samebits.prompts.messages import ImagePart, read_messages
@@ -27,7 +27,7 @@ class Row:
     is_openai: bool = False
     input: dict[str, Any] = field(default_factory=dict)  # what the record repeats
     error: InvalidRequestError | None = None
-    images: list[Any] = field(default_factory=list)  # their sources, in order
+    images: list[Any] = field(default_factory=list)  # sources, and `ImageFile`s once fetched
     raw_prompt: str | None = None
     messages: list[dict[str, Any]] = field(default_factory=list)  # parts are text, or image indices
     params: SamplingParams | None = None

@@ -4,9 +4,7 @@ import contextlib
 import itertools
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
 
 from samebits.errors import InvalidRequestError, SamebitsError
 from samebits.jobs.answers import Answer, Answerer
@@ -14,37 +12,14 @@ from samebits.jobs.dataset import Dataset
 from samebits.jobs.meter import Meter
 from samebits.jobs.output import Output, check_output_path, locked, writing
 from samebits.jobs.rows import Row
-from samebits.jobs.settings import JobSettings
+from samebits.jobs.settings import JobSettings, RunOptions
 from samebits.jobs.summary import BatchSummary
 from samebits.jobs.window import Engines, answers_in_order
 from samebits.llm import LLM
 from samebits.runtime.pipeline import Pipeline
 from samebits.settings import EngineSettings
-from samebits.util import progress
-from samebits.util.validation import Between, check_fields
 
 Model = str | os.PathLike[str] | LLM
-
-
-@dataclass(frozen=True)
-class RunOptions:
-    """What may differ between two runs of one job."""
-
-    limit: Annotated[int, Between(1)] | None = None
-    retry_errors: bool = False
-    allow_new_fingerprint: bool = False
-    ray: str | None = None
-    ray_actors: Annotated[int, Between(1)] | None = None
-    show_progress: object = True  # any true value
-
-    def __post_init__(self) -> None:
-        check_fields(self)
-        if self.ray_actors is not None and self.ray is None:
-            raise InvalidRequestError("ray_actors needs ray, such as --ray local", param="ray")
-
-    def note(self, message: str) -> None:
-        if self.show_progress:
-            progress.note(message)
 
 
 def run_job(
@@ -135,8 +110,8 @@ def _fill(output: Output, dataset: Dataset, engines: Engines, options: RunOption
         stop = max(min(options.limit or dataset.count, dataset.count), done, output.earlier_rows)
         earlier = stack.enter_context(contextlib.closing(output.earlier_successes()))
         kept = sum(map(bool, itertools.islice(output.earlier_successes(), done, None)))
-        meter = Meter("Answering", stop, done + kept, failed, bool(options.show_progress))
-        stack.callback(meter.close)
+        meter = Meter("Answering", stop, done + kept, failed, bool(options.use_tqdm))
+        stack.enter_context(meter)
 
         def remaining() -> Iterator[Row | Answer]:
             pairs = zip(

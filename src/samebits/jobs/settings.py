@@ -1,4 +1,4 @@
-"""What a job asks of every row. It is plain JSON, so that a manifest can hold all of it."""
+"""What a caller may ask of a job."""
 
 import hashlib
 import json
@@ -6,23 +6,25 @@ import string
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any
-
-from pydantic import ConfigDict, with_config
+from typing import Annotated, Any, ClassVar
 
 from samebits.errors import InvalidRequestError
-from samebits.jobs.readers.entry import column_key
-from samebits.params import SamplingParams, StructuredOutputsParams, json_schema_of
+from samebits.jobs.entry import column_key
+from samebits.params import SamplingParams, json_schema_of
 from samebits.prompts.chat import ChatOptions
-from samebits.util.validation import brief, check_fields
+from samebits.util import progress
+from samebits.util.validation import Between, brief, check_fields, field_error
 
 SCHEMA_FIELD = "schema"
 _CHAT_ONLY = ("system", "chat_template", "chat_template_kwargs")
 
 
-@with_config(ConfigDict(extra="forbid"))  # when read from a manifest
 @dataclass(frozen=True, kw_only=True)
 class JobSettings:
+    """What a job asks of every row. It is plain JSON, so that a manifest can hold all of it."""
+
+    __pydantic_config__: ClassVar[Any] = {"extra": "forbid"}  # when read from a manifest
+
     id_column: str | None = None
     prompt_column: str | None = None
     image_column: str | None = None
@@ -102,33 +104,49 @@ class JobSettings:
         return int.from_bytes(digest[:8], "big") >> 11
 
 
+@dataclass(frozen=True)
+class RunOptions:
+    """What may differ between two runs of one job."""
+
+    limit: Annotated[int, Between(1)] | None = None
+    retry_errors: bool = False
+    allow_new_fingerprint: bool = False
+    ray: str | None = None
+    ray_actors: Annotated[int, Between(1)] | None = None
+    use_tqdm: object = True  # any true value
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if self.ray_actors is not None and self.ray is None:
+            raise InvalidRequestError("ray_actors needs ray, such as --ray local", param="ray")
+
+    def note(self, message: str) -> None:
+        if self.use_tqdm:
+            progress.note(message)
+
+
 def sampling_json(params: object) -> dict[str, Any]:
     """The fields that were set. A Pydantic class becomes its JSON Schema."""
     if params is None:
         return {}
     if not isinstance(params, SamplingParams):
-        raise InvalidRequestError(
-            f"sampling_params must be a samebits.SamplingParams, not {brief(params)}",
-            param="sampling_params",
+        raise field_error(
+            "sampling_params", f"must be a samebits.SamplingParams, not {brief(params)}"
         )
     checked, unset = SamplingParams(**vars(params)), vars(SamplingParams())
     given = {name: value for name, value in vars(checked).items() if value != unset[name]}
     if checked.seed == 0:  # a job's default
         del given["seed"]
     if structured := checked.structured_outputs:
-        given["structured_outputs"] = _structured_json(structured)
+        form = {name: value for name, value in vars(structured).items() if value is not None}
+        if "json" in form and isinstance(schema := json_schema_of(structured), Mapping):
+            form["json"] = schema
+        given["structured_outputs"] = form
     return dict(_as_json("sampling_params", given))
-
-
-def _structured_json(structured: StructuredOutputsParams) -> dict[str, Any]:
-    given = {name: value for name, value in vars(structured).items() if value is not None}
-    if "json" in given and isinstance(schema := json_schema_of(structured), Mapping):
-        given["json"] = schema
-    return given
 
 
 def _as_json(name: str, value: object) -> Any:
     try:
         return json.loads(json.dumps(value, allow_nan=False))
     except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"{name} must be JSON data: {error}", param=name) from None
+        raise field_error(name, f"must be JSON data: {error}") from None

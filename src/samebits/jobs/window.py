@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from samebits.checkpoint.fingerprint import Fingerprint
-from samebits.jobs.answers import Answer, Deliver, Task
+from samebits.jobs.answers import Answer, Deliver
 from samebits.jobs.image_files import fetch_image
 from samebits.jobs.rows import Row
 from samebits.runtime.streaming import POLL_SECONDS
@@ -24,7 +24,7 @@ class Engines(Protocol):
     fingerprint: Fingerprint
     capacity: int  # unfinished rows that keep them busy
 
-    def start(self, task: Task, deliver: Deliver) -> None: ...
+    def start(self, row: Row, deliver: Deliver) -> None: ...
 
 
 def answers_in_order(
@@ -46,9 +46,8 @@ def answers_in_order(
 
     def start(row: Row, place: int) -> None:
         try:
-            task = Task(row, [fetch_image(source, folder) for source in row.images])
-            row.images = []  # a data URL need not travel beside its bytes
-            engines.start(task, lambda outcome: arrivals.put((place, outcome)))
+            row.images = [fetch_image(source, folder) for source in row.images]
+            engines.start(row, lambda outcome: arrivals.put((place, outcome)))
         except Exception as error:
             arrivals.put((place, error))
 

@@ -5,13 +5,13 @@ checked, so every way in refuses the same things.
 """
 
 from dataclasses import fields
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError, create_model
 
 from samebits.errors import InvalidRequestError
 from samebits.params import SamplingParams, StructuredOutputsParams
-from samebits.util.validation import brief, check_names, field_error, invalid_request
+from samebits.util.validation import Json, brief, check_names, field_error, invalid_request
 
 MAX_TOP_LOGPROBS = 20
 # Stop strings are searched for on the engine's thread, where time is shared with other requests.
@@ -35,7 +35,7 @@ _HARMLESS = (
     "request_id",
 )
 # Features that are not offered, with the value that asks for nothing.
-_NEUTRAL: dict[str, Any] = {
+_NEUTRAL: Json = {
     "best_of": 1,
     "use_beam_search": False,
     "length_penalty": 1,
@@ -61,7 +61,7 @@ _ADVICE = {
     "do_sample": "use temperature 0 for greedy decoding, or a temperature above 0 to sample",
 }
 # The fields that a body hands on to `SamplingParams` as they are, for it to check.
-_SAMPLING_FIELDS: dict[str, Any] = {
+_SAMPLING_FIELDS: Json = {
     field.name: (Annotated[field.type, SkipValidation], field.default)
     for field in fields(SamplingParams)
     if field.name not in ("logprobs", "structured_outputs")
@@ -82,7 +82,7 @@ class JsonSchema(_Strict):
     name: str | None = None
     description: str | None = None
     strict: bool | None = None  # a schema is always enforced
-    definition: dict[str, Any] = Field(alias="schema")
+    definition: Json = Field(alias="schema")
 
 
 class ResponseFormat(_Strict):
@@ -103,7 +103,7 @@ class ResponseFormat(_Strict):
 class Body(_Strict):
     """A null field counts as absent, as it does for OpenAI."""
 
-    neutral: ClassVar[dict[str, Any]] = {}
+    neutral: ClassVar[Json] = {}
 
     model: str | None = None
 
@@ -132,7 +132,7 @@ class GenerationBody(_SamplingBody):  # type: ignore[valid-type, misc]
     max_completion_tokens: Annotated[int, Field(ge=0)] | None = None
     prompt_logprobs: _TopCount | None = None
     response_format: ResponseFormat | None = None
-    structured_outputs: dict[str, Any] | None = None
+    structured_outputs: Json | None = None
     return_token_ids: bool = False
 
     def sampling_params(self, default_seed: int | None) -> SamplingParams:
@@ -166,21 +166,21 @@ class GenerationBody(_SamplingBody):  # type: ignore[valid-type, misc]
 
 
 class ConversationBody(Body):
-    messages: SkipValidation[list[dict[str, Any]]] = Field(
+    messages: SkipValidation[list[Json]] = Field(
         examples=[[{"role": "user", "content": "Name a fruit."}]]
     )
-    tools: list[dict[str, Any]] | None = None
-    tool_choice: SkipValidation[Literal["none", "auto", "required"] | dict[str, Any] | None] = None
+    tools: list[Json] | None = None
+    tool_choice: SkipValidation[Literal["none", "auto", "required"] | Json | None] = None
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None  # a variable for the template
     verbosity: Literal["low", "medium", "high"] | None = None  # another
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: Json | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
 
 class ChatBody(GenerationBody, ConversationBody):
-    neutral: ClassVar[dict[str, Any]] = _NEUTRAL | {"add_special_tokens": False}
+    neutral: ClassVar[Json] = _NEUTRAL | {"add_special_tokens": False}
 
     logprobs: bool = False
     top_logprobs: _TopCount | None = None
@@ -192,7 +192,7 @@ class ChatBody(GenerationBody, ConversationBody):
 
 
 class CompletionBody(GenerationBody):
-    neutral: ClassVar[dict[str, Any]] = _NEUTRAL | {"add_special_tokens": True}
+    neutral: ClassVar[Json] = _NEUTRAL | {"add_special_tokens": True}
 
     prompt: SkipValidation[str | list[int] | list[str] | list[list[int]]] = Field(
         examples=["The capital of Portugal is"]

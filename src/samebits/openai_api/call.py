@@ -9,14 +9,13 @@ from samebits.checkpoint.fingerprint import Fingerprint, hash_content
 from samebits.engine.request import Request
 from samebits.errors import InvalidRequestError
 from samebits.openai_api.bodies import ChatBody, CompletionBody
-from samebits.openai_api.choices import ChatWriter, ChoiceWriter, Json, TextWriter
+from samebits.openai_api.choices import ChatWriter, ChoiceWriter, TextWriter
 from samebits.openai_api.conversation import ImageLoader, read_conversation
 from samebits.openai_api.request_limits import UNLIMITED, RequestLimits
 from samebits.outputs import RequestOutput
 from samebits.params import SamplingParams
-from samebits.prompts.images import read_image_bytes
 from samebits.runtime.pipeline import Pipeline
-from samebits.util.validation import brief, field_error
+from samebits.util.validation import Json, brief, field_error
 
 CHAT_URL = "/v1/chat/completions"
 COMPLETIONS_URL = "/v1/completions"
@@ -97,16 +96,12 @@ def prepare(
     pipeline: Pipeline,
     url: str,
     body: object,
-    *,
-    load_image: ImageLoader | None = None,
+    load_image: ImageLoader,
+    chat_template: str | None,
     default_seed: int | None = None,
-    chat_template: str | None = None,
     limits: RequestLimits = UNLIMITED,
 ) -> Call:
-    """Check, render and tokenise. This blocks.
-
-    Every image goes through `load_image`. Without one, any path or URL is read.
-    """
+    """Check, render and tokenise. This blocks. Every image goes through `load_image`."""
     if url not in (CHAT_URL, COMPLETIONS_URL):
         raise field_error("url", f"must be {CHAT_URL} or {COMPLETIONS_URL}, not {brief(url)}")
     read = ChatBody.read(body) if url == CHAT_URL else CompletionBody.read(body)
@@ -114,8 +109,7 @@ def prepare(
     prompts = _prompts(read.prompt) if isinstance(read, CompletionBody) else [read.messages]
     limits.check_choices(len(prompts), params.n or 1)
     if isinstance(read, ChatBody):
-        loader = load_image or read_image_bytes
-        messages, options = read_conversation(read, loader, chat_template, limits)
+        messages, options = read_conversation(read, load_image, chat_template, limits)
         requests = [pipeline.prepare_chat(messages, params, options)]
     else:
         limits.check_text("prompt", prompts)

@@ -6,26 +6,26 @@ join to it.
 
 import codecs
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, field
 
 from samebits.engine.request import Request
 from samebits.engine.ticket import TokenEvent
 from samebits.outputs import CompletionOutput, Logprob, RequestOutput
 from samebits.prompts.tokenizer import Tokenizer
 from samebits.structured.constraint import check_answer
+from samebits.util.validation import Json
 
-Json = dict[str, Any]
 Entries = Mapping[int, Logprob]  # the token itself comes first, then the likeliest ones
 
 
+@dataclass
 class ChoiceWriter:
-    def __init__(self, index: int, request: Request, tokenizer: Tokenizer, with_ids: bool) -> None:
-        self._index = index
-        self._request = request
-        self._tokenizer = tokenizer
-        self._with_ids = with_ids
-        self._characters = 0
-        self.tokens = 0  # written so far
+    index: int
+    request: Request
+    tokenizer: Tokenizer
+    with_ids: bool
+    tokens: int = field(default=0, init=False)  # written so far
+    characters: int = field(default=0, init=False)
 
     def opening(self) -> Json | None:
         """What a stream says before any token."""
@@ -33,7 +33,7 @@ class ChoiceWriter:
 
     def piece(self, event: TokenEvent) -> Json | None:
         choice = self._write(event.text, [event.token_id], [event.logprobs or {}])
-        return choice if event.text or event.logprobs or self._with_ids else None
+        return choice if event.text or event.logprobs or self.with_ids else None
 
     def call_pieces(self, output: CompletionOutput) -> list[Json]:
         """These go before a stream's last piece, or the openai package never calls them done."""
@@ -41,27 +41,27 @@ class ChoiceWriter:
 
     def last_piece(self, result: RequestOutput, output: CompletionOutput) -> Json:
         """Whatever has not been written yet, and what only the finished result can say."""
-        check_answer(self._request, output)
+        check_answer(self.request, output)
         entries = (output.logprobs or [])[self.tokens :]
         choice = self._write(
-            output.text[self._characters :], output.token_ids[self.tokens :], entries
+            output.text[self.characters :], output.token_ids[self.tokens :], entries
         )
         choice |= {"finish_reason": output.finish_reason, "digest": output.digest}
-        if self._with_ids:
+        if self.with_ids:
             choice["prompt_token_ids"] = result.prompt_token_ids
         return choice
 
     def _write(self, text: str, token_ids: list[int], entries: Sequence[Entries]) -> Json:
-        self._characters += len(text)
+        self.characters += len(text)
         self.tokens += len(token_ids)
-        wants_logprobs = self._request.sampling.logprobs is not None
+        wants_logprobs = self.request.sampling.logprobs is not None
         choice = {
-            "index": self._index,
+            "index": self.index,
             **self._text(text),
             "logprobs": self._logprobs(entries) if wants_logprobs else None,
             "finish_reason": None,
         }
-        return choice | {"token_ids": token_ids} if self._with_ids else choice
+        return choice | {"token_ids": token_ids} if self.with_ids else choice
 
     def _text(self, text: str) -> Json:
         raise NotImplementedError
@@ -71,26 +71,23 @@ class ChoiceWriter:
 
     def _spelling(self, token_id: int) -> str:
         """Part of a character is spelled in OpenAI's way, which keeps such tokens apart."""
-        piece = self._tokenizer.token_bytes(token_id)
+        piece = self.tokenizer.token_bytes(token_id)
         try:
             return piece.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
+@dataclass
 class ChatWriter(ChoiceWriter):
-    def __init__(
-        self, index: int, request: Request, tokenizer: Tokenizer, with_ids: bool, streams: bool
-    ) -> None:
-        super().__init__(index, request, tokenizer, with_ids)
-        self._streams = streams
+    streams: bool
 
     def opening(self) -> Json:
         return self._delta({"role": "assistant", "content": ""})
 
     def last_piece(self, result: RequestOutput, output: CompletionOutput) -> Json:
         choice = super().last_piece(result, output)
-        if output.tool_calls and not self._streams:
+        if output.tool_calls and not self.streams:
             choice["message"] |= {"content": output.text or None, "tool_calls": output.tool_calls}
         return choice
 
@@ -99,15 +96,15 @@ class ChatWriter(ChoiceWriter):
         return [self._delta({"tool_calls": [{"index": index, **call}]}) for index, call in calls]
 
     def _delta(self, delta: Json) -> Json:
-        return {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None}
+        return {"index": self.index, "delta": delta, "logprobs": None, "finish_reason": None}
 
     def _text(self, text: str) -> Json:
-        if self._streams:
+        if self.streams:
             return {"delta": {"content": text} if text else {}}
         return {"message": {"role": "assistant", "content": text, "refusal": None}}
 
     def _logprobs(self, entries: Sequence[Entries]) -> Json:
-        wanted, content = self._request.sampling.logprobs or 0, []
+        wanted, content = self.request.sampling.logprobs or 0, []
         for entry in entries:
             chosen, *others = entry
             top = others if len(entry) > wanted else sorted(entry, key=lambda t: entry[t].rank)
@@ -119,26 +116,26 @@ class ChatWriter(ChoiceWriter):
         return {
             "token": self._spelling(token_id),
             "logprob": entry[token_id].logprob,
-            "bytes": list(self._tokenizer.token_bytes(token_id)),
+            "bytes": list(self.tokenizer.token_bytes(token_id)),
         }
 
 
+@dataclass
 class TextWriter(ChoiceWriter):
-    def __init__(
-        self, index: int, request: Request, tokenizer: Tokenizer, with_ids: bool, echo: bool
-    ) -> None:
-        super().__init__(index, request, tokenizer, with_ids)
-        prompt = request.prompt
-        self._echo = (prompt.text or tokenizer.decode(prompt.token_ids)) if echo else ""
+    echoes: bool
+
+    def __post_init__(self) -> None:
+        prompt = self.request.prompt
+        self._echo = (prompt.text or self.tokenizer.decode(prompt.token_ids)) if self.echoes else ""
         # The prompt's scores come first but arrive last, so they leave nothing to stream.
-        self._echoes_scores = echo and request.sampling.logprobs is not None
+        self._echoes_scores = self.echoes and self.request.sampling.logprobs is not None
         self._offsets = _Offsets(len(self._echo))
 
     def opening(self) -> Json | None:
         if not self._echo or self._echoes_scores:
             return None
         text, self._echo = self._echo, ""
-        return {"index": self._index, "text": text, "logprobs": None, "finish_reason": None}
+        return {"index": self.index, "text": text, "logprobs": None, "finish_reason": None}
 
     def piece(self, event: TokenEvent) -> Json | None:
         return None if self._echoes_scores else super().piece(event)
@@ -156,7 +153,7 @@ class TextWriter(ChoiceWriter):
 
     def _logprobs(self, entries: Sequence[Entries]) -> Json:
         token_ids = [next(iter(entry)) for entry in entries]
-        tokenizer, hides = self._tokenizer, self._request.sampling.skip_special_tokens
+        tokenizer, hides = self.tokenizer, self.request.sampling.skip_special_tokens
         pieces = [
             b"" if hides and tokenizer.is_special(token) else tokenizer.token_bytes(token)
             for token in token_ids
@@ -166,8 +163,8 @@ class TextWriter(ChoiceWriter):
     def _prompt_columns(self, result: RequestOutput) -> Json:
         token_ids = result.prompt_token_ids
         # What the tokenizer put in front, BOS or a space, takes no room in the echoed text.
-        added = len(self._tokenizer.decode(token_ids)) - len(self._echo)
-        offsets = _Offsets(-added).of([self._tokenizer.token_bytes(t) for t in token_ids])
+        added = len(self.tokenizer.decode(token_ids)) - len(self._echo)
+        offsets = _Offsets(-added).of([self.tokenizer.token_bytes(t) for t in token_ids])
         return self._columns(token_ids, result.prompt_logprobs or [], [max(o, 0) for o in offsets])
 
     def _columns(

@@ -6,8 +6,8 @@ from dataclasses import replace
 from samebits.engine.ticket import TokenEvent
 from samebits.openai_api.bodies import ChatBody, StreamOptions
 from samebits.openai_api.call import Call, token_counts, usage
-from samebits.openai_api.choices import Json
 from samebits.outputs import RequestOutput
+from samebits.util.validation import Json
 
 
 class Chunks:

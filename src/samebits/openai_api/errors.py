@@ -1,8 +1,7 @@
 """Errors in OpenAI's shape."""
 
-from typing import Any
-
 from samebits.errors import MemoryRanOutError, SamebitsError
+from samebits.util.validation import Json
 
 # A request that outgrows the cache or leaves no token to choose would fail again, and clients
 # retry on a 5xx, so the default is 400.
@@ -27,7 +26,7 @@ def error_status(error: BaseException) -> int:
     return _STATUS_OF_CODE.get(error.code, 400) if isinstance(error, SamebitsError) else 500
 
 
-def error_body(error: BaseException) -> dict[str, Any]:
+def error_body(error: BaseException) -> Json:
     """An unexpected error's text may hold paths or prompts, so only its type is shown."""
     status = error_status(error)
     if isinstance(error, SamebitsError):

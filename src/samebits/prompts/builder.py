@@ -14,7 +14,7 @@ from samebits.prompts.chat import ChatOptions, ChatRenderer
 from samebits.prompts.images import open_picture
 from samebits.prompts.messages import read_messages
 from samebits.prompts.tokenizer import Tokenizer
-from samebits.util.validation import brief, check_integer, check_names, check_text
+from samebits.util.validation import brief, check_integer, check_names, check_text, field_error
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data")
 
@@ -67,7 +67,7 @@ class PromptBuilder:
         if hasattr(token_ids, "tolist"):  # an array or a tensor
             token_ids = token_ids.tolist()
         if not isinstance(token_ids, list | tuple | range):
-            raise InvalidRequestError(f"{name} must be a list, not {brief(token_ids)}", param=name)
+            raise field_error(name, f"must be a list, not {brief(token_ids)}")
         if context and len(token_ids) > context:
             raise context_exceeded(len(token_ids), context)
         are_plain = set(map(type, token_ids)) == {int}  # far quicker than the full check
@@ -170,9 +170,7 @@ def _image_sources(data: object) -> Sequence[object]:
     if data is None:
         return []
     if not isinstance(data, Mapping):
-        raise InvalidRequestError(
-            'multi_modal_data must look like {"image": "photo.jpg"}', param="multi_modal_data"
-        )
+        raise field_error("multi_modal_data", 'must look like {"image": "photo.jpg"}')
     check_names("multi_modal_data", map(str, data), ["image"], {})
     images = data.get("image", [])
     return images if isinstance(images, list | tuple) else [images]

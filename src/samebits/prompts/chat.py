@@ -11,7 +11,7 @@ from samebits.errors import InvalidRequestError
 from samebits.prompts.messages import ImagePart, Message
 from samebits.prompts.template import render
 from samebits.prompts.tokenizer import Tokenizer
-from samebits.util.validation import brief, check_fields, check_names, check_text
+from samebits.util.validation import brief, check_fields, check_names, check_text, field_error
 
 Mark = Callable[[str], str]
 
@@ -41,11 +41,8 @@ class ChatOptions:
         check_fields(self)
         extras = self.chat_template_kwargs or {}
         if any(name in extras for name in _RESERVED_VARIABLES):
-            raise InvalidRequestError(
-                f"chat_template_kwargs must be a dict without {', '.join(_RESERVED_VARIABLES)}, "
-                f"not {brief(extras)}",
-                param="chat_template_kwargs",
-            )
+            rule = f"must be a dict without {', '.join(_RESERVED_VARIABLES)}"
+            raise field_error("chat_template_kwargs", f"{rule}, not {brief(extras)}")
 
 
 class ChatRenderer:
@@ -60,9 +57,7 @@ class ChatRenderer:
     def template_for(self, options: ChatOptions) -> str:
         if (given := options.chat_template) is not None:
             if given not in self._templates and "{" not in given:
-                raise InvalidRequestError(
-                    f"chat_template must be Jinja text, not {brief(given)}", param="chat_template"
-                )
+                raise field_error("chat_template", f"must be Jinja text, not {brief(given)}")
             return self._templates.get(given, given)
         name = "tool_use" if options.tools and "tool_use" in self._templates else "default"
         if name not in self._templates:
@@ -78,9 +73,8 @@ class ChatRenderer:
         if options.continue_final_message:
             *earlier, final = messages
             if not final.parts or not isinstance(final.parts[-1], str):
-                raise InvalidRequestError(
-                    "continue_final_message needs a last message that ends in text",
-                    param="continue_final_message",
+                raise field_error(
+                    "continue_final_message", "needs a last message that ends in text"
                 )
             parts = [*final.parts[:-1], final.parts[-1] + _CUT_HERE]
             messages = [*earlier, replace(final, parts=parts)]
@@ -196,8 +190,6 @@ def _system_text_in_first_turn(messages: Sequence[Message]) -> list[Message] | N
 def _cut(text: str) -> str:
     before, found, after = text.rpartition(_CUT_HERE.strip())
     if not found:
-        raise InvalidRequestError(
-            "continue_final_message is set, but the template leaves out the last message",
-            param="continue_final_message",
-        )
+        problem = "is set, but the template leaves out the last message"
+        raise field_error("continue_final_message", problem)
     return before if after.startswith(" ") else before.rstrip()

@@ -13,9 +13,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from samebits.errors import SamebitsError
-from samebits.server.observation import Visit
+from samebits.server.observation import refuse
 from samebits.server.settings import ServerSettings
-from samebits.server.wire import error_response
 from samebits.util.validation import brief
 
 _BEARER = HTTPBearer(auto_error=False)
@@ -29,14 +28,13 @@ class SiteCheck:
 
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self._app = app
-        self._names = {"localhost", *map(host_name, [settings.host, *settings.allowed_hosts])}
-        self._origins = {origin.lower() for origin in settings.allowed_origins}
+        self._names = {"localhost", *map(host_name, [settings.host, *settings.allow_host])}
+        self._origins = {origin.lower() for origin in settings.allow_origin}
         self._is_public = not is_loopback(settings.host)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if error := self._refusal(Headers(scope=scope)):
-            Visit.of(scope).note_error(error)
-            await error_response(error)(scope, receive, send)
+            await refuse(scope, error)(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 

@@ -3,7 +3,6 @@
 import mimetypes
 import time
 from importlib.metadata import version
-from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -17,10 +16,10 @@ from samebits.errors import SamebitsError
 from samebits.openai_api import CHAT_URL, COMPLETIONS_URL, bodies
 from samebits.server.access import SiteCheck, key_check
 from samebits.server.metrics import Metrics
-from samebits.server.observation import ErrorsAsJson, Observer, Visit
+from samebits.server.observation import ErrorsAsJson, Observer, refuse
 from samebits.server.service import Service
-from samebits.server.wire import error_response, json_response
-from samebits.util.validation import brief
+from samebits.server.wire import json_response
+from samebits.util.validation import Json, brief
 
 _BODIES = (
     bodies.ChatBody,
@@ -42,7 +41,7 @@ _PAGE_HEADERS = {
 def create_app(service: Service) -> FastAPI:
     settings = service.settings
     metrics = Metrics(service.pipeline.engine, service.model, service.fingerprint)
-    origins = [origin.lower() for origin in settings.allowed_origins]
+    origins = [origin.lower() for origin in settings.allow_origin]
     app = FastAPI(
         title="samebits",
         version=version("samebits"),
@@ -139,7 +138,7 @@ def _page_routes() -> APIRouter:
     return router
 
 
-def _takes(*forms: type[bodies.Body]) -> dict[str, Any]:
+def _takes(*forms: type[bodies.Body]) -> Json:
     """Bodies are read by the service, under its limits, so the spec has to be told of them."""
     schemas = [{"$ref": f"#/components/schemas/{form.__name__}"} for form in forms]
     content = {"application/json": {"schema": {"anyOf": schemas} if forms[1:] else schemas[0]}}
@@ -154,7 +153,6 @@ async def _no_such_route(request: Request, refusal: HTTPException) -> Response:
     else:
         message = f"there is no route {brief(path)}. Use {CHAT_URL} or {COMPLETIONS_URL}"
         error = SamebitsError(message, code="not_found")
-    Visit.of(request.scope).note_error(error)
-    response = error_response(error)
+    response = refuse(request.scope, error)
     response.headers.update(refusal.headers or {})
     return response

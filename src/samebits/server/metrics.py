@@ -1,6 +1,7 @@
 """Prometheus metrics. Each server has its own registry, so two can live in one process."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Info, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -14,26 +15,16 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 
 class Metrics:
     def __init__(self, engine: Engine, model: str, fingerprint: str) -> None:
         self.registry = registry = CollectorRegistry()
-        self.requests = Counter(
-            "samebits_requests", "Finished HTTP requests.", ["route", "status"], registry=registry
+        counter = partial(Counter, namespace="samebits", registry=registry)
+        timer = partial(Histogram, namespace="samebits", registry=registry, buckets=_SECONDS)
+        self.requests = counter("requests", "Finished HTTP requests.", ["route", "status"])
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of answered requests.")
+        self.cached_tokens = counter("cached_tokens", "Prompt tokens found in the cache.")
+        self.answer_seconds = timer(
+            "answer_seconds", "From a request's arrival to the end of its answer."
         )
-        self.prompt_tokens = Counter(
-            "samebits_prompt_tokens", "Prompt tokens of answered requests.", registry=registry
-        )
-        self.cached_tokens = Counter(
-            "samebits_cached_tokens", "Prompt tokens found in the cache.", registry=registry
-        )
-        self.answer_seconds = Histogram(
-            "samebits_answer_seconds",
-            "From a request's arrival to the end of its answer.",
-            buckets=_SECONDS,
-            registry=registry,
-        )
-        self.first_token_seconds = Histogram(
-            "samebits_first_token_seconds",
-            "From a streamed request's arrival to its first token.",
-            buckets=_SECONDS,
-            registry=registry,
+        self.first_token_seconds = timer(
+            "first_token_seconds", "From a streamed request's arrival to its first token."
         )
         served = Info("samebits_model", "What is being served.", registry=registry)
         served.info({"model": model, "fingerprint": fingerprint})

@@ -3,16 +3,17 @@
 import logging
 import time
 from dataclasses import dataclass, field
-from typing import Any
 from urllib.parse import quote
 
 from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from samebits.errors import SamebitsError
 from samebits.openai_api import error_body, error_status
 from samebits.server.metrics import Metrics
-from samebits.server.wire import error_response
+from samebits.server.wire import json_response
+from samebits.util.validation import Json
 
 CLIENT_LEFT = 499  # nginx's status for it
 
@@ -27,7 +28,7 @@ class Visit:
     status: int | None = None
     error_code: str | None = None  # not the message, which may quote the request
     first_token_seconds: float | None = None
-    usage: dict[str, Any] | None = None
+    usage: Json | None = None
 
     @staticmethod
     def of(scope: Scope) -> "Visit":
@@ -48,29 +49,34 @@ class Visit:
             log.error("a request failed unexpectedly", exc_info=error)
 
 
+def refuse(scope: Scope, error: Exception) -> Response:
+    Visit.of(scope).note_error(error)
+    return json_response(error_body(error), error_status(error))
+
+
+@dataclass
 class ErrorsAsJson:
     """Answers whatever the layers below raise in OpenAI's shape."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    app: ASGIApp
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         visit = Visit.of(scope)
         try:
-            await self._app(scope, receive, send)
+            await self.app(scope, receive, send)
         except ClientDisconnect:
             visit.status = CLIENT_LEFT
         except Exception as error:
             has_begun = visit.status is not None
-            visit.note_error(error)
+            response = refuse(scope, error)
             if not has_begun:
-                await error_response(error)(scope, receive, send)
+                await response(scope, receive, send)
 
 
+@dataclass
 class Observer:
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app = app
-        self._metrics = metrics
+    app: ASGIApp
+    metrics: Metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         visit = Visit.of(scope)
@@ -80,12 +86,12 @@ class Observer:
             await send(message)
 
         try:
-            await self._app(scope, receive, send_and_note)
+            await self.app(scope, receive, send_and_note)
         finally:
             self._record(scope, visit)
 
     def _record(self, scope: Scope, visit: Visit) -> None:
-        metrics, seconds = self._metrics, visit.seconds
+        metrics, seconds = self.metrics, visit.seconds
         route = getattr(scope.get("route"), "path", "other")  # a label must have few values
         metrics.requests.labels(route, visit.status or CLIENT_LEFT).inc()
         details = f" {visit.error_code}" if visit.error_code else ""

@@ -25,7 +25,7 @@ from samebits.server.observation import Visit
 from samebits.server.running_call import RunningCall
 from samebits.server.settings import ServerSettings
 from samebits.server.wire import json_response, parse_body, read_body
-from samebits.util.validation import brief
+from samebits.util.validation import Json, brief
 
 _PREPARING_THREADS = 8
 _BODIES_HELD = 16  # of the largest size
@@ -34,7 +34,6 @@ _CHARACTERS_PER_TOKEN = 8
 _RESULTS = "this answer (n times max_tokens times log-probabilities for each token)"
 
 T = TypeVar("T")
-Json = dict[str, Any]
 Preparation = Callable[[Json, ImageLoader], T]
 
 
@@ -42,7 +41,7 @@ class Service:
     def __init__(self, pipeline: Pipeline, settings: ServerSettings) -> None:
         self.pipeline = pipeline
         self.settings = settings
-        self.model = settings.model_name or pipeline.name
+        self.model = settings.served_model_name or pipeline.name
         self.fingerprint = served_fingerprint(pipeline, settings.chat_template)
         self.queue = Allowance(settings.max_queue, "choices", "--max-queue")
         self.bodies = Allowance(
@@ -51,7 +50,7 @@ class Service:
         self.memory = Allowance(
             settings.max_memory_bytes, "bytes of results and pixels", "--max-memory-mb"
         )
-        self._addresses = AddressPolicy(settings.image_dirs, settings.image_hosts)
+        self._addresses = AddressPolicy(settings.allow_image_dir, settings.allow_image_host)
         self._limits = RequestLimits(
             choices=min(settings.max_choices, settings.max_queue),
             images=settings.max_images,
@@ -75,14 +74,8 @@ class Service:
 
     def generate(self, request: Request, url: str) -> Response:
         def prepare_call(body: Json, load_image: ImageLoader) -> Call:
-            return prepare(
-                self.pipeline,
-                url,
-                body | {"model": self.model},
-                load_image=load_image,
-                chat_template=self.settings.chat_template,
-                limits=self._limits,
-            )
+            body, template = body | {"model": self.model}, self.settings.chat_template
+            return prepare(self.pipeline, url, body, load_image, template, limits=self._limits)
 
         async def respond(send: Send) -> None:
             async with self._admitted(request, prepare_call) as (call, hold_places):

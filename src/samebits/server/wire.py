@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from samebits.errors import InvalidRequestError
-from samebits.openai_api import error_body, error_status
+from samebits.util.validation import Json
 
 MAX_DEPTH = 64
 MAX_VALUES = 2_000_000  # a parsed value takes up to 30 times its size in the body
@@ -32,10 +32,6 @@ _ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
 def json_response(content: object, status: int = 200) -> Response:
     headers = _HEADERS_OF_STATUS.get(status)
     return Response(_ENCODER.encode(content), status, headers, "application/json")
-
-
-def error_response(error: BaseException) -> Response:
-    return json_response(error_body(error), error_status(error))
 
 
 def whole_json(content: object) -> Iterator[str]:
@@ -91,7 +87,7 @@ async def read_body(request: Request, max_bytes: int, hold: Callable[[int], None
     return body
 
 
-def parse_body(body: bytearray) -> dict[str, Any]:
+def parse_body(body: bytearray) -> Json:
     if _has_too_many_values(body):
         raise _too_large(f"the body is over the limit of {MAX_VALUES:,} JSON values")
     too_deep = InvalidRequestError(f"the body is nested over {MAX_DEPTH} levels deep")

@@ -12,8 +12,7 @@ from typing import Any
 
 from samebits.structured.keywords import IN_PLACE, LOWER_BOUNDS, UPPER_BOUNDS
 from samebits.structured.structure import definition_number
-
-Node = dict[str, Any]
+from samebits.util.validation import Json
 
 _BOUNDS = (*LOWER_BOUNDS, *UPPER_BOUNDS)
 _SIDES = ((1, "exclusiveMinimum", UPPER_BOUNDS), (-1, "exclusiveMaximum", LOWER_BOUNDS))
@@ -21,7 +20,7 @@ _HAIR = 1e-30  # of the range. Next to zero, the nearest float would take 324 di
 _FLOATS = 4  # llguidance may read a long number as its neighbour
 
 
-def mend_bounds(nodes: Sequence[Node], definitions: Sequence[Any]) -> None:
+def mend_bounds(nodes: Sequence[Json], definitions: Sequence[Any]) -> None:
     """`nodes` are all the subschemas of a plain schema, parents first."""
     if not _moves(nodes):
         return
@@ -36,7 +35,7 @@ def mend_bounds(nodes: Sequence[Node], definitions: Sequence[Any]) -> None:
             target[keyword] = bound
 
 
-def _moves(group: Sequence[Node]) -> list[tuple[Node, str, float]]:
+def _moves(group: Sequence[Json]) -> list[tuple[Json, str, float]]:
     """For subschemas that apply to one value: the bounds to move, and where to."""
     moves = []
     for sign, keyword, opposite in _SIDES:
@@ -49,14 +48,14 @@ def _moves(group: Sequence[Node]) -> list[tuple[Node, str, float]]:
     return moves
 
 
-def _joins_parts(node: Node) -> bool:
+def _joins_parts(node: Json) -> bool:
     parts = len(node.get("allOf", ())) + sum(name in node for name in ("anyOf", "oneOf", "$ref"))
     return parts + any(name in node for name in (*_BOUNDS, "properties", "items")) > 1
 
 
-def _by_value(top: Node, definitions: Sequence[Any]) -> Iterable[list[Node]]:
+def _by_value(top: Json, definitions: Sequence[Any]) -> Iterable[list[Json]]:
     """The subschemas under `top`, grouped by the part of the value that they apply to."""
-    groups: dict[int, list[Node]] = collections.defaultdict(list)
+    groups: dict[int, list[Json]] = collections.defaultdict(list)
     places: dict[tuple[int, str | None], int] = {}  # a place and a step from it, to the next place
     seen: set[int] = set()
     waiting: list[tuple[Any, int]] = [(top, 0)]

@@ -7,10 +7,9 @@ import math
 import re
 import threading
 import unicodedata
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -19,9 +18,7 @@ from samebits.errors import CheckpointError, GenerationError, InvalidRequestErro
 from samebits.prompts.tokenizer import Tokenizer
 from samebits.structured.forms import Form
 from samebits.util.arrays import IntArray
-from samebits.util.validation import field_error
-
-T = TypeVar("T")
+from samebits.util.validation import Json, field_error
 
 _CACHED_GRAMMARS = 128
 _LONGEST_FORCED_TEXT = 4096
@@ -48,7 +45,8 @@ class Compiler:
         except ValueError as error:
             raise CheckpointError(f"llguidance cannot use this tokenizer: {error}") from None
         is_special = self._tokenizer.is_special_token
-        self._head = _Head(head_width, [token for token in end_tokens if not is_special(token)])
+        self._head_width = head_width
+        self._textual_ends = [token for token in end_tokens if not is_special(token)]
         controls = (tokenizer.decode([t]) for t in range(tokenizer.size) if is_special(t))
         self._misread = re.compile("|".join(map(re.escape, ["▁", *filter(None, controls)])))
         self._cached = functools.lru_cache(_CACHED_GRAMMARS)(
@@ -63,7 +61,7 @@ class Compiler:
             form.check(self._cached_fault)
         first_state = self._cached(_definition(rules, sources, may_force))
         if not first_state.is_error():
-            return CompiledGrammar(first_state, self._head)
+            return CompiledGrammar(first_state, self._head_width, self._textual_ends)
         for form in parts.values():
             if fault := self._cached_fault(form.source):
                 raise form.refusal(fault, fault_in_any_model)
@@ -73,7 +71,7 @@ class Compiler:
         """Whether Lark rules can name this control token."""
         tokens = self._tokenizer.tokenize_str(text, parse_special=True)
         is_control = len(tokens) == 1 and self._tokenizer.is_special_token(tokens[0])
-        return is_control and tokens[0] < self._head.width
+        return is_control and tokens[0] < self._head_width
 
     def _may_force(self, literals: Sequence[str] | None) -> bool:
         """Whether llguidance may narrow the mask to the usual tokens for text that must come next.
@@ -88,49 +86,42 @@ class Compiler:
             for text in literals
         )
 
-    def _cached_fault(self, source: dict[str, Any]) -> str:
+    def _cached_fault(self, source: Json) -> str:
         return _reason(self._cached(_alone(source)))
 
 
-def fault_in_any_model(source: dict[str, Any]) -> str:
+def fault_in_any_model(source: Json) -> str:
     return _reason(_first_state(_BYTE_TOKENIZER, _alone(source)))
-
-
-@dataclass(frozen=True)
-class _Head:
-    """The model's head may be wider than the tokenizer, or narrower."""
-
-    width: int
-    textual_ends: list[int]  # end tokens that llguidance would also allow as text
 
 
 @dataclass(frozen=True)
 class CompiledGrammar:
     first_state: LLMatcher  # never advanced
-    head: _Head
+    head_width: int  # the model's head may be wider than the tokenizer, or narrower
+    textual_ends: list[int]  # end tokens that llguidance would also allow as text
 
     def start(self) -> "_Matcher":
-        # A deep copy shares no tables, so whether a step stays within llguidance's limits cannot
-        # depend on what other requests have explored.
-        return _Matcher(self.first_state.deep_copy(), self.head)
+        return _Matcher(self)
 
 
 class _Matcher:
-    def __init__(self, state: LLMatcher, head: _Head) -> None:
-        self._state = state
-        self._head = head
+    def __init__(self, grammar: CompiledGrammar) -> None:
+        # A deep copy shares no tables, so whether a step stays within llguidance's limits cannot
+        # depend on what other requests have explored.
+        self._state = grammar.first_state.deep_copy()
+        self._width, self._textual_ends = grammar.head_width, grammar.textual_ends
         self._forced: list[int] | None = None
 
     def allowed(self) -> IntArray:
         self.forced()  # llguidance sees the same calls whether or not the engine drafts
         words = np.frombuffer(self._state.compute_bitmask(), "<u4")
         self._check()
-        whole, rest = divmod(self._head.width, 32)
+        whole, rest = divmod(self._width, 32)
         mask = words[: whole + bool(rest)].copy()
         if rest:
             mask[whole] &= (1 << rest) - 1
-        if self._head.textual_ends and not self._state.is_accepting():
-            for token in self._head.textual_ends:
+        if self._textual_ends and not self._state.is_accepting():
+            for token in self._textual_ends:
                 mask[token // 32] &= ~np.uint32(1 << token % 32)
         return mask.view(np.int32)
 
@@ -142,7 +133,7 @@ class _Matcher:
     def forced(self) -> list[int]:
         if self._forced is None:
             tokens = self._state.compute_ff_tokens()
-            self._forced = list(itertools.takewhile(lambda t: t < self._head.width, tokens))
+            self._forced = list(itertools.takewhile(lambda t: t < self._width, tokens))
         return self._forced
 
     def _check(self) -> None:
@@ -157,39 +148,32 @@ def _stays_short(text: str) -> bool:
     return len(text) <= limit and len(text) * math.prod(repeats) <= limit
 
 
-def _definition(rules: str, sources: Mapping[str, dict[str, Any]], may_force: bool) -> str:
+def _definition(rules: str, sources: Mapping[str, Json], may_force: bool) -> str:
     top = {"lark_grammar": f"%llguidance {json.dumps({'no_forcing': not may_force})}\n{rules}"}
     named = [{"name": name, **source} for name, source in sources.items()]
     return json.dumps({"grammars": [top, *named]}, ensure_ascii=False)
 
 
-def _alone(source: dict[str, Any]) -> str:
+def _alone(source: Json) -> str:
     return _definition("start: @part", {"part": source}, may_force=False)
 
 
 def _first_state(tokenizer: LLTokenizer, definition: str) -> LLMatcher:
-    def build() -> LLMatcher:
-        state = LLMatcher(tokenizer, definition, log_level=0, limits=_LIMITS)
-        state.compute_bitmask()  # fails if no text can match
-        return state
+    """On a deep stack: llguidance recurses along references, and an overflow ends the process."""
+    outcome: Future[LLMatcher] = Future()
 
-    return _on_deep_stack(build)
-
-
-def _on_deep_stack(work: Callable[[], T]) -> T:
-    """llguidance recurses along references, and overflowing a usual stack ends the process."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
+    def build() -> None:
         try:
-            outcome.set_result(work())
+            state = LLMatcher(tokenizer, definition, log_level=0, limits=_LIMITS)
+            state.compute_bitmask()  # fails if no text can match
+            outcome.set_result(state)
         except BaseException as error:  # a Rust panic is not an Exception
             outcome.set_exception(error)
 
     with _stack_size_lock:
         usual = threading.stack_size(_STACK_BYTES)
         try:
-            threading.Thread(target=run, name="samebits-grammar", daemon=True).start()
+            threading.Thread(target=build, name="samebits-grammar", daemon=True).start()
         finally:
             threading.stack_size(usual)
     return outcome.result()

@@ -15,7 +15,7 @@ from samebits.params import StructuredOutputsParams, json_schema_of
 from samebits.structured import keywords
 from samebits.structured.schema import Keyword, Schema, read_schema, schema_error
 from samebits.structured.validator import DECODER, validate
-from samebits.util.validation import field_error
+from samebits.util.validation import Json, field_error
 
 WHITESPACE = " "
 """What may stand between two tokens of JSON. Indents would cost tokens and add nothing."""
@@ -24,7 +24,7 @@ MAX_GRAMMAR = 50_000  # characters
 MAX_GBNF_RULES = 500  # their conversion takes quadratic time, under the GIL
 MAX_CHOICES = 1_000_000  # characters in all
 
-FindFault = Callable[[dict[str, Any]], str]
+FindFault = Callable[[Json], str]
 """Compiles one of llguidance's grammars, and returns what is wrong with it or nothing."""
 
 _STRUCTURAL = {*keywords.SINGLES, "properties", "prefixItems", "allOf", "anyOf", "$ref"}
@@ -34,7 +34,7 @@ _EXACT_SEARCHES = 16  # each takes a dozen compilations, so later ones remove a 
 
 
 class Form(ABC):
-    source: dict[str, Any]
+    source: Json
     """The grammar, as llguidance takes it."""
     literals: Sequence[str] | None
     """The strings and patterns that it can force, or None if they are not known."""
@@ -152,7 +152,7 @@ class JsonForm(Form):
         count = bisect.bisect(range(len(suspects)), False, key=lambda n: bool(fault_with(n)))
         return (suspects[count - 1], _problem(fault_with(count))) if count else None
 
-    def _source(self, plain: dict[str, Any]) -> dict[str, Any]:
+    def _source(self, plain: Json) -> Json:
         return {"json_schema": {**plain, "x-guidance": self._options}}
 
 
@@ -172,7 +172,7 @@ def _problem(fault: str) -> str:
     return f"{keywords.UNENFORCEABLE}: {fault}"
 
 
-def _without(plain: dict[str, Any], removed: Sequence[Keyword]) -> Any:
+def _without(plain: Json, removed: Sequence[Keyword]) -> Any:
     """A copy that lacks these keywords. `oneOf` becomes `anyOf`, so that its branches stay."""
     gone = {(id(keyword.node), keyword.name) for keyword in removed}
 

@@ -18,7 +18,7 @@ from samebits.errors import InvalidRequestError
 from samebits.structured import keywords
 from samebits.structured.bounds import mend_bounds
 from samebits.structured.structure import DEFINITIONS, are_disjoint, endless_definition
-from samebits.util.validation import brief
+from samebits.util.validation import Json, brief
 
 MAX_BYTES = 1_000_000
 MAX_SUBSCHEMAS = 5000
@@ -41,14 +41,14 @@ _ABOUT_MEMBERS = frozenset(
 class Keyword:
     """One keyword of the plain form, and where the caller wrote it."""
 
-    node: dict[str, Any]
+    node: Json
     name: str
     path: str
 
 
 @dataclass(frozen=True, eq=False)
 class Schema:
-    plain: dict[str, Any]
+    plain: Json
     keywords: list[Keyword]
     param: str  # the request field that it came from
     left_out: list[InvalidRequestError]  # what a schema that is not strict was spared
@@ -150,10 +150,10 @@ class _Rewriter:
         _narrow(plain, is_shared)
         return plain
 
-    def _enforced(self, node: dict[str, Any], path: str) -> tuple[dict[str, Any], dict[str, str]]:
+    def _enforced(self, node: Json, path: str) -> tuple[Json, dict[str, str]]:
         """The keywords that count, and the names under which they were written."""
         self._dialect_of(node, path)
-        plain: dict[str, Any] = {}
+        plain: Json = {}
         written: dict[str, str] = {}
         for name, (as_written, value) in keywords.in_current_dialect(node).items():
             if problem := keywords.objection(name, value, node):
@@ -222,14 +222,14 @@ class _Rewriter:
         return _DIALECTS[name]
 
 
-def _has_overlapping_parts(plain: dict[str, Any]) -> bool:
+def _has_overlapping_parts(plain: Json) -> bool:
     parts = len(plain.get("allOf", ())) + ("anyOf" in plain) + ("$ref" in plain)
     parts += not _ABOUT_MEMBERS.isdisjoint(plain)
     is_listed = "const" in plain or "enum" in plain
     return parts > 1 or is_listed or "oneOf" in plain or "patternProperties" in plain
 
 
-def _narrow(plain: dict[str, Any], is_shared: bool) -> None:
+def _narrow(plain: Json, is_shared: bool) -> None:
     """Rule out values that the schema allows but nobody wants, or that llguidance gets wrong."""
     listed = plain.get("properties")
     if listed and not is_shared and listed.keys() >= set(plain.get("required", ())):
@@ -240,7 +240,7 @@ def _narrow(plain: dict[str, Any], is_shared: bool) -> None:
         plain["allOf"] = [*plain.get("allOf", ()), {"pattern": pattern}]
 
 
-def _objects(value: Any, path: str, depth: int) -> Iterator[tuple[dict[str, Any], str]]:
+def _objects(value: Any, path: str, depth: int) -> Iterator[tuple[Json, str]]:
     """Every object in a JSON value, with its path."""
     if not isinstance(value, dict | list):
         return
@@ -258,7 +258,7 @@ def _escaped(key: str) -> str:
     return key[:80].replace("~", "~0").replace("/", "~1")
 
 
-def _as_dict(value: Any) -> dict[str, Any]:
+def _as_dict(value: Any) -> Json:
     if not hasattr(value, "keys"):
         raise TypeError(f"it holds {brief(value)}")
     return dict(value)

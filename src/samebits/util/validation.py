@@ -7,17 +7,21 @@ from __future__ import annotations
 
 import difflib
 import functools
+import inspect
 import math
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import MISSING, Field, dataclass, field, fields
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, get_type_hints
+from typing import TYPE_CHECKING, Any, TypeVar, get_type_hints
 
 from samebits.errors import InvalidRequestError
 
 if TYPE_CHECKING:
     from pydantic import GetCoreSchemaHandler, GetJsonSchemaHandler, TypeAdapter, ValidationError
     from pydantic_core import CoreSchema
+
+Json = dict[str, Any]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _RULES = {
     "bool_type": "must be true or false",
@@ -55,6 +59,30 @@ class Between:
 def setting(meaning: str, default: object = None) -> Any:
     """A dataclass's field, with the words that `--help` and the docs give for it."""
     return field(default=default, metadata={"help": meaning})
+
+
+def lists_keywords(*settings: Field[Any], others: bool = True) -> Callable[[_Function], _Function]:
+    """For a function whose `**keywords` are these fields, so that help() and typer list them."""
+
+    def declare(function: _Function) -> _Function:
+        declared = inspect.signature(function).parameters
+        *parameters, rest = declared.values()
+        for each in settings:
+            if each.name not in declared:
+                default = (
+                    each.default if each.default_factory is MISSING else each.default_factory()
+                )
+                keyword = inspect.Parameter(each.name, rest.KEYWORD_ONLY, default=default)
+                parameters.append(keyword.replace(annotation=each.type))
+        function.__signature__ = inspect.Signature(parameters + [rest] * others)  # type: ignore[attr-defined]
+        return function
+
+    return declare
+
+
+def take(keywords: dict[str, Any], settings: Iterable[Field[Any]]) -> dict[str, Any]:
+    """Those that name one of these fields. They are removed from `keywords`."""
+    return {each.name: keywords.pop(each.name) for each in settings if each.name in keywords}
 
 
 def check_fields(settings: Any) -> None:
@@ -148,4 +176,7 @@ def _validator(owner: type) -> TypeAdapter[dict[str, Any]]:
     from pydantic import TypeAdapter
 
     make: Any = typing_extensions.TypedDict
-    return TypeAdapter(make(owner.__name__, get_type_hints(owner, include_extras=True)))
+    hints = get_type_hints(owner, include_extras=True)
+    return TypeAdapter(
+        make(owner.__name__, {each.name: hints[each.name] for each in fields(owner)})
+    )

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from samebits.jobs.entry import Entry, bad_input
 from samebits.jobs.readers import tables
-from samebits.jobs.readers.entry import Entry, bad_input
 from samebits.jobs.readers.json_rows import read_json
 from samebits.jobs.readers.text import BOM, UNDECODABLE, UNDECODABLE_ROW, detect_encoding, read_text
 

@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from samebits.jobs.readers.entry import Entry, LostCell, bad_input, column_key
+from samebits.jobs.entry import Entry, LostCell, bad_input, column_key
 
 _ROWS_AT_ONCE = 64  # a row may hold a photo
 _SPELLED_OUT = {"tools", "arguments", "structured_outputs", "response_format"}

@@ -9,7 +9,7 @@ from typing import Any
 
 import rapidjson
 
-from samebits.jobs.readers.entry import Entry, bad_input
+from samebits.jobs.entry import Entry, bad_input
 from samebits.jobs.readers.text import BOM, PIECE, UNDECODABLE, UNDECODABLE_ROW, read_text
 from samebits.util.validation import brief
 

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow
 from PIL import Image
 
+from samebits.jobs.entry import Entry, LostCell, column_key
 from samebits.jobs.readers.arrow import read_batch, to_python, unless_altered
-from samebits.jobs.readers.entry import Entry, LostCell, column_key
 
 _ADVICE = 'Pass batch_format="pyarrow" to map_batches'
 

@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from samebits.jobs.readers.entry import Entry, bad_input, column_key
+from samebits.jobs.entry import Entry, bad_input, column_key
 from samebits.jobs.readers.text import BOM, UNDECODABLE, UNDECODABLE_ROW
 
 HEADER_SEARCH_LINES = 50

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from samebits.jobs.readers.entry import bad_input
+from samebits.jobs.entry import bad_input
 from samebits.util.validation import brief
 
 BOM = "\ufeff"
