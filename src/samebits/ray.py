@@ -47,7 +47,6 @@ class Predictor:
         self._settings = JobSettings(**take(keywords, _SETTINGS), sampling_params=sampling)
         pipeline = open_pipeline(model, EngineSettings.from_keywords("Predictor", keywords))
         self._answerer = Answerer(pipeline, self._settings)
-        self._answerer.check_settings()
 
     def __call__(self, batch: Any) -> Any:
         """An Arrow table gives a table. NumPy and pandas columns give a dict of columns."""

@@ -50,9 +50,8 @@ def compare(alone: Reply, other: Outcome, greedy: bool) -> Difference:
         return Difference(Kind.SAME if same_digest else Kind.DRIFT)
 
     fork = first_difference([t.key for t in alone.tokens], [t.key for t in other.tokens])
-    pairs = list(zip(alone.tokens, other.tokens, strict=False))[
-        : None if fork is None else fork + 1
-    ]
+    stop = None if fork is None else fork + 1
+    pairs = list(zip(alone.tokens, other.tokens, strict=False))[:stop]
     gap = max((_gap(a, b, {*a.logprobs, *b.logprobs}) for a, b in pairs), default=0.0)
     shifts = (_gap(a, b, [*_likely(a), *_likely(b)]) for a, b in pairs)
     if gap == math.inf or max(shifts, default=0.0) > _GROSS_GAP:

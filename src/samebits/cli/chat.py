@@ -5,7 +5,7 @@ import importlib
 import sys
 from typing import Any
 
-from samebits.cli.conversation import ImagesOption, SystemOption, open_llm, opening, user_message
+from samebits.cli.conversation import ImagesOption, SystemOption, opening, user_message
 from samebits.cli.options import ModelArgument
 from samebits.errors import InvalidRequestError, SamebitsError
 from samebits.llm import LLM
@@ -35,7 +35,7 @@ def chat(
             importlib.import_module("readline")
     attached = [open_picture(source) for source in image or []]
     failed = False
-    with open_llm(model, settings) as llm:
+    with LLM(model, **vars(settings)) as llm:
         conversation = _Conversation(llm, params, opening(system), attached)
         progress.note(_HELP)
         while (line := _read("\n> " if interactive else "")) not in (None, "/exit", "/quit"):

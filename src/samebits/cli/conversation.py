@@ -5,18 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
-from samebits.llm import LLM
 from samebits.prompts.images import Picture
-from samebits.settings import EngineSettings
 
 SystemOption = Annotated[str | None, typer.Option(help="A system message.")]
 ImagesOption = Annotated[
     list[str] | None, typer.Option(help="A path or URL to show the model first. Repeatable.")
 ]
-
-
-def open_llm(model: str, settings: EngineSettings) -> LLM:
-    return LLM(model, **vars(settings))
 
 
 def opening(system: str | None) -> list[dict[str, Any]]:

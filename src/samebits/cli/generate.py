@@ -9,10 +9,11 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from samebits.cli.conversation import ImagesOption, SystemOption, open_llm, opening, user_message
+from samebits.cli.conversation import ImagesOption, SystemOption, opening, user_message
 from samebits.cli.options import ModelArgument
 from samebits.errors import InvalidRequestError, SamebitsError
 from samebits.jobs.records import result_record
+from samebits.llm import LLM
 from samebits.outputs import RequestOutput
 from samebits.params import SamplingParams
 from samebits.prompts.images import open_picture
@@ -43,7 +44,7 @@ def generate(
     if "" in prompts and not images:
         raise InvalidRequestError(f"row {prompts.index('')}: the prompt is empty")
 
-    with open_llm(model, settings) as llm:
+    with LLM(model, **vars(settings)) as llm:
         try:
             if raw:
                 data: Any = {"image": images}

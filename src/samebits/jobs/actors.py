@@ -130,10 +130,7 @@ class EngineActor:
     @functools.cached_property
     def _answerer(self) -> Answerer:
         """Loaded by the first call, since a call's exception reaches the driver as itself."""
-        answerer = Answerer(open_pipeline(self.model, self.engine), self.settings)
-        if not self.is_openai:
-            answerer.check_settings()
-        return answerer
+        return Answerer(open_pipeline(self.model, self.engine), self.settings, self.is_openai)
 
     async def capacity(self) -> tuple[Fingerprint, int]:
         return self._answerer.fingerprint, self._answerer.capacity

@@ -34,15 +34,18 @@ Deliver = Callable[[Answer | BaseException], None]
 class Answerer:
     """Turns rows into answers on one engine. Any number of threads may call `start`."""
 
-    def __init__(self, pipeline: Pipeline, settings: JobSettings) -> None:
+    def __init__(self, pipeline: Pipeline, settings: JobSettings, is_openai: bool = False) -> None:
         self.fingerprint = pipeline.fingerprint
         self.capacity = 2 * pipeline.engine.limits.sequences  # one batch runs, and one waits
         self._pipeline, self._settings = pipeline, settings
         self._decoding = threading.BoundedSemaphore(_DECODERS)
         self._running: set[Future[RequestOutput]] = set()
         self._is_cancelled = False
+        self._kind = OpenAiExchange if is_openai else Exchange
+        if not is_openai:
+            self._check_settings()
 
-    def check_settings(self) -> None:
+    def _check_settings(self) -> None:
         """Refuse now what would otherwise make an error record of every row."""
         settings = self._settings
         params = SamplingParams(**settings.sampling_params)
@@ -63,9 +66,7 @@ class Answerer:
 
     def start(self, row: Row, deliver: Deliver) -> None:
         """The row's images have been fetched."""
-        exchange = (OpenAiExchange if row.is_openai else Exchange)(
-            row, self._pipeline, self._settings
-        )
+        exchange = self._kind(row, self._pipeline, self._settings)
         try:
             with self._decoding if row.images else contextlib.nullcontext():
                 requests = _prepare(exchange)

@@ -24,7 +24,6 @@ class Row:
 
     id: RowId
     line: int
-    is_openai: bool = False
     input: dict[str, Any] = field(default_factory=dict)  # what the record repeats
     error: InvalidRequestError | None = None
     images: list[Any] = field(default_factory=list)  # sources, and `ImageFile`s once fetched
@@ -111,7 +110,7 @@ def is_openai_line(entry: Entry) -> bool:
 
 
 def read_openai_row(entry: Entry, row_id: RowId) -> Row:
-    row, cells = Row(row_id, entry.line, is_openai=True), Cells(entry.fields)
+    row, cells = Row(row_id, entry.line), Cells(entry.fields)
     try:
         if entry.problem:
             raise _fault(entry.problem)

@@ -96,10 +96,8 @@ def open_engines(
             pipeline = model._pipeline
         else:
             pipeline = stack.enter_context(contextlib.closing(Pipeline(model, engine_settings)))
-        answerer = Answerer(pipeline, dataset.settings)
+        answerer = Answerer(pipeline, dataset.settings, dataset.is_openai)
         stack.callback(answerer.cancel)
-        if not dataset.is_openai:
-            answerer.check_settings()
         yield answerer
 
 

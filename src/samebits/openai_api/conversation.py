@@ -1,6 +1,7 @@
 """A body's conversation as the pipeline takes it, with every image already loaded."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import fields
 from typing import Any
 
 from samebits.errors import InvalidRequestError
@@ -9,7 +10,7 @@ from samebits.openai_api.request_limits import RequestLimits
 from samebits.prompts.chat import ChatOptions
 from samebits.prompts.images import open_picture
 from samebits.prompts.messages import ImagePart, read_messages
-from samebits.util.validation import check_text
+from samebits.util.validation import check_text, take
 
 ImageLoader = Callable[[str], bytes]
 
@@ -35,15 +36,9 @@ def read_conversation(
     variables: dict[str, Any] = {name: value for name, value in hints.items() if value}
     variables |= body.chat_template_kwargs or {}
     limits.check_text("messages", [messages, body.tools, variables])
-    return messages, ChatOptions(
-        tools=body.tools or None,
-        tool_choice=body.tool_choice,
-        parallel_tool_calls=body.parallel_tool_calls,
-        chat_template=chat_template,
-        chat_template_kwargs=variables,
-        add_generation_prompt=body.add_generation_prompt,
-        continue_final_message=body.continue_final_message,
-    )
+    given = {"tools": body.tools or None, "chat_template_kwargs": variables}
+    options = take(dict(body) | given, fields(ChatOptions))
+    return messages, ChatOptions(**options, chat_template=chat_template)
 
 
 def _loaded(part: str | ImagePart, load_image: ImageLoader, where: str) -> dict[str, Any]:

@@ -1,10 +1,10 @@
 """How much one request may ask for. Each check comes before the work that it bounds."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from samebits.errors import InvalidRequestError
+from samebits.util.validation import atoms
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +30,8 @@ class RequestLimits:
 
     def check_text(self, param: str, data: object) -> None:
         """Tokenising takes about a hundred times a text's size in memory."""
-        if self.characters < math.inf and (count := _characters(data)) > self.characters:
+        count = sum(len(text) for text in atoms(data) if isinstance(text, str))
+        if count > self.characters:
             raise InvalidRequestError(
                 f"the request holds {count:,} characters of text, "
                 f"and the limit is {self.characters:,}",
@@ -40,11 +41,3 @@ class RequestLimits:
 
 
 UNLIMITED = RequestLimits()
-
-
-def _characters(data: object) -> int:
-    if isinstance(data, Mapping):
-        data = [*data, *data.values()]
-    if isinstance(data, list):
-        return sum(map(_characters, data))
-    return len(data) if isinstance(data, str) else 0

@@ -4,7 +4,7 @@ import bisect
 import itertools
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -15,7 +15,7 @@ from samebits.params import StructuredOutputsParams, json_schema_of
 from samebits.structured import keywords
 from samebits.structured.schema import Keyword, Schema, read_schema, schema_error
 from samebits.structured.validator import DECODER, validate
-from samebits.util.validation import Json, field_error
+from samebits.util.validation import Json, atoms, field_error
 
 WHITESPACE = " "
 """What may stand between two tokens of JSON. Indents would cost tokens and add nothing."""
@@ -85,14 +85,15 @@ class JsonForm(Form):
         self._model = model
         self._own_whitespace = whitespace and whitespace.replace(r"\s", r"[ \t\r\n]")
         _check_length("whitespace_pattern", len(whitespace or ""), keywords.MAX_REGEX)
-        self.literals = [*_strings(schema.plain), whitespace or ""]
+        self.literals = [
+            text for text in atoms([schema.plain, whitespace]) if isinstance(text, str)
+        ]
         # \u could spell a key in a second way, so it is left out unless the schema needs it.
         needs_u = r"\u" in json.dumps(self.literals, ensure_ascii=False)
+        between_tokens = WHITESPACE if whitespace is None else self._own_whitespace or None
         self._options = {
             "whitespace_flexible": False,
-            "whitespace_pattern": WHITESPACE
-            if whitespace is None
-            else self._own_whitespace or None,
+            "whitespace_pattern": between_tokens,
             "json_allowed_escapes": 'nrbtf\\"' + "u" * needs_u,
         }
         self.source = self._source(schema.plain)
@@ -183,14 +184,6 @@ def _without(plain: Json, removed: Sequence[Keyword]) -> Any:
         return kept | ({"anyOf": copy(value["oneOf"])} if (id(value), "oneOf") in gone else {})
 
     return copy(plain)
-
-
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            yield from _strings(item)
 
 
 def _terminal(regex: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from samebits.util.validation import brief
+from samebits.util.validation import atoms, brief
 
 # For one object. The time to compile grows with the square of each.
 MAX_MEMBERS = {"properties": 500, "required": 500, "patternProperties": 32}
@@ -31,6 +31,10 @@ FORMATS = (*FORMAT_PATTERNS, "duration", "email", "hostname", "ipv4", "ipv6", "u
 
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _is_inexact(value: Any) -> bool:
+    return _is_number(value) and abs(value) > MAX_EXACT
 
 
 def _is_count(value: Any) -> bool:
@@ -109,7 +113,7 @@ def objection(keyword: str, value: Any, node: Mapping[str, Any]) -> str | None:
     if any(len(pattern) > MAX_REGEX for pattern in patterns):
         return f"is longer than the limit of {MAX_REGEX:,} characters"
     if (
-        (keyword in ("const", "enum") and _holds_inexact_number(value))
+        (keyword in ("const", "enum") and any(map(_is_inexact, atoms(value))))
         or (keyword in LOWER_BOUNDS and value > MAX_EXACT)
         or (keyword in UPPER_BOUNDS and value < -MAX_EXACT)
     ):
@@ -119,12 +123,6 @@ def objection(keyword: str, value: Any, node: Mapping[str, Any]) -> str | None:
         if value > max(1, len(set(required or ())) if _is_names(required) else 0):
             return f"{UNENFORCEABLE} above 1, unless that many properties are required"
     return None
-
-
-def _holds_inexact_number(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_holds_inexact_number, value.values() if isinstance(value, dict) else value))
-    return _is_number(value) and abs(value) > MAX_EXACT
 
 
 def in_current_dialect(node: Mapping[str, Any]) -> dict[str, tuple[str, Any]]:

@@ -167,7 +167,12 @@ class _Rewriter:
         return plain, written
 
     def _child(self, node: Any, resolver: Any, is_shared: bool, path: str) -> Any:
-        return self._rewrite(node, self._inside(node, resolver, path), is_shared, path)
+        if isinstance(node, dict):
+            try:
+                resolver = resolver.in_subresource(self._dialect.create_resource(node))
+            except (AttributeError, TypeError, ValueError):
+                raise _refusal(self._param, "$id", path, "must be a URI") from None
+        return self._rewrite(node, resolver, is_shared, path)
 
     def _reference(self, reference: str, resolver: Any, is_shared: bool, path: str) -> str:
         try:
@@ -203,14 +208,6 @@ class _Rewriter:
             if not isinstance(self._root, dict):
                 return None  # `_rewrite` has the right words
             raise _refusal(self._param, "$id", "#", "must be a URI") from None
-
-    def _inside(self, node: Any, resolver: Any, path: str) -> Any:
-        if not isinstance(node, dict):
-            return resolver
-        try:
-            return resolver.in_subresource(self._dialect.create_resource(node))
-        except (AttributeError, TypeError, ValueError):
-            raise _refusal(self._param, "$id", path, "must be a URI") from None
 
     def _dialect_of(self, node: Any, path: str) -> referencing.Specification[Any]:
         if not isinstance(node, dict) or "$schema" not in node:

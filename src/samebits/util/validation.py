@@ -9,7 +9,7 @@ import difflib
 import functools
 import inspect
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, TypeVar, get_type_hints
@@ -142,6 +142,18 @@ def check_text(name: str, value: object) -> str:
         problem = f"is not valid Unicode: it has a lone surrogate at character {error.start}"
         raise field_error(name, problem) from None
     return value
+
+
+def atoms(data: object) -> Iterator[Any]:
+    """Every key of JSON data, and every value that is no list or object, in no set order."""
+    waiting = [data]
+    while waiting:
+        if isinstance(value := waiting.pop(), Mapping):
+            waiting += [*value, *value.values()]
+        elif isinstance(value, list):
+            waiting += value
+        else:
+            yield value
 
 
 def brief(value: object) -> str:
