@@ -8,7 +8,10 @@ from samebits.params import SamplingParams
 from samebits.util.validation import Between, check_fields, check_names, field_error, setting
 
 _FOREIGN_NAMES = {
-    **{each.name: f"set it in SamplingParams({each.name}=...)" for each in fields(SamplingParams)},
+    **{
+        each.name: f"it goes inside SamplingParams({each.name}=...)"
+        for each in fields(SamplingParams)
+    },
     "torch_dtype": "use dtype",
     "device_map": "use device",
     "tensor_parallel_size": "use device, which takes a list of GPUs to spread layers over",

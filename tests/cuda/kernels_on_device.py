@@ -6,11 +6,11 @@ import torch
 
 from samebits.backends.cuda import (
     attention,
+    device_io,
     experts,
     gpus,
     matmul,
     opening,
-    runtime,
     self_test,
     tiles,
 )
@@ -38,18 +38,20 @@ def rounding(gpu):
 
 
 class TestKernels(kernel_suite.KernelSuite):
-    if runtime.INTERPRETED:
+    if device_io.INTERPRETED:
         attention_cases = ((6, 2, 24, 70), (1, 1, 88, 530))
         draws_per_case = 4
 
 
 def test_the_self_test_passes_and_meets_every_tile(gpu, monkeypatch):
-    own = tiles.PORTABLE if runtime.INTERPRETED else tiles.tiles_for(gpu.capability, torch.bfloat16)
+    own = (
+        tiles.PORTABLE if device_io.INTERPRETED else tiles.tiles_for(gpu.capability, torch.bfloat16)
+    )
     met = set()
 
     def launch(kernel, *args, **named):
         met.add((kernel.__name__, named.get("ROWS"), named.get("COLUMNS")))
-        runtime.launch(kernel, *args, **named)
+        device_io.launch(kernel, *args, **named)
 
     monkeypatch.setattr(self_test, "tiles_for", lambda *_: own)
     monkeypatch.setattr(matmul, "launch", launch)
@@ -151,7 +153,7 @@ class TestOffsetsPast2To31:
     def test_cache(self, rounding, gpu):
         last, head_dim = 2**31 // (BLOCK_SIZE * 16) + 1, 16
         shape = ((last + 1) * BLOCK_SIZE, 1, head_dim)
-        cache = attention.Cache(*(runtime.empty(shape, torch.bfloat16, gpu.device) for _ in "kv"))
+        cache = attention.Cache(*(device_io.empty(shape, torch.bfloat16, gpu.device) for _ in "kv"))
         queries, keys, values = (rounding.tensor(normal(5, 16, seed=seed)) for seed in range(3))
         results = []
         for block in (last, 0):
@@ -165,7 +167,7 @@ class TestOffsetsPast2To31:
         assert torch.equal(cache.keys[-BLOCK_SIZE:][:5], cache.keys[:5])
 
     def test_rows(self, rounding, gpu):
-        wide = runtime.empty((3, 2**30 + 16), torch.bfloat16, gpu.device)
+        wide = device_io.empty((3, 2**30 + 16), torch.bfloat16, gpu.device)
         view, x = rounding.columns(wide, 0, 16), np.arange(48, dtype=np.float32).reshape(3, 16)
         view.copy_(torch.from_numpy(x))
         turn = rounding.tensor(np.repeat([[1, 0]], 3, axis=0))
@@ -180,14 +182,14 @@ class TestOffsetsPast2To31:
     def test_weights(self, rounding, gpu, monkeypatch):
         """The interpreter runs only the last program, the one that reads past 2^31."""
         outputs, inputs = 2**20 + 1, 2048
-        if runtime.INTERPRETED:
-            builder = runtime.interpreter.interpreter.interpreter_builder
+        if device_io.INTERPRETED:
+            builder = device_io.interpreter.interpreter.interpreter_builder
             tile = tiles.tiles_for(gpu.capability, torch.bfloat16)[-1]
             last, launch = (outputs - 1) // tile.columns, matmul.launch
             monkeypatch.setattr(matmul, "launch", lambda k, _, *a, **n: launch(k, (1, 1), *a, **n))
             monkeypatch.setattr(builder, "set_grid_idx", lambda *_: None)
             monkeypatch.setattr(builder, "grid_idx", (0, last, 0), raising=False)
-        table = runtime.empty((outputs, inputs), torch.bfloat16, gpu.device)
+        table = device_io.empty((outputs, inputs), torch.bfloat16, gpu.device)
         table[-1] = 2
         x = torch.ones((1, inputs), dtype=torch.bfloat16, device=gpu.device)
         assert rounding.linear(x, matmul.Matrix(table, None, False))[0, -1] == 2 * inputs

@@ -70,7 +70,7 @@ def test_digests_equal_the_solo_run(tiny, name, dtype, monkeypatch):
     monkeypatch.setattr(CudaBackend, "plan_attention", counting)
     coverage = conformance.check_invariance(tiny(name), variants=layouts, dtype=dtype, **size)
     assert max(company) > 1
-    assert coverage.replays or INTERPRETED  # where the scoring test is long enough to replay
+    assert coverage.reruns or INTERPRETED  # where the scoring test is long enough to rerun
 
 
 @pytest.mark.parametrize("name", ["llama"] if INTERPRETED else ARCHITECTURES)

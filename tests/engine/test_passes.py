@@ -14,30 +14,30 @@ def sampled(max_tokens):
     return SamplingParams(temperature=1, seed=1, max_tokens=max_tokens, ignore_eos=True)
 
 
-def replayed(pipeline, requests, arrivals, recordings):
-    """How many steps were replays."""
+def reruns(pipeline, requests, arrivals, recordings):
+    """How many steps were reruns."""
     plain, engine = (new_engine(pipeline, draft_tokens=0, recordings=n) for n in (0, recordings))
     expected = digests(run_by_steps(pipeline, plain, requests, arrivals))
     assert digests(run_by_steps(pipeline, engine, requests, arrivals)) == expected
-    assert plain.replays.count == 0
+    assert plain.passes.count == 0
     return engine.passes.count
 
 
 def test_a_sequence_that_outgrows_its_recording(llms):
     pipeline, steps = llms("llama")._pipeline, 3 * BLOCK_SIZE
 
-    def replays_after(prompt_length):
+    def reruns_after(prompt_length):
         request = pipeline.prepare_raw({"prompt_token_ids": [5] * prompt_length}, sampled(steps))
-        return replayed(pipeline, [request], [0], recordings=1)
+        return reruns(pipeline, [request], [0], recordings=1)
 
     # The narrowest recording has room for 15 blocks.
-    assert replays_after(3) > replays_after(13 * BLOCK_SIZE) > 0.9 * steps
+    assert reruns_after(3) > reruns_after(13 * BLOCK_SIZE) > 0.9 * steps
 
 
 def test_a_shape_that_returns_after_its_recording_was_dropped(llms):
     pipeline = llms("llama")._pipeline
     requests = [pipeline.prepare_raw({"prompt_token_ids": [5, n]}, sampled(n)) for n in (24, 8)]
-    with_one, with_two = (replayed(pipeline, requests, [0, 8], kept) for kept in (1, 2))
+    with_one, with_two = (reruns(pipeline, requests, [0, 8], kept) for kept in (1, 2))
     assert 0 < with_one < with_two
 
 
@@ -46,5 +46,5 @@ def test_a_recording_never_reads_the_previous_requests_image(llms, name):
     pipeline = llms(name)._pipeline
     chats = [[user(noise(9, 7, seed), "What?")] for seed in (1, 2)]
     requests = [pipeline.prepare_chat(chat, sampled(8), ChatOptions()) for chat in chats]
-    first_alone = replayed(pipeline, requests[:1], [0], recordings=4)
-    assert 0 < first_alone < replayed(pipeline, requests, [0, 20], recordings=4)
+    first_alone = reruns(pipeline, requests[:1], [0], recordings=4)
+    assert 0 < first_alone < reruns(pipeline, requests, [0, 20], recordings=4)

@@ -81,7 +81,7 @@ class Coverage:
     cached_tokens: int = 0
     accepted_drafts: int = 0
     rejected_drafts: int = 0
-    replays: int = 0
+    reruns: int = 0
     cuts_in_images: int = 0
     preemptions_in_images: int = 0
 
@@ -181,7 +181,7 @@ def check_invariance(
                 coverage.cached_tokens += sum(result.num_cached_tokens for result in results)
             counters = engine.counters
             coverage.preemptions += engine.scheduler.preemptions
-            coverage.replays += engine.passes.count
+            coverage.reruns += engine.passes.count
             coverage.accepted_drafts += counters.accepted_tokens
             coverage.rejected_drafts += counters.drafted_tokens - counters.accepted_tokens
     return coverage
