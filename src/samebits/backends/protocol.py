@@ -11,7 +11,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
 
-from samebits.util.arrays import FloatArray, IntArray, StoredArray
+from samebits.quantised.weight import StoredWeight
+from samebits.util.arrays import FloatArray, IntArray
 
 BLOCK_SIZE = 32
 """Tokens in one block of a key-value cache. Slot s is place s % BLOCK_SIZE of block s // it."""
@@ -147,7 +148,7 @@ class Backend(Protocol):
 
     def load_matrix(
         self,
-        parts: Sequence[StoredArray],
+        parts: Sequence[StoredWeight],
         bias: FloatArray | None = None,
         *,
         gated: bool = False,
@@ -155,6 +156,7 @@ class Backend(Protocol):
     ) -> Matrix:
         """Stack `parts`, each [outputs, inputs] with any strides, into one weight.
 
+        Parts may be quantised, each in its own format, and then stay packed.
         A gated matrix has two equal parts, gate and up, and yields `silu(gate) * up`.
         """
 
@@ -192,7 +194,15 @@ class Backend(Protocol):
         residual: Tensor | None = None,
         scale: float = 1.0,
     ) -> Tensor:
-        """`residual + scale * activation(x @ matrix.T + bias)`."""
+        """`residual + scale * activation(x @ matrix.T + bias)`.
+
+        Weights with integer levels are multiplied in integers, unless in full precision. Each run
+        of 32 inputs, in the weight's order, has `a_scale = peak / 127` and codes `a = rint(x *
+        (127 / peak))`. Then, in float32, for each group of weights in ascending order:
+
+            y = fma(float(sum(a * level)) * a_scale, step, y)
+            y = fma(float(sum(a)) * a_scale, offset, y)      # if the format has offsets
+        """
 
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         """`x + scale * y`, for equal shapes."""

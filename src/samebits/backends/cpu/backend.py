@@ -5,17 +5,20 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from samebits.backends.cpu import attention, matmul, rowwise, sampling, weights
+from samebits.backends.cpu import attention, matmul, quantised, rowwise, sampling, weights
+from samebits.backends.cpu.block_loops import RECORD
 from samebits.backends.cpu.compiler import Kernel
 from samebits.backends.cpu.launcher import Launcher
 from samebits.backends.cpu.memory import Buffer, Memory, Tensor
 from samebits.backends.cpu.recording import Input, Recording, arrays_of
 from samebits.backends.cpu.target import TILE_ROWS, check_processor
-from samebits.backends.cpu.weights import GROUP, Matrix
+from samebits.backends.cpu.weights import GROUP, Joined, Matrix
 from samebits.backends.protocol import BLOCK_SIZE, Activation, Capacity, Draw, Pick, Visibility
 from samebits.errors import CheckpointError
+from samebits.quantised.formats import RUN, Format
+from samebits.quantised.weight import StoredWeight
 from samebits.util import machine
-from samebits.util.arrays import FloatArray, IntArray, StoredArray
+from samebits.util.arrays import FloatArray, IntArray
 
 _ACTIVATIONS = {None: matmul.PLAIN, "gelu": matmul.GELU, "gelu_tanh": matmul.GELU_TANH}
 _VALUES_PER_TASK = 1 << 14  # of a row-wise kernel: enough to outweigh taking a task
@@ -34,6 +37,7 @@ class CpuBackend:
             spare_rows=min(TILE_ROWS, 8),
             recordings=12,
         )
+        self._full_precision = full_precision
         self._cache_format = np.float32 if full_precision else np.float16
         self._memory = Memory()
         self._launcher = Launcher(self._threads, matmul.SCRATCH_BYTES)
@@ -70,13 +74,13 @@ class CpuBackend:
 
     def load_matrix(
         self,
-        parts: Sequence[StoredArray],
+        parts: Sequence[StoredWeight],
         bias: FloatArray | None = None,
         *,
         gated: bool = False,
         depth: float = 0.0,
-    ) -> Matrix:
-        return weights.pack(self._launcher, self._memory, parts, bias, gated)
+    ) -> Matrix | Joined:
+        return weights.Packer(self._launcher, self._memory).load(parts, bias, gated)
 
     def tensor(self, values: FloatArray, depth: float = 0.0) -> Tensor:
         rows, width = values.shape
@@ -97,7 +101,8 @@ class CpuBackend:
     def embed(self, table: Matrix, rows: Buffer) -> Tensor:
         out = self._empty(len(rows.array), table.inputs)
         arguments = (out.address, out.stride, table.panels.address, table.inputs, rows.address)
-        self._launcher.launch(weights.embed_rows[table.format], out.rows, *arguments)
+        kernels = quantised if isinstance(table.format, Format) else weights
+        self._launcher.launch(kernels.embed_rows[table.format], out.rows, *arguments)
         return out
 
     def zeros(self, rows: int, width: int) -> Tensor:
@@ -128,16 +133,23 @@ class CpuBackend:
     def linear(
         self,
         x: Tensor,
-        matrix: Matrix,
+        matrix: Matrix | Joined,
         *,
         activation: Activation | None = None,
         residual: Tensor | None = None,
         scale: float = 1.0,
     ) -> Tensor:
+        if isinstance(matrix, Joined):
+            assert residual is None and scale == 1, "fused layers feed no residual launcher"
+            outputs = [self.linear(x, part, activation=activation) for part in matrix.parts]
+            if matrix.gated:
+                return self._map(rowwise.gate, outputs[0], outputs[1].address, outputs[1].stride)
+            return self.join_columns(outputs)
         out = self._empty(x.rows, matrix.outputs)
         blocks, slices = _split(x.rows, matrix.groups, self._threads)
+        kernel, x = self._product(x, matrix, blocks)
         self._launcher.launch(
-            matmul.matmul[matrix.format],
+            kernel[matrix.format],
             blocks * slices,
             blocks,
             slices,
@@ -156,6 +168,25 @@ class CpuBackend:
             scale,
         )
         return out
+
+    def _product(self, x: Tensor, matrix: Matrix, blocks: int) -> tuple[Kernel, Tensor]:
+        """The kernel for this weight, and the inputs as it takes them."""
+        if not isinstance(kind := matrix.format, Format):
+            return matmul.matmul, x
+        if order := matrix.input_order:
+            source, x = x, self._empty(x.rows, x.width)
+            arguments = (x.address, x.stride, source.address, source.stride, order.address, x.width)
+            self._launcher.launch(quantised.reorder_inputs.plain, x.rows, *arguments)
+        if kind.floats or self._full_precision:
+            return quantised.widening_matmul, x
+        runs = -(-x.width // kind.weights) * kind.weights // RUN
+        buffer = self._memory.recycled(4 * x.rows * runs * RECORD)
+        slices = min(x.rows * x.width // max(blocks, 1) // _VALUES_PER_TASK + 1, runs)
+        arguments = (buffer.address, x.address, x.stride, x.rows, x.width, runs, 0)
+        self._launcher.launch(
+            quantised.quantise_rows[kind], blocks * slices, blocks, slices, *arguments
+        )
+        return quantised.integer_matmul, Tensor(buffer, buffer.address, x.rows, x.width, runs)
 
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         return self._map(rowwise.add, x, y.address, y.stride, scale)

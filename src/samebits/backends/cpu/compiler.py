@@ -23,7 +23,10 @@ from numba.core.compiler import CompileResult
 from numba.extending import register_jitable
 
 from samebits.backends.cpu import native
+from samebits.backends.cpu.blocks import BlockPointer
 from samebits.backends.cpu.target import FEATURES
+from samebits.backends.protocol import Backend
+from samebits.quantised.formats import Format
 from samebits.util import progress
 from samebits.util.user_cache import cache_folder
 
@@ -65,7 +68,7 @@ class Kernel:
         self._compiled: dict[Any, Compiled] = {}
 
     def __getitem__(self, stored: Any) -> Compiled:
-        """The variant whose `Stored` pointers are to this NumPy type."""
+        """The variant whose `Stored` pointers are to this NumPy type, or to blocks of a format."""
         if stored not in self._compiled:
             with _lock:
                 self._compiled[stored] = self._compiled.get(stored) or self._compile(stored)
@@ -76,13 +79,17 @@ class Kernel:
         return self[np.float32]
 
     def _compile(self, stored: Any) -> Compiled:
-        format_name = np.dtype(stored).name
+        if isinstance(stored, Format):
+            format_name, pointer = stored.name, BlockPointer(stored)
+        else:
+            format_name = np.dtype(stored).name
+            pointer = types.CPointer(_ELEMENTS[format_name])
         kinds = {
             int: types.int64,
             float: types.float64,
             native.Floats: types.CPointer(types.float32),
             native.Ints: types.CPointer(types.int64),
-            native.Stored: types.CPointer(_ELEMENTS[format_name]),
+            native.Stored: pointer,
         }
         declared = [p.annotation for p in inspect.signature(self._function).parameters.values()][2:]
         # A copy of `_entry` with its own globals and name.
@@ -139,6 +146,7 @@ def kernel_folder(sources: Path = Path(__file__).parent) -> Path:
     target = [llvmlite.binding.get_process_triple(), processor, *sorted(FEATURES)]
     tools = [sys.version_info[:2], numba.__version__, llvmlite.__version__]
     key = hashlib.sha256(repr([target, tools]).encode())
-    for path in [*sorted(sources.glob("*.py")), sources.parent / "protocol.py"]:
+    shared = [Path(inspect.getfile(described)) for described in (Backend, Format)]
+    for path in [*sorted(sources.glob("*.py")), *shared]:
         key.update(path.read_bytes())
     return cache_folder(f"kernels/{key.hexdigest()[:16]}")

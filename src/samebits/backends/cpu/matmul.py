@@ -10,17 +10,20 @@ from samebits.backends.cpu.weights import GROUP
 
 PLAIN, GATED, GELU, GELU_TANH = range(4)
 
-_BLOCK_ROWS = 96  # with ROW inputs each, they stay in the second-level cache
+Tile = tuple[int, int, int, int]
+"""One task's outputs: their first row, height, first column and width."""
+
+BLOCK_ROWS = 96  # with ROW inputs each, they stay in the second-level cache
 _MAX_GROUPS = 16
 _MAX_GROUPS_IN_TURNS = 4
 _STREAMING_DISTANCE = 4096  # bytes to prefetch ahead, where one tile uses each weight only once
 
-SCRATCH_BYTES = 2 * _BLOCK_ROWS * STRIDE * 4
+SCRATCH_BYTES = 3 * BLOCK_ROWS * STRIDE * 4  # inputs, sums, and widened weights
 
 
 def split(rows: int, groups: int, threads: int) -> tuple[int, int]:
     """How many blocks of rows, and slices of columns, to make. Each pair is one task."""
-    blocks = -(-rows // _BLOCK_ROWS)
+    blocks = -(-rows // BLOCK_ROWS)
     most = _MAX_GROUPS_IN_TURNS if rows <= FEW_ROWS else _MAX_GROUPS
     slices = max(-(-groups // most), -(-threads // max(blocks, 1)))
     while blocks * slices % threads and slices < groups and blocks * slices < 8 * threads:
@@ -49,18 +52,48 @@ def matmul(
     scale: float,
 ) -> None:
     """`bias` and `residual` may be null. Rows of `out` have room for whole groups."""
-    block, piece = task % blocks, task // blocks
-    tiles = -(-rows // TILE_ROWS)
-    top = tiles * block // blocks * TILE_ROWS
-    height = min(tiles * (block + 1) // blocks * TILE_ROWS, rows) - top
-    left = groups * piece // slices * GROUP
-    width = groups * (piece + 1) // slices * GROUP - left
-
-    sums = scratch + _BLOCK_ROWS * STRIDE
+    top, height, left, width = tile = own_tile(task, blocks, slices, rows, groups)
+    sums = scratch + BLOCK_ROWS * STRIDE
     _accumulate(
         sums, scratch, x + top * x_stride, x_stride, height, panels + left * inputs, inputs, width
     )
+    finish(sums, tile, out, out_stride, bias, activation, residual, residual_stride, scale)
 
+
+@inline
+def own_rows(block: int, blocks: int, rows: int) -> tuple[int, int]:
+    """The first row of a block, and how many it has."""
+    tiles = -(-rows // TILE_ROWS)
+    top = tiles * block // blocks * TILE_ROWS
+    return top, min(tiles * (block + 1) // blocks * TILE_ROWS, rows) - top
+
+
+@inline
+def own_tile(task: int, blocks: int, slices: int, rows: int, groups: int) -> Tile:
+    top, height = own_rows(task % blocks, blocks, rows)
+    left = groups * (task // blocks) // slices * GROUP
+    return top, height, left, groups * (task // blocks + 1) // slices * GROUP - left
+
+
+@inline
+def stage(staged: Floats, x: Floats, x_stride: int, height: int, depth: int) -> None:
+    for row in range(height):
+        copy_vectors(staged + row * STRIDE, x + row * x_stride, depth)
+
+
+@inline
+def finish(
+    sums: Floats,
+    tile: Tile,
+    out: Floats,
+    out_stride: int,
+    bias: Floats,
+    activation: int,
+    residual: Floats,
+    residual_stride: int,
+    scale: float,
+) -> None:
+    top, height, left, width = tile
     step = GROUP if activation == GATED else LANES
     for row in range(height):
         own = sums + row * STRIDE
@@ -101,8 +134,7 @@ def _accumulate(
     for index in range(passes):
         start = inputs * index // passes
         depth = inputs * (index + 1) // passes - start
-        for row in range(height):
-            copy_vectors(staged + row * STRIDE, x + row * x_stride + start, depth)
+        stage(staged, x + start, x_stride, height, depth)
         if height <= FEW_ROWS:
             first, count = panels + start * PANEL, width // PANEL
             multiply_in_turns(height, sums, staged, first, inputs * PANEL, count, depth, index > 0)

@@ -35,7 +35,7 @@ class Stored(Pointer, Protocol):
     """To the storage format that the kernel was compiled for."""
 
 
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+def call_intrinsic(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
@@ -65,6 +65,8 @@ def _pointer_cast(element: Any, llvm_element: Any) -> Any:
 
 as_ints = _pointer_cast(types.int64, _I64)
 as_words = _pointer_cast(types.int32, _I32)
+as_bytes = _pointer_cast(types.uint8, ir.IntType(8))
+as_shorts = _pointer_cast(types.int16, ir.IntType(16))
 
 address_of = _operation(lambda pointer: types.int64(pointer), lambda b, p: b.ptrtoint(p, _I64))
 like = _operation(
@@ -78,7 +80,9 @@ def _prefetch(locality: int) -> Any:
     hints = (_I32(0), _I32(locality), _I32(1))  # for reading, and as data
     return _operation(
         lambda address: types.void(types.int64),
-        lambda b, address: _call(b, "llvm.prefetch.p0", _VOID, b.inttoptr(address, _BYTES), *hints),
+        lambda b, address: call_intrinsic(
+            b, "llvm.prefetch.p0", _VOID, b.inttoptr(address, _BYTES), *hints
+        ),
     )
 
 
@@ -99,9 +103,9 @@ atomic_load = _operation(
 
 def _emit_pause(builder: Any) -> None:
     if IS_X86:
-        _call(builder, "llvm.x86.sse2.pause", _VOID)
+        call_intrinsic(builder, "llvm.x86.sse2.pause", _VOID)
     else:
-        _call(builder, "llvm.aarch64.hint", _VOID, _I32(1))
+        call_intrinsic(builder, "llvm.aarch64.hint", _VOID, _I32(1))
 
 
 pause = _operation(lambda: types.void(), _emit_pause)
@@ -124,14 +128,14 @@ IEEE_MODE = 0x1F80 if IS_X86 else 0
 
 def _emit_swap_mode(builder: Any, mode: Any) -> Any:
     if not IS_X86:
-        previous = _call(builder, "llvm.aarch64.get.fpcr", _I64)
-        _call(builder, "llvm.aarch64.set.fpcr", _VOID, mode)
+        previous = call_intrinsic(builder, "llvm.aarch64.get.fpcr", _I64)
+        call_intrinsic(builder, "llvm.aarch64.set.fpcr", _VOID, mode)
         return previous
     register = cgutils.alloca_once(builder, _I32)
-    _call(builder, "llvm.x86.sse.stmxcsr", _VOID, builder.bitcast(register, _BYTES))
+    call_intrinsic(builder, "llvm.x86.sse.stmxcsr", _VOID, builder.bitcast(register, _BYTES))
     previous = builder.zext(builder.load(register), _I64)
     builder.store(builder.trunc(mode, _I32), register)
-    _call(builder, "llvm.x86.sse.ldmxcsr", _VOID, builder.bitcast(register, _BYTES))
+    call_intrinsic(builder, "llvm.x86.sse.ldmxcsr", _VOID, builder.bitcast(register, _BYTES))
     return previous
 
 

@@ -123,6 +123,27 @@ def add(
 
 
 @Kernel
+def gate(
+    task: int,
+    _: Floats,
+    rows: int,
+    per_task: int,
+    out: Floats,
+    out_stride: int,
+    x: Floats,
+    x_stride: int,
+    width: int,
+    up: Floats,
+    up_stride: int,
+) -> None:
+    for row in _own_rows(task, rows, per_task):
+        for at in range(0, width, LANES):
+            value = load(x + row * x_stride + at)
+            gated = value * sigmoid(value) * load(up + row * up_stride + at)
+            store(out + row * out_stride + at, gated)
+
+
+@Kernel
 def scale_rows(
     task: int,
     _: Floats,

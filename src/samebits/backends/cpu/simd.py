@@ -155,6 +155,18 @@ def store(_: Any, pointer: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def store_low_bytes(_: Any, pointer: Any, vector: Any) -> Any:
+    """Write the lowest byte of each lane's bits."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        kind = ir.VectorType(ir.IntType(8), vector.lanes)
+        low = builder.trunc(_cast(builder, values[1], _I32), kind)
+        builder.store(low, builder.bitcast(values[0], kind.as_pointer()), align=4)
+
+    return types.void(pointer, vector), emit
+
+
+@intrinsic
 def lane(_: Any, vector: Any, index: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
         return builder.extract_element(*values)

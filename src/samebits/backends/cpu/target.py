@@ -26,6 +26,8 @@ CACHE_LINE = 64  # bytes
 # A tile's sums must stay in registers: 24 of AVX-512's 32, 12 of AVX2's 16, 24 of NEON's 32.
 # Its shape decides which outputs are computed together, never how any one of them is.
 PANEL, TILE_ROWS = (32, 12) if "avx512f" in FEATURES else (16, 6)
+# For integer products. Xeon Phi alone has AVX-512 without its operations on bytes.
+REGISTER_LANES, REGISTERS = (16, 32) if "avx512bw" in FEATURES else (8, 16) if IS_X86 else (4, 32)
 
 
 def check_processor() -> None:

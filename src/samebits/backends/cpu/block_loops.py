@@ -1,0 +1,136 @@
+"""What kernels do with one block of a panel: multiply rows by it in integers, or widen it.
+
+For the integer product, each run of 32 inputs has become a record of `RECORD` words.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from samebits.backends.cpu import dots
+from samebits.backends.cpu.blocks import FLOATS, I32, I64, WORDS, Block, Value, each
+from samebits.backends.cpu.native import call_intrinsic
+from samebits.backends.cpu.target import CACHE_LINE, PANEL, REGISTER_LANES, REGISTERS
+from samebits.backends.cpu.tile import STRIDE
+from samebits.quantised.formats import RUN, Format
+
+# A record has 32 int8 codes and their scale. Then, for each of the one or two groups, the integer
+# at which its sum starts, which cancels the weights' bias, and the scaled sum of its codes.
+SCALE, START, TOTAL, RECORD = 8, 9, 11, 13
+
+_COLUMNS_AT_ONCE = REGISTER_LANES * (REGISTERS // 16)  # a run of them takes half the registers
+_ROWS_AT_ONCE = 2  # so that four chains of dot instructions hide one another's latency
+
+
+def _constant(of: Callable[[Format], int]) -> Any:
+    def define(_: Any, panels: Any) -> Any:
+        return types.int64(panels), lambda *_: I64(of(panels.format))
+
+    return intrinsic(define)
+
+
+block_weights = _constant(lambda kind: kind.weights)
+block_bytes = _constant(lambda kind: kind.size * PANEL)
+group_weights = _constant(lambda kind: kind.group)
+weight_bias = _constant(dots.bias)
+
+
+def _at(builder: Any, pointer: Value, index: Value, offset: int, kind: Any) -> Value:
+    return builder.bitcast(
+        builder.gep(pointer, [builder.add(index, I64(offset))]), kind.as_pointer()
+    )
+
+
+@intrinsic
+def widen_block(_: Any, out: Any, block: Any) -> Any:
+    """Write its weights as float32 [weights, PANEL]."""
+    kind = block.format
+
+    def emit(context: Any, b: Any, _: Any, values: Any) -> Any:
+        for group in range(kind.weights // kind.group):
+            for column in range(0, PANEL, REGISTER_LANES):
+                widened = Block(b, kind, values[1], column).values(group)
+                for k, value in enumerate(widened, group * kind.group):
+                    b.store(value, _at(b, values[0], I64(k * PANEL), column, FLOATS), align=4)
+
+    return types.void(out, block), emit
+
+
+@intrinsic
+def multiply_block(_: Any, sums: Any, records: Any, rows: Any, block: Any, ahead: Any) -> Any:
+    """sums[rows, PANEL] += records[runs, rows] times the block. It prefetches a block at `ahead`.
+
+    A run of weights is unpacked once, and every row streams past it. So one loop serves any number
+    of rows, and a row's roundings cannot depend on that number.
+    """
+    kind = block.format
+    runs, lines = kind.weights // RUN, range(0, kind.size * PANEL, CACHE_LINE)
+
+    def emit(context: Any, b: Any, _: Any, values: Any) -> Any:
+        sums, records, rows, block, ahead = values
+        for run in range(runs):
+            for line in lines[len(lines) * run // runs : len(lines) * (run + 1) // runs]:
+                address = b.inttoptr(b.add(ahead, I64(line)), block.type)
+                call_intrinsic(b, "llvm.prefetch.p0", ir.VoidType(), address, *map(I32, (0, 3, 1)))
+            own = b.gep(records, [b.mul(rows, I64(run * RECORD))])
+            for left in range(0, PANEL, _COLUMNS_AT_ONCE):
+                _Run(b, kind, block, run, left).multiply(sums, own, rows)
+
+    return types.void(sums, records, types.int64, block, types.int64), emit
+
+
+class _Run:
+    """32 weights of a few registers' worth of columns."""
+
+    def __init__(self, builder: Any, kind: Format, start: Value, run: int, left: int) -> None:
+        self._b, self._group = builder, kind.group
+        self._has_bias = dots.bias(kind) != 0
+        groups = range(run * RUN // kind.group, (run + 1) * RUN // kind.group)
+        self._columns = {}
+        for column in range(left, left + _COLUMNS_AT_ONCE, REGISTER_LANES):
+            block = Block(builder, kind, start, column)
+            self._columns[column] = [
+                (dots.Weights(builder, kind, block, g), block.step(g), block.offset(g))
+                for g in groups
+            ]
+
+    def multiply(self, sums: Value, records: Value, rows: Value) -> None:
+        b, done = self._b, I64(0)
+        for count in dict.fromkeys([_ROWS_AT_ONCE, 1]):
+            first, turns = done, b.udiv(b.sub(rows, done), I64(count))
+            with cgutils.for_range(b, turns) as turn:
+                top = b.add(first, b.mul(turn.index, I64(count)))
+                results = [self._row(sums, records, b.add(top, I64(row))) for row in range(count)]
+                for value, place in (result for row in results for result in row):
+                    b.store(value, place, align=4)
+            done = b.add(done, b.mul(turns, I64(count)))
+
+    def _row(self, sums: Value, records: Value, row: Value) -> list[tuple[Value, Value]]:
+        """The definition of the integer product: see `Backend.linear`."""
+        b, results = self._b, []
+
+        def field(index: int, kind: Any) -> Value:
+            number = b.load(_at(b, records, b.mul(row, I64(RECORD)), index, kind.element))
+            single = b.insert_element(ir.Constant(kind, None), number, I32(0))
+            return b.shuffle_vector(single, single, each(0))
+
+        def fma(*operands: Value) -> Value:
+            return call_intrinsic(b, f"llvm.fma.v{REGISTER_LANES}f32", FLOATS, *operands)
+
+        for column, groups in self._columns.items():
+            place = _at(b, sums, b.mul(row, I64(STRIDE)), column, FLOATS)
+            y, words = b.load(place, align=4), self._group // 4
+            for half, (weights, step, offset) in enumerate(groups):
+                inputs = [field(half * words + word, WORDS) for word in range(words)]
+                total = weights.dot(
+                    field(START + half, WORDS) if self._has_bias else each(0), inputs
+                )
+                y = fma(b.fmul(b.sitofp(total, FLOATS), field(SCALE, FLOATS)), step, y)
+                if offset is not None:
+                    y = fma(field(TOTAL + half, FLOATS), offset, y)
+            results.append((y, place))
+        return results
