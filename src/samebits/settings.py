@@ -16,7 +16,6 @@ _FOREIGN_NAMES = {
     "device_map": "use device",
     "tensor_parallel_size": "use device, which takes a list of GPUs to spread layers over",
     "pipeline_parallel_size": "use device, which takes a list of GPUs to spread layers over",
-    "quantization": "only bfloat16, float16 and float32 weights are supported",
     "token": "log in with `hf auth login`, or set HF_TOKEN",
 }
 # vLLM scripts pass these, and they ask for nothing that changes a result here.
@@ -34,6 +33,9 @@ class ModelSettings:
         "On a CPU, `auto` or `bfloat16` is weights as stored, float32 arithmetic and a float16 "
         "cache. `float32` rounds nothing below float32.",
         "auto",
+    )
+    quantization: Literal["int8"] | None = setting(
+        "`int8` quantises 16- and 32-bit weights as they load. Quantised ones need no setting."
     )
     max_model_len: _Size | None = setting("The context limit; the model's by default.")
     mm_processor_kwargs: Mapping[str, Any] | None = setting("Image settings.")

@@ -185,11 +185,11 @@ def test_any_damage_to_a_cached_kernel_means_compiling_it_again(tmp_path, monkey
 
 def test_the_kernel_cache_is_keyed_on_every_kernel_source(tmp_path, monkeypatch):
     monkeypatch.setenv("SAMEBITS_CACHE", str(tmp_path / "cache"))
-    backends = shutil.copytree(Path(cpu.__file__).parents[1], tmp_path / "backends")
+    backends = shutil.copytree(Path(cpu.__file__).parents[2], tmp_path / "source") / "backends"
     folders = {compiler.kernel_folder.__wrapped__(backends / "cpu")}
-    for name in ("cpu/simd.py", "cpu/tile.py", "protocol.py"):
+    for name in ("cpu/simd.py", "cpu/tile.py", "protocol.py", "../quantised/formats.py"):
         with (backends / name).open("a") as source:
             source.write("\n")
         folders.add(compiler.kernel_folder.__wrapped__(backends / "cpu"))
-    assert len(folders) == 4
+    assert len(folders) == 5
     assert all(folder.is_relative_to(tmp_path / "cache") for folder in folders)

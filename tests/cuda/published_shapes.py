@@ -63,6 +63,9 @@ class _Zeros:
     def read(self, name, shape):
         return np.broadcast_to(np.zeros((), ml_dtypes.bfloat16), shape)
 
+    def read_weight(self, name, outputs, inputs):
+        return self.read(name, (outputs, inputs))
+
 
 def load(name, backend):
     config = Config(CONFIGS[name], "config.json")

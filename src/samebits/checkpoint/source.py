@@ -6,7 +6,7 @@ import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from samebits.checkpoint.tensors import float32_bytes
+from samebits.checkpoint.tensors import Tensors, float32_bytes, open_safetensors
 from samebits.errors import CheckpointError
 
 CONFIG = "config.json"
@@ -60,6 +60,9 @@ class Source:
 
     def weight_files(self) -> list[Path]:
         return [self.folder / shard for shard in self._shards()]
+
+    def open_tensors(self) -> Tensors:
+        return open_safetensors(self.weight_files(), self.read_json(CONFIG))
 
     def _shards(self) -> list[str]:
         if (self.folder / _SINGLE).exists() or not (index := self.read_json(INDEX)):

@@ -2,18 +2,38 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol
 
 import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from samebits.errors import CheckpointError
+from samebits.quantised.weight import StoredWeight
 from samebits.util.arrays import StoredArray
 
 _DTYPES = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
+
+
+class Tensors(Protocol):
+    """A checkpoint's tensors, by the names and in the layout that transformers gives them."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def has_prefix(self, prefix: str) -> bool: ...
+
+    def read(self, name: str, shape: tuple[int, ...]) -> StoredArray:
+        """Its values, dequantised if need be."""
+
+    def read_weight(self, name: str, outputs: int, inputs: int) -> StoredWeight:
+        """A matrix as it is stored, quantised or not."""
+
+
+def open_safetensors(files: Sequence[Path], config: Mapping[str, Any]) -> Tensors:
+    return TensorFiles(files)
 
 
 @dataclass(frozen=True)
@@ -51,6 +71,9 @@ class TensorFiles:
             )
         flat = np.memmap(entry.file, _DTYPES[entry.dtype], "r", entry.offset, math.prod(shape))
         return np.asarray(flat).reshape(shape)
+
+    def read_weight(self, name: str, outputs: int, inputs: int) -> StoredWeight:
+        return self.read(name, (outputs, inputs))
 
 
 def float32_bytes(file: Path) -> int:

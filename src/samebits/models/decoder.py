@@ -95,11 +95,11 @@ class Decoder:
         table = body["embed_tokens"]
         if shape.tied and not extra_embeddings and ("weight" in table) != ("weight" in head):
             table = head = table if "weight" in table else head
-        self._embeddings = table.matrix([table.read("weight", self.embedding_rows, shape.width)])
+        self._embeddings = table.matrix([table.weight("weight", self.embedding_rows, shape.width)])
         if head is table:
             self._head = self._embeddings
         else:
-            stored = head.read("weight", shape.vocabulary, shape.width)
+            stored = head.weight("weight", shape.vocabulary, shape.width)
             self._head = head.at_depth(1.0).matrix([stored])
             del stored
         self._norm = body.at_depth(1.0).vector("norm.weight", shape.width)

@@ -70,7 +70,7 @@ def patch_convolution(weights: Weights, shape: VisionShape, *, bias: bool) -> Ma
     """A convolution whose stride is its size, as a matrix over `cut_patches`."""
     kernel = weights.read("weight", shape.width, 3, shape.patch, shape.patch)
     biases = weights.floats("bias", shape.width) if bias else None
-    return weights.matrix([kernel.reshape(shape.width, -1)], biases)
+    return weights.as_stored().matrix([kernel.reshape(shape.width, -1)], biases)
 
 
 def pixel_shuffle(ops: Backend, x: Tensor, side: int, block: int) -> Tensor:

@@ -7,17 +7,20 @@ from typing import Self
 import numpy as np
 
 from samebits.backends.protocol import Backend, Matrix, Tensor
-from samebits.checkpoint.tensors import TensorFiles
+from samebits.checkpoint.tensors import Tensors
+from samebits.quantised.int8 import to_int8
+from samebits.quantised.weight import Quantised, StoredWeight
 from samebits.util import portable_math
-from samebits.util.arrays import FloatArray, StoredArray
+from samebits.util.arrays import FloatArray, IntArray, StoredArray
 
 
 @dataclass(frozen=True)
 class Weights:
     """The tensors under one prefix: `weights["mlp"]` is those under `mlp.`."""
 
-    files: TensorFiles
+    files: Tensors
     backend: Backend
+    makes_int8: bool = False
     prefix: str = ""
     depth: float = 0.0
 
@@ -38,6 +41,13 @@ class Weights:
     def read(self, name: str, *shape: int) -> StoredArray:
         return self.files.read(self.prefix + name, shape)
 
+    def as_stored(self) -> Self:
+        """For what is small and sensitive, such as a router: it is never quantised on loading."""
+        return replace(self, makes_int8=False)
+
+    def weight(self, name: str, outputs: int, inputs: int) -> StoredWeight:
+        return self.files.read_weight(self.prefix + name, outputs, inputs)
+
     def floats(self, name: str, *shape: int) -> FloatArray:
         return self.read(name, *shape).astype(np.float32)
 
@@ -48,8 +58,10 @@ class Weights:
         return portable_math.tanh(float(self.floats(name, 1)[0]))
 
     def matrix(
-        self, parts: Sequence[StoredArray], bias: FloatArray | None = None, *, gated: bool = False
+        self, parts: Sequence[StoredWeight], bias: FloatArray | None = None, *, gated: bool = False
     ) -> Matrix:
+        if self.makes_int8:
+            parts = [part if isinstance(part, Quantised) else to_int8(part) for part in parts]
         return self.backend.load_matrix(parts, bias, gated=gated, depth=self.depth)
 
     def linear(
@@ -67,15 +79,11 @@ class Weights:
         Its outputs are reordered into halves, which leaves query-key products as they were and
         lets one rope serve all models.
         """
-
-        def stack(tensor: str, *trailing: int) -> list[StoredArray]:
-            parts = []
-            for name, width in outputs.items():
-                part = self.read(f"{name}.{tensor}", width, *trailing)
-                if head_dim := (adjacent_pairs or {}).get(name):
-                    part = part.reshape(-1, head_dim // 2, 2, *trailing).swapaxes(1, 2)
-                parts.append(part.reshape(width, *trailing))
-            return parts
-
-        biases = np.concatenate([b.astype(np.float32) for b in stack("bias")]) if bias else None
-        return self.matrix(stack("weight", inputs), biases, gated=gated)
+        parts, biases = [], []
+        for name, width in outputs.items():
+            order: IntArray | slice = slice(None)
+            if head_dim := (adjacent_pairs or {}).get(name):
+                order = np.arange(width).reshape(-1, head_dim // 2, 2).swapaxes(1, 2).ravel()
+            parts.append(self.weight(f"{name}.weight", width, inputs)[order])
+            biases += [self.floats(f"{name}.bias", width)[order]] if bias else []
+        return self.matrix(parts, np.concatenate(biases) if bias else None, gated=gated)

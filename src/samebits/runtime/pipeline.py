@@ -14,7 +14,6 @@ from samebits.backends.protocol import Backend
 from samebits.checkpoint.config import Config
 from samebits.checkpoint.fingerprint import Fingerprint, hash_content, hash_weights
 from samebits.checkpoint.source import Source, open_source
-from samebits.checkpoint.tensors import TensorFiles
 from samebits.engine.core import Engine
 from samebits.engine.defaults import SamplingDefaults, end_tokens
 from samebits.engine.image_cache import on_new_thread
@@ -64,19 +63,20 @@ class Pipeline:
         try:
             on_cpu = backend.identity["backend"] == "cpu"  # which keeps weights as they are stored
             _check_weights_fit(source, source.weight_bytes() if on_cpu else gpu_bytes, backend)
-            files = source.weight_files()
-            decoder = architecture.load(config, Weights(TensorFiles(files), backend))
+            weights = Weights(source.open_tensors(), backend, bool(settings.quantization))
+            decoder = architecture.load(config, weights)
             limits = Limits.choose(settings, decoder, self.max_model_len)
             self.engine = Engine(decoder, limits, self.tokenizer.size, on_new_thread)
             self.fingerprint = Fingerprint.of(
                 {
-                    "weights": hash_weights(files),
+                    "weights": hash_weights(source.weight_files()),
                     "config": hash_content([config.values, generation.values]),
                     "tokenizer": hash_content(self.tokenizer.stored),
                     "chat_template": hash_content(templates),
                     "image_settings": hash_content(tiler and tiler.settings.values),
                     "dtype": "float32" if settings.full_precision else "auto",
                     "max_model_len": str(self.max_model_len),
+                    **({"quantization": settings.quantization} if settings.quantization else {}),
                     **backend.identity,
                 }
             )

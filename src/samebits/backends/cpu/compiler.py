@@ -25,7 +25,6 @@ from numba.extending import register_jitable
 from samebits.backends.cpu import native
 from samebits.backends.cpu.blocks import BlockPointer
 from samebits.backends.cpu.target import FEATURES
-from samebits.backends.protocol import Backend
 from samebits.quantised.formats import Format
 from samebits.util import progress
 from samebits.util.user_cache import cache_folder
@@ -146,7 +145,7 @@ def kernel_folder(sources: Path = Path(__file__).parent) -> Path:
     target = [llvmlite.binding.get_process_triple(), processor, *sorted(FEATURES)]
     tools = [sys.version_info[:2], numba.__version__, llvmlite.__version__]
     key = hashlib.sha256(repr([target, tools]).encode())
-    shared = [Path(inspect.getfile(described)) for described in (Backend, Format)]
+    shared = [sources.parent / "protocol.py", sources.parents[1] / "quantised" / "formats.py"]
     for path in [*sorted(sources.glob("*.py")), *shared]:
         key.update(path.read_bytes())
     return cache_folder(f"kernels/{key.hexdigest()[:16]}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from samebits.backends.protocol import Tensor
+from samebits.backends.protocol import Matrix, Tensor
 from samebits.checkpoint.config import Config
 from samebits.models.decoder import Decoder, TextShape
 from samebits.models.families.llama4.tower import load_vision
@@ -97,19 +97,28 @@ class _Experts:
         self._top_k = config.size("num_experts_per_tok", 1)
         if self._top_k > count:
             raise config.fault("num_experts_per_tok", f"there are only {count} experts")
-        self._router = weights.linear({"router": count}, width)
+        self._router = weights.as_stored().linear({"router": count}, width)
         self._shared = GatedMlp(weights["shared_expert"], width, inner)
-        self._routed = []
-        for expert in range(count):  # stored input-major; mapped anew so that read pages are freed
-            gate_up = weights.read("experts.gate_up_proj", count, width, 2 * inner)[expert].T
-            down = weights.read("experts.down_proj", count, inner, width)[expert].T
-            gated = weights.matrix([gate_up[:inner], gate_up[inner:]], gated=True)
-            self._routed.append((gated, weights.matrix([down])))
+        self._routed = [_expert(weights["experts"], i, count, width, inner) for i in range(count)]
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
         logits = self._backend.linear(x, self._router)
         residual = self._shared(x, residual)
         return self._backend.experts(x, logits, self._routed, self._top_k, residual)
+
+
+def _expert(
+    weights: Weights, index: int, count: int, width: int, inner: int
+) -> tuple[Matrix, Matrix]:
+    """Its gated matrix and its down projection."""
+    if "gate_up_proj" not in weights:  # quantised checkpoints store each expert as linear layers
+        own = weights[str(index)]
+        gate_up = own.linear({"gate_proj": inner, "up_proj": inner}, width, gated=True)
+        return gate_up, own.linear({"down_proj": width}, inner)
+    # Stored input-major, and mapped anew for each expert so that read pages are freed.
+    both = weights.read("gate_up_proj", count, width, 2 * inner)[index].T
+    down = weights.read("down_proj", count, inner, width)[index].T
+    return weights.matrix([both[:inner], both[inner:]], gated=True), weights.matrix([down])
 
 
 def _feed_forward(config: Config, shape: TextShape, weights: Weights, index: int) -> FeedForward:

@@ -47,7 +47,9 @@ class _Encoder:
         self._shape = shape = _vision_shape(config)
         self._block = _shuffle_block(config)
         tower, width, tokens = weights["vision_model"], shape.width, shape.patches + 1
-        self._patches = tower["patch_embedding"].linear({"linear": width}, 3 * shape.patch**2)
+        self._patches = tower.as_stored()["patch_embedding"].linear(
+            {"linear": width}, 3 * shape.patch**2
+        )
         self._class = tower.vector("class_embedding", width)
         self._positions = ops.tensor(tower.floats("positional_embedding_vlm", tokens, width))
         self._rotation = ops.tensor(_rotation(config, shape))

@@ -40,7 +40,7 @@ class _GatedTable:
         self._backend = weights.backend
         self._rows_each = rows_each
         table = weights.read(f"{name}.weight", ratios, rows_each * width)
-        self._table = weights.matrix([table.reshape(-1, width)])
+        self._table = weights.as_stored().matrix([table.reshape(-1, width)])
         self.gate = weights.gate("gate")
 
     def add_to(self, x: Tensor, ratio: int, rows: IntArray) -> Tensor:
@@ -81,7 +81,7 @@ class Encoder:
             "gated_positional_embedding", "tile_embedding", self._slots * self._tokens
         )
         positions = tower.read("gated_positional_embedding.embedding", self._tokens, width)
-        self._positions = tower.matrix([positions])
+        self._positions = tower.as_stored().matrix([positions])
         self._first_norm = vision.LayerNorm(tower["layernorm_pre"], width, _OUTER_NORM_EPS)
         self._local_layers = layers("transformer", "num_hidden_layers", gated=False)
         self._middle_norm = vision.LayerNorm(tower["layernorm_post"], width, _OUTER_NORM_EPS)
