@@ -1,5 +1,6 @@
 """What a caller may ask of an engine. `LLM`, the command line and docs/settings.md follow this."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, Self
@@ -29,6 +30,9 @@ class ModelSettings:
     """Those that can change a result, and that a batch job therefore records."""
 
     revision: str | None = setting("A hub branch, tag or commit; `main` by default.")
+    tokenizer: str | None = setting(
+        "A hub name or folder whose tokenizer and chat template replace the model's."
+    )
     dtype: Literal["auto", "bfloat16", "float32"] = setting(
         "On a CPU, `auto` or `bfloat16` is weights as stored, float32 arithmetic and a float16 "
         "cache. `float32` rounds nothing below float32.",
@@ -63,6 +67,8 @@ class EngineSettings(ModelSettings):
     )
 
     def __post_init__(self) -> None:
+        if isinstance(self.tokenizer, os.PathLike):  # a manifest holds only JSON
+            object.__setattr__(self, "tokenizer", os.fspath(self.tokenizer))
         check_fields(self)
 
     @classmethod

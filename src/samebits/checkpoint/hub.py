@@ -14,7 +14,7 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
-from samebits.checkpoint.source import ADAPTER, CONFIG, INDEX, USE_SAFETENSORS, Source
+from samebits.checkpoint.source import ADAPTER, INDEX, NAME_A_MODEL, Source
 from samebits.errors import CheckpointError
 from samebits.util import progress
 
@@ -32,15 +32,76 @@ _OPTIONAL = (
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
-class HubSource(Source):
-    def __init__(self, name: str, revision: str | None) -> None:
-        self.name = name
+class Repository:
+    """Requests to the hub, and what their failures mean."""
+
+    def __init__(self, repository: str, revision: str | None) -> None:
+        self._repository = repository
         self._revision = revision or "main"
-        cached = hub.try_to_load_from_cache(name, CONFIG, revision=revision)
+
+    def _metadata(self, filename: str, revision: str) -> hub.HfFileMetadata:
+        url = hub.hf_hub_url(self._repository, filename, revision=revision)
+        return hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+
+    def _download(self, filename: str, revision: str) -> str:
+        return hub.hf_hub_download(self._repository, filename, revision=revision)
+
+    def _changed(self) -> CheckpointError:
+        return CheckpointError(
+            f"{self._repository} changed on the hub while it downloaded. Try again"
+        )
+
+    @contextlib.contextmanager
+    def _explained(self, wanted: str) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except Exception as error:  # its HTTP library's errors have no common base across versions
+            raise self._explain(error, wanted) from error
+
+    def _explain(self, error: BaseException, wanted: str) -> CheckpointError:
+        if isinstance(error, errors.LocalEntryNotFoundError):
+            error = error.__cause__ or error
+        refusal = None
+        if isinstance(error, errors.RevisionNotFoundError):
+            return CheckpointError(
+                f"{self._repository} has no revision {self._revision} on the hub"
+            )
+        if isinstance(error, errors.GatedRepoError):
+            refusal = (
+                f"gated. Accept its licence at https://huggingface.co/{self._repository}, then"
+            )
+        elif isinstance(error, errors.RepositoryNotFoundError):
+            refusal = "missing or private. Check the name, or"
+        elif (status := status_of(error)) in (401, 403):
+            refusal = f"refused (status {status} for {wanted}). Check the name and your token:"
+        if refusal:
+            return CheckpointError(
+                f"{self._repository} is not a folder, and on the hub it is {refusal} {_LOG_IN}",
+                code="model_not_found",
+            )
+        reason = str(error).strip().split("\n")[0] or type(error).__name__
+        if isinstance(error, errors.OfflineModeIsEnabled):
+            reason = "it is not in the cache, and HF_HUB_OFFLINE is set"
+        elif getattr(error, "errno", None) in (errno.ENOSPC, errno.EACCES, errno.EROFS):
+            reason += f". The cache is in {constants.HF_HUB_CACHE}, and HF_HOME moves it"
+        elif status_of(error) is None and hasattr(error, "request"):
+            reason = f"the connection to {constants.ENDPOINT} failed ({reason})"
+        return CheckpointError(f"cannot download {wanted} of {self._repository}: {reason}")
+
+
+class HubSource(Repository, Source):
+    """`needed` is the file by which the repository is found."""
+
+    def __init__(self, name: str, revision: str | None, needed: str) -> None:
+        super().__init__(name, revision)
+        self.name, self._needed = name, needed
+        cached = hub.try_to_load_from_cache(name, needed, revision=revision)
         self._outage = self._probe(self._revision) if isinstance(cached, str) else None
-        with self._explained(CONFIG):
+        with self._explained(needed):
             self.folder = Path(str(cached)).parent if self._outage else self._find_snapshot()
-            if (self.folder / CONFIG).exists():
+            if (self.folder / needed).exists():
                 self._fetch_small_files()
 
     def weight_files(self) -> list[Path]:
@@ -58,21 +119,21 @@ class HubSource(Source):
             try:
                 return self._metadata(shard, self._pinned).size or 0
             except errors.HfHubHTTPError as error:
-                if _status(error) == 404:
+                if status_of(error) == 404:
                     raise self._missing(shard) from None
                 raise
 
     def _find_snapshot(self) -> Path:
-        for filename in (CONFIG, ADAPTER):
+        for filename in (self._needed, ADAPTER):
             try:
                 return Path(self._download(filename, self._revision)).parent
             except errors.EntryNotFoundError as error:
-                if _status(error) != 404:
+                if status_of(error) != 404:
                     raise
         # A mirror's bare 404 does not tell which of the three is missing.
         raise CheckpointError(
-            f"{self.name} is not a folder, and the hub has no {CONFIG} for it at revision "
-            f"{self._revision}. Check the name and the revision. {USE_SAFETENSORS}",
+            f"{self.name} is not a folder, and the hub has no {self._needed} for it at revision "
+            f"{self._revision}. Check the name and the revision. {NAME_A_MODEL}",
             code="model_not_found",
         )
 
@@ -104,7 +165,7 @@ class HubSource(Source):
                 return [entry.path for entry in found if entry.path.endswith(".jinja")]
             except Exception as error:
                 # No such folder, or no listings; or else the templates came before the tokenizer.
-                if _status(error) in (400, 401, 403, 404, 405, 501):
+                if status_of(error) in (400, 401, 403, 404, 405, 501):
                     return []
                 if (self.folder / _TOKENIZER).exists():
                     return []
@@ -116,14 +177,14 @@ class HubSource(Source):
                 path = self._download(filename, self._pinned)
             except errors.EntryNotFoundError as error:
                 # Object stores answer 403 for what they lack, while they go on serving the rest.
-                status = _status(error)
+                status = status_of(error)
                 if optional and (
                     status == 404 or (status == 403 and not self._probe(self._pinned))
                 ):
                     return
                 raise
         if Path(path) != self.folder / filename:
-            raise CheckpointError(f"{self.name} changed on the hub while it downloaded. Try again")
+            raise self._changed()
 
     @functools.cached_property
     def _pinned(self) -> str:
@@ -133,55 +194,13 @@ class HubSource(Source):
     def _probe(self, revision: str) -> Exception | None:
         """Why the hub does not serve it. A download would hide that, and give what is cached."""
         try:
-            self._metadata(CONFIG, revision)
+            self._metadata(self._needed, revision)
         except Exception as error:
             return error
         return None
 
-    def _metadata(self, filename: str, revision: str) -> hub.HfFileMetadata:
-        url = hub.hf_hub_url(self.name, filename, revision=revision)
-        return hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
 
-    def _download(self, filename: str, revision: str) -> str:
-        return hub.hf_hub_download(self.name, filename, revision=revision)
-
-    @contextlib.contextmanager
-    def _explained(self, wanted: str) -> Iterator[None]:
-        try:
-            yield
-        except CheckpointError:
-            raise
-        except Exception as error:  # its HTTP library's errors have no common base across versions
-            raise self._explain(error, wanted) from error
-
-    def _explain(self, error: BaseException, wanted: str) -> CheckpointError:
-        if isinstance(error, errors.LocalEntryNotFoundError):
-            error = error.__cause__ or error
-        refusal = None
-        if isinstance(error, errors.RevisionNotFoundError):
-            return CheckpointError(f"{self.name} has no revision {self._revision} on the hub")
-        if isinstance(error, errors.GatedRepoError):
-            refusal = f"gated. Accept its licence at https://huggingface.co/{self.name}, then"
-        elif isinstance(error, errors.RepositoryNotFoundError):
-            refusal = "missing or private. Check the name, or"
-        elif (status := _status(error)) in (401, 403):
-            refusal = f"refused (status {status} for {wanted}). Check the name and your token:"
-        if refusal:
-            return CheckpointError(
-                f"{self.name} is not a folder, and on the hub it is {refusal} {_LOG_IN}",
-                code="model_not_found",
-            )
-        reason = str(error).strip().split("\n")[0] or type(error).__name__
-        if isinstance(error, errors.OfflineModeIsEnabled):
-            reason = "it is not in the cache, and HF_HUB_OFFLINE is set"
-        elif getattr(error, "errno", None) in (errno.ENOSPC, errno.EACCES, errno.EROFS):
-            reason += f". The cache is in {constants.HF_HUB_CACHE}, and HF_HOME moves it"
-        elif _status(error) is None and hasattr(error, "request"):
-            reason = f"the connection to {constants.ENDPOINT} failed ({reason})"
-        return CheckpointError(f"cannot download {wanted} of {self.name}: {reason}")
-
-
-def _status(error: BaseException) -> int | None:
+def status_of(error: BaseException) -> int | None:
     """The HTTP status behind an error. The client wraps those that it does not recognise."""
     response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
     return getattr(response, "status_code", None)

@@ -6,6 +6,7 @@ import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from samebits.checkpoint.gguf import names
 from samebits.checkpoint.tensors import Tensors, float32_bytes, open_safetensors
 from samebits.errors import CheckpointError
 
@@ -13,14 +14,19 @@ CONFIG = "config.json"
 ADAPTER = "adapter_config.json"
 INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
-USE_SAFETENSORS = (
-    "Use the model's original safetensors repository or folder, "
-    "such as meta-llama/Llama-3.2-1B-Instruct or HuggingFaceTB/SmolLM2-360M-Instruct"
+_HUB_NAME = re.compile(r"(?:(?:hf|huggingface)\.co/)?(\w[\w.-]*/[\w.-]+)(?::(.+))?")
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_INT8_BITS = 8.5  # with a float16 scale for each 32
+NAME_A_MODEL = (
+    "Name a repository or folder of safetensors, such as HuggingFaceTB/SmolLM2-360M-Instruct, or "
+    "a GGUF file, such as bartowski/Llama-3.2-1B-Instruct-GGUF:Q4_K_M"
 )
 
 
 class Source:
     """The files of a model in a folder."""
+
+    has_configs = True  # false if they come only with the weights, which are still to be fetched
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name
@@ -45,17 +51,24 @@ class Source:
             raise CheckpointError(f"{filename} of {self.name} must hold a JSON object")
         return content
 
-    def weight_bytes(self, *, halved: bool = False) -> int:
-        """Their size as stored or, if `halved`, with float32 rounded to 16 bits."""
-        total = 0
+    def find(self, pattern: str) -> list[str]:
+        """The names of the files that match."""
+        return sorted(
+            path.relative_to(self.folder).as_posix() for path in self.folder.glob(pattern)
+        )
+
+    def weight_bytes(self, *, halved: bool = False, int8: bool = False) -> int:
+        """Their size in memory: as stored, with float32 `halved` to 16 bits, or as `int8`."""
+        config, total = self.read_json(CONFIG), 0
+        is_packed = bool(config.get("quantization_config"))  # then few weights have 16 bits
         for shard in self._shards():
-            total += (size := self._size(shard))
-            if halved and (self.folder / shard).exists():
-                total -= float32_bytes(self.folder / shard) // 2
-            elif halved:  # before the download, only the config tells
-                config = self.read_json(CONFIG)
-                if (config.get("dtype") or config.get("torch_dtype")) == "float32":
-                    total -= size // 2
+            size, wide = self._size(shard), 0
+            if (halved or int8) and (self.folder / shard).exists():
+                wide = float32_bytes(self.folder / shard)
+            elif (config.get("dtype") or config.get("torch_dtype")) == "float32" and not is_packed:
+                wide = size  # before the download, only the config tells
+            total += bytes_in_memory(wide, 32, halved, int8)
+            total += bytes_in_memory(size - wide, 16, halved, int8 and not is_packed)
         return total
 
     def weight_files(self) -> list[Path]:
@@ -63,6 +76,9 @@ class Source:
 
     def open_tensors(self) -> Tensors:
         return open_safetensors(self.weight_files(), self.read_json(CONFIG))
+
+    def has_safetensors(self) -> bool:
+        return any((self.folder / filename).exists() for filename in (_SINGLE, INDEX))
 
     def _shards(self) -> list[str]:
         if (self.folder / _SINGLE).exists() or not (index := self.read_json(INDEX)):
@@ -97,38 +113,100 @@ class Source:
         return CheckpointError(f"{self.name} has no {_SINGLE} or {INDEX}. {advice}")
 
 
-def open_source(model: str | os.PathLike[str], revision: str | None) -> Source:
-    if not isinstance(model, str | os.PathLike) or not (name := os.fspath(model)):
-        raise CheckpointError(f"model must be a hub name or a folder, not {model!r}")
-    path = Path(name).expanduser()
-    if path.is_dir():
-        if revision is not None:
-            raise CheckpointError(f"revision applies to hub models, but {name} is a folder")
-        source = Source(name, path)
-    elif re.search(r"[.-]gguf(:|$)", name.lower()):
-        raise CheckpointError(f"{name} is in GGUF format, which is not read. {USE_SAFETENSORS}")
-    elif path.exists():
-        raise CheckpointError(f"{name} is a file. Pass the folder that holds config.json")
-    elif re.fullmatch(r"[\w./-]{2,}:[\w.-]+|(llama|qwen|smollm)[\w.-]*", name):
-        raise CheckpointError(f"{name} looks like an Ollama name. {USE_SAFETENSORS}")
-    elif isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
-        from samebits.checkpoint.hub import HubSource  # slow to import
+def bytes_in_memory(size: int, bits: int, halved: bool, int8: bool) -> int:
+    """For `size` bytes of weights that are stored as floats of 16 or 32 `bits`."""
+    return int(size * (_INT8_BITS if int8 else 16 if halved else bits) / bits)
 
-        source = HubSource(name, revision)
-    else:
-        raise CheckpointError(f"{name} is neither a folder nor a hub name of the form owner/model")
-    _check_is_whole_model(source)
+
+def open_source(model: str | os.PathLike[str], revision: str | None) -> Source:
+    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+        raise CheckpointError(f"model must be a hub name, a folder or a GGUF file, not {model!r}")
+    source = _open(model, revision, CONFIG)
+    if source.has_configs and source.read_text(CONFIG) is None:
+        if adapter := source.read_json(ADAPTER):
+            base = adapter.get("base_model_name_or_path") or "its base model"
+            raise CheckpointError(
+                f"{source.name} is a LoRA adapter. Merge it into {base} with peft's "
+                "merge_and_unload(), save that with save_pretrained(), and pass the saved folder"
+            )
+        raise CheckpointError(f"{source.name} has no config.json and no GGUF model. {NAME_A_MODEL}")
     return source
 
 
-def _check_is_whole_model(source: Source) -> None:
-    if (source.folder / CONFIG).exists():
-        return
-    if adapter := source.read_json(ADAPTER):
-        base = adapter.get("base_model_name_or_path") or "its base model"
-        raise CheckpointError(
-            f"{source.name} is a LoRA adapter. Merge it into {base} with peft's "
-            "merge_and_unload(), save that with save_pretrained(), and pass the saved folder"
-        )
-    kind = " holds GGUF files and" if any(source.folder.glob("*.gguf")) else ""
-    raise CheckpointError(f"{source.name}{kind} has no config.json. {USE_SAFETENSORS}")
+def open_tokenizer_source(name: str) -> Source:
+    """Like a model's, but it needs neither a config nor weights."""
+    try:
+        return _open(name, None, _TOKENIZER_CONFIG)
+    except CheckpointError as error:
+        raise CheckpointError(f"tokenizer: {error}", code=error.code) from None
+
+
+def _open(model: str | os.PathLike[str], revision: str | None, needed: str) -> Source:
+    name = os.fspath(model)
+    if source := _open_local(name, needed):
+        if revision is not None:
+            raise CheckpointError(f"revision applies to hub models, but {name} is on this machine")
+        return source
+    on_hub = _HUB_NAME.fullmatch(name) if isinstance(model, str) else None
+    # A repository may be called NAME.gguf too, but then NAME's folder is not here.
+    if names.is_gguf(name) and not (on_hub and (on_hub[2] or not Path(name).parent.is_dir())):
+        raise CheckpointError(f"there is no file {name}", code="model_not_found")
+    if on_hub:
+        return _open_on_hub(name, on_hub[1], on_hub[2], revision, needed)
+    if re.fullmatch(r"\w[\w.-]+:[\w.-]+|(llama|qwen|smollm)[\w.-]*", name):
+        raise CheckpointError(f"{name} looks like an Ollama name. {NAME_A_MODEL}")
+    raise CheckpointError(f"{name} is neither a folder nor a hub name of the form owner/model")
+
+
+def _open_on_hub(
+    name: str, repository: str, tag: str | None, revision: str | None, needed: str
+) -> Source:
+    from samebits.checkpoint.hub import HubSource  # slow to import
+
+    failure = None
+    if not tag and not re.search(r"[._-]gguf$", repository, re.I):
+        try:
+            return HubSource(repository, revision, needed)
+        except CheckpointError as error:
+            failure = error
+    from samebits.checkpoint.gguf.hub import GgufRepository, HubGgufSource
+
+    if failure:
+        files, lacks_config = GgufRepository(repository, revision), failure.__cause__ is None
+        if not (files.listed_models() if lacks_config else files.cached_models()[1]):
+            raise failure
+    return HubGgufSource(name, repository, tag, revision)
+
+
+def _open_local(name: str, needed: str) -> Source | None:
+    path, tag = Path(name).expanduser(), None
+    if path.is_file():
+        if not names.is_gguf(name) and not _starts_as_gguf(path):
+            raise CheckpointError(f"{name} is a file, but not GGUF. Pass the folder of {needed}")
+        return _gguf(name, path.parent, path.name)
+    place = name
+    if not path.is_dir():
+        place, _, tag = name.rpartition(":")
+        if not (place and tag and (path := Path(place).expanduser()).is_dir()):
+            return None
+    folder = Source(name, path)
+    is_whole = folder.has_safetensors() if needed == CONFIG else (path / "tokenizer.json").exists()
+    if not tag and is_whole:
+        return folder
+    models = names.models_among(folder.find("*") + folder.find("*/*"))
+    return _gguf(name, path, names.choose(place, models, tag)) if models or tag else folder
+
+
+def _starts_as_gguf(file: Path) -> bool:
+    """Ollama, for one, stores them under their hashes."""
+    try:
+        with file.open("rb") as stream:
+            return stream.read(4) == b"GGUF"
+    except OSError as error:
+        raise CheckpointError(f"cannot read {file}: {error.strerror}") from None
+
+
+def _gguf(name: str, folder: Path, filename: str) -> Source:
+    from samebits.checkpoint.gguf.source import GgufSource  # slow to import
+
+    return GgufSource(name, folder, filename)

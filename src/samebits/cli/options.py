@@ -20,7 +20,9 @@ from samebits.params import SamplingParams, StructuredOutputsParams
 from samebits.settings import EngineSettings
 from samebits.util.validation import brief
 
-ModelArgument = Annotated[str, typer.Argument(help="A hub name, or a folder of safetensors.")]
+ModelArgument = Annotated[
+    str, typer.Argument(help="A hub name, a folder or a GGUF file. NAME:Q4_K_M picks a GGUF file.")
+]
 
 _PANELS = {EngineSettings: "Engine", SamplingParams: "Sampling"}
 _NAMES = {

@@ -4,6 +4,7 @@ import datetime
 import functools
 import json
 from collections.abc import Mapping
+from pathlib import PurePosixPath
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
@@ -23,8 +24,8 @@ def find_templates(
 ) -> dict[str, str]:
     """A checkpoint's templates by name, from the first place that has any."""
     files = {
-        path.stem: source.read_text(str(path.relative_to(source.folder)))
-        for path in sorted(source.folder.glob("additional_chat_templates/*.jinja"))
+        PurePosixPath(filename).stem: source.read_text(filename)
+        for filename in source.find("additional_chat_templates/*.jinja")
     }
     if default := source.read_text("chat_template.jinja"):
         files["default"] = default

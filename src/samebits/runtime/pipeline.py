@@ -4,6 +4,7 @@ Every front end (Python, command line, HTTP, batch jobs) goes through here, whic
 give the same bits. Everything on a `Pipeline` is thread-safe.
 """
 
+import contextlib
 import os
 import weakref
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from samebits.backends import open_backend
 from samebits.backends.protocol import Backend
 from samebits.checkpoint.config import Config
 from samebits.checkpoint.fingerprint import Fingerprint, hash_content, hash_weights
-from samebits.checkpoint.source import Source, open_source
+from samebits.checkpoint.source import Source, open_source, open_tokenizer_source
 from samebits.engine.core import Engine
 from samebits.engine.defaults import SamplingDefaults, end_tokens
 from samebits.engine.image_cache import on_new_thread
@@ -42,27 +43,32 @@ _NEGLIGIBLE_BYTES = 10_000_000  # not worth asking the system about
 
 class Pipeline:
     def __init__(self, model: str | os.PathLike[str], settings: EngineSettings) -> None:
-        # Everything that can be refused from the small files is, before any weights are fetched.
         source = open_source(model, settings.revision)
-        config = Config(source.read_json("config.json"), "config.json")
-        generation = Config(source.read_json("generation_config.json"), "generation_config.json")
-        architecture = find_architecture(config)
+        words = source if settings.tokenizer is None else open_tokenizer_source(settings.tokenizer)
         self.name = source.name
         self.settings = settings
-        self.max_model_len = _context_limit(config, settings)
-        self.tokenizer = Tokenizer(source)
-        tiler = open_tiler(architecture.tiler, source, config, settings.mm_processor_kwargs or {})
-        self.takes_images = tiler is not None
-        templates = find_templates(source, self.tokenizer.settings, self.takes_images)
-        self.vocabulary = text_config(config).size("vocab_size")  # the head's width
-        ends = end_tokens([generation, config, text_config(config)]) | self.tokenizer.end_ids
-        self.defaults = SamplingDefaults(generation, ends, self.vocabulary, self.max_model_len)
+        with contextlib.ExitStack() as on_failure:
+            # Whatever can be refused without the weights is, before they are fetched.
+            backend = None if source.has_configs else _backend_for(source, settings, on_failure)
+            config, generation = (
+                Config(source.read_json(filename), filename)
+                for filename in ("config.json", "generation_config.json")
+            )
+            architecture = find_architecture(config)
+            self.max_model_len = _context_limit(config, settings)
+            self.tokenizer = Tokenizer(words)
+            image_settings = settings.mm_processor_kwargs or {}
+            tiler = open_tiler(architecture.tiler, source, config, image_settings)
+            self.takes_images = tiler is not None
+            templates = find_templates(words, self.tokenizer.settings, self.takes_images)
+            if not templates and words is not source:
+                own_settings = source.read_json("tokenizer_config.json")
+                templates = find_templates(source, own_settings, self.takes_images)
+            self.vocabulary = text_config(config).size("vocab_size")  # the head's width
+            ends = end_tokens([generation, config, text_config(config)]) | self.tokenizer.end_ids
+            self.defaults = SamplingDefaults(generation, ends, self.vocabulary, self.max_model_len)
 
-        gpu_bytes = source.weight_bytes(halved=not settings.full_precision)
-        backend = open_backend(settings, gpu_bytes)
-        try:
-            on_cpu = backend.identity["backend"] == "cpu"  # which keeps weights as they are stored
-            _check_weights_fit(source, source.weight_bytes() if on_cpu else gpu_bytes, backend)
+            backend = backend or _backend_for(source, settings, on_failure)
             weights = Weights(source.open_tensors(), backend, bool(settings.quantization))
             decoder = architecture.load(config, weights)
             limits = Limits.choose(settings, decoder, self.max_model_len)
@@ -80,9 +86,7 @@ class Pipeline:
                     **backend.identity,
                 }
             )
-        except BaseException:
-            backend.close()
-            raise
+            on_failure.pop_all()
         self.prompts = PromptBuilder(self.tokenizer, templates, tiler, decoder.embedding_rows)
         self.constrainer = Constrainer(self.tokenizer, self.vocabulary, self.defaults.end_tokens)
         self._tools = ToolUse(self.prompts.renderer)
@@ -167,9 +171,19 @@ def _check_result_fits(request: Request) -> None:
         )
 
 
-def _check_weights_fit(source: Source, weight_bytes: int, backend: Backend) -> None:
-    if weight_bytes > (free := backend.free_memory()):
+def _backend_for(
+    source: Source, settings: EngineSettings, on_failure: contextlib.ExitStack
+) -> Backend:
+    """One that has room for the weights."""
+    int8 = settings.quantization == "int8"
+    size = source.weight_bytes(halved=not settings.full_precision, int8=int8)
+    backend = open_backend(settings, size)
+    on_failure.callback(backend.close)
+    if backend.identity["backend"] == "cpu":  # which does not round float32
+        size = source.weight_bytes(int8=int8)
+    if size > (free := backend.free_memory()):
         raise CapacityError(
-            f"{source.name} has {gigabytes(weight_bytes)} of weights, but only {gigabytes(free)} "
-            "of memory is free. Use a smaller model or a larger machine"
+            f"{source.name} has {gigabytes(size)} of weights, but only {gigabytes(free)} "
+            "of memory is free. Use a smaller or quantised model, or a larger machine"
         )
+    return backend

@@ -1,0 +1,127 @@
+"""One GGUF model of a repository on the hub, or in its cache."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+from samebits.checkpoint.gguf import names
+from samebits.checkpoint.gguf.source import GgufSource
+from samebits.checkpoint.hub import Repository, status_of
+from samebits.checkpoint.source import bytes_in_memory
+from samebits.errors import CheckpointError
+
+
+class GgufRepository(Repository):
+    def listed_models(self) -> list[str] | None:
+        """None if the hub does not list its files."""
+        try:
+            found = hub.list_repo_tree(self._repository, recursive=True, revision=self._revision)
+            return names.models_among(entry.path for entry in found)
+        except Exception:  # then a request for a file tells whether more is wrong
+            return None
+
+    def cached_models(self) -> tuple[Path, list[str]]:
+        """The revision's folder in the cache, and the models there."""
+        try:
+            cached = hub.scan_cache_dir().repos
+        except errors.CacheNotFound:
+            cached = frozenset()
+        for repository in cached:
+            if (repository.repo_type, repository.repo_id) != ("model", self._repository):
+                continue
+            for each in repository.revisions:
+                if self._revision in (each.commit_hash, *each.refs):
+                    paths = (file.file_path.relative_to(each.snapshot_path) for file in each.files)
+                    return each.snapshot_path, names.models_among(p.as_posix() for p in paths)
+        return Path(), []
+
+
+class HubGgufSource(GgufRepository, GgufSource):
+    """Nothing is fetched until a config or a weight is asked for."""
+
+    def __init__(self, name: str, repository: str, tag: str | None, revision: str | None) -> None:
+        super().__init__(repository, revision)
+        self.name, tag = name, tag or names.DEFAULT_TAG
+        self._fetched: list[Path] = []
+        try:
+            with self._explained(tag):
+                self._parts = names.parts_of(self._find(tag))
+                found = [self._look_up(part) for part in self._parts]
+        except CheckpointError as error:
+            # The hub is away or refuses, rather than saying that it lacks the model.
+            if error.__cause__ is None or not (cached := self._from_cache(tag)):
+                raise
+            self._fetched = cached
+            return
+        self._download_bytes = sum(each.size or 0 for each in found)
+        commits = {each.commit_hash for each in found}
+        self.has_configs = all(
+            isinstance(hub.try_to_load_from_cache(repository, part, revision=commit), str)
+            for part in self._parts
+            for commit in commits
+        )
+
+    def weight_bytes(self, *, halved: bool = False, int8: bool = False) -> int:
+        if self.has_configs:
+            return super().weight_bytes(halved=halved, int8=int8)
+        # Before the download, only the name tells.
+        if floats := re.search(r"[._-](?:bf|fp?)(16|32)\b", self._parts[0], re.I):
+            return bytes_in_memory(self._download_bytes, int(floats[1]), halved, int8)
+        return self._download_bytes
+
+    def weight_files(self) -> list[Path]:
+        if not self._fetched:
+            with self._explained(self._parts[0]), ThreadPoolExecutor(8) as pool:
+                files = list(
+                    pool.map(lambda p: Path(self._download(p, self._revision)), self._parts)
+                )
+            if len({file.parent for file in files}) > 1:
+                raise self._changed()
+            self._fetched, self.has_configs = files, True
+        return self._fetched
+
+    def _find(self, tag: str) -> str:
+        is_filename = names.is_gguf(tag)
+        if is_filename and self._has(tag):
+            return tag
+        if (listed := self.listed_models()) is not None:
+            return names.choose(self._repository, listed, tag)
+        tried = [] if is_filename else names.usual_names(self._repository, tag)
+        if found := next(filter(self._has, tried), None):
+            return found
+        raise CheckpointError(
+            f"the hub has no {(tried or [tag])[0]} for {self._repository} at revision "
+            f"{self._revision}, and does not list its files. Check the name and the revision, or "
+            f"name the file, as in {self._repository}:FILE.gguf",
+            code="model_not_found",
+        )
+
+    def _has(self, filename: str) -> bool:
+        try:
+            self._metadata(filename, self._revision)
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+            raise
+        except errors.HfHubHTTPError as error:
+            if status_of(error) in (403, 404):  # object stores answer 403 for what they lack
+                return False
+            raise
+        return True
+
+    def _look_up(self, part: str) -> hub.HfFileMetadata:
+        try:
+            return self._metadata(part, self._revision)
+        except errors.HfHubHTTPError as error:
+            if status_of(error) == 404:
+                raise self._missing(part) from None
+            raise
+
+    def _from_cache(self, tag: str) -> list[Path] | None:
+        folder, models = self.cached_models()
+        try:
+            files = [folder / part for part in names.parts_of(names.choose("", models, tag))]
+        except CheckpointError:
+            return None
+        return files if all(file.exists() for file in files) else None

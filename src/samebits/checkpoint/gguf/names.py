@@ -1,0 +1,58 @@
+"""Which files make up a model, going by their names."""
+
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+from samebits.errors import CheckpointError
+
+DEFAULT_TAG = "Q4_K_M"
+_ENDING = re.compile(r"(-(?P<number>\d{5})-of-(?P<count>\d{5}))?\.gguf$", re.I)
+_NO_MODEL = re.compile(r"mmproj|^imatrix|^\.", re.I)  # vision towers, statistics, macOS's notes
+
+
+def is_gguf(filename: str) -> bool:
+    return filename.lower().endswith(".gguf")
+
+
+def parts_of(filename: str) -> list[str]:
+    """All the files of the split set that this one belongs to, or else itself."""
+    match = _ENDING.search(filename)
+    if not match or not int(match["count"] or 0):
+        return [filename]
+    before, after = filename[: match.start("number")], filename[match.end("number") :]
+    return [f"{before}{number + 1:05}{after}" for number in range(int(match["count"]))]
+
+
+def models_among(filenames: Iterable[str]) -> list[str]:
+    """Each model's first file."""
+    own = (f for f in filenames if is_gguf(f) and not _NO_MODEL.search(PurePosixPath(f).name))
+    return sorted({parts_of(filename)[0] for filename in own})
+
+
+def choose(place: str, models: list[str], tag: str | None) -> str:
+    """`tag` is a file's name, or a whole part of it: Q4_K is not in Q4_K_M, nor F16 in BF16."""
+    if tag is None:
+        found = models
+    elif is_gguf(tag):
+        wanted = parts_of(tag.lower())[0]
+        found = [model for model in models if model.lower() == wanted]
+        found = found or [model for model in models if model.lower().endswith(f"/{wanted}")]
+    else:
+        word = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}(?!\w)", re.I)
+        found = [model for model in models if word.search(model)]
+    if len(found) == 1:
+        return found[0]
+    problem = "several GGUF models" if found else "no GGUF model"
+    problem += f" named {tag}" if tag else ""
+    choices = ", ".join(found or models)
+    advice = f". Write {place}:TAG, with the name or a part of one of these: {choices}"
+    raise CheckpointError(f"{place} has {problem}{advice * bool(models)}", code="model_not_found")
+
+
+def usual_names(repository: str, tag: str) -> list[str]:
+    """What publishers call the file, for a hub that lists none."""
+    stem = re.sub(r"[._-]gguf$", "", repository.partition("/")[2], flags=re.I)
+    spellings = [(stem, tag.upper()), (stem.lower(), tag.lower())]
+    spellings += [(stem.lower(), tag.upper()), (stem, tag.lower())]
+    return list(dict.fromkeys(f"{a}{joint}{b}.gguf" for a, b in spellings for joint in "-."))
