@@ -37,7 +37,7 @@ def refused(model, message, error=CheckpointError, **settings):
             "'gemma3' is not supported; these are: idefics3, llama, .*qwen2",
         ),
         ({"rope_scaling": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ({"hidden_size": None}, "config.json lacks hidden_size"),
         ({"hidden_size": "72"}, "hidden_size is '72', but must be a positive integer"),

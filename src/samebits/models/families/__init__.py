@@ -1,6 +1,7 @@
 """One file or folder for each family of models, and the list of them."""
 
 from samebits.checkpoint.config import Config
+from samebits.checkpoint.quantisers import find_quantiser
 from samebits.errors import CheckpointError
 from samebits.models.families import idefics3, llama, llama4, mllama, qwen2
 from samebits.models.family import Architecture, Family
@@ -26,13 +27,6 @@ def find_architecture(config: Config) -> Architecture:
             f"the architecture {model_type!r} is not supported; "
             f"these are: {', '.join(sorted(ARCHITECTURES))}"
         )
-    for place in (config, text_config(config)):
-        for key in ("quantization_config", "quantization"):
-            if key in place:
-                method = place.section(key).text("quant_method", "an unnamed method")
-                raise CheckpointError(
-                    f"this checkpoint is quantised with {method}, which is not supported: "
-                    "use its bfloat16, float16 or float32 original"
-                )
+    find_quantiser(config)
     rope_settings(text_config(config), default_theta=1.0)
     return ARCHITECTURES[model_type]

@@ -5,6 +5,8 @@ tokens. Real tokens attend to all of that padding, and padding attends only to r
 the real tokens first and the padding after, so that each token's keys are one range.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from samebits.backends.protocol import Matrix, Tensor
@@ -14,6 +16,7 @@ from samebits.models.batch import TiledImage
 from samebits.models.decoder import InPieces
 from samebits.models.tiling import CanvasTiler, tile_grids
 from samebits.models.weights import Weights
+from samebits.quantised.weight import Quantised
 from samebits.util.arrays import FloatArray, IntArray
 
 _OUTER_NORM_EPS = 1e-5
@@ -139,7 +142,13 @@ class Encoder:
         """The checkpoint interleaves the tapped states channel by channel. Reordering the
         weight's columns once lets us lay the states side by side."""
         width, taps = self._shape.width, len(self._taps)
-        stored = weights.read("weight", text_width, width * (1 + taps))
+        stored = weights.weight("weight", text_width, width * (1 + taps))
         tapped = width + np.arange(width * taps).reshape(width, taps).T.ravel()
         columns = np.concatenate([np.arange(width), tapped])
-        return weights.matrix([stored[:, columns]], weights.floats("bias", text_width))
+        if isinstance(stored, Quantised):  # its blocks stay whole, so its inputs are reordered
+            order = np.argsort(columns)
+            order = order if stored.input_order is None else order[stored.input_order]
+            stored = replace(stored, input_order=order)
+        else:
+            stored = stored[:, columns]
+        return weights.matrix([stored], weights.floats("bias", text_width))
