@@ -6,10 +6,11 @@ definitions, because their libraries need other versions of torch and transforme
 
 import json
 import shutil
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
-import bitsandbytes.functional as bnb
+import pytest
 import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
@@ -18,6 +19,10 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 from tests.support.checkpoints import write_json
+
+with pytest.MonkeyPatch.context() as patch:
+    patch.setitem(sys.modules, "kernels", None)  # or, on some CPUs, it asks the hub for a binary
+    import bitsandbytes.functional as bnb
 
 FP8 = torch.float8_e4m3fn
 
