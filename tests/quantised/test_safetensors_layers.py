@@ -122,6 +122,15 @@ def test_unused_tensors_and_settings_change_nothing(tmp_path):
     assert check(tmp_path, config, tensors, values) == "int4_128_bfloat16"
 
 
+def test_compressed_tensors_older_key_is_read(tmp_path):
+    writer = compressed(**W4)
+    tensors, values = written(writer, (8, 256))
+    opened(tmp_path, writer.config, tensors)
+    config = json.loads(json.dumps({"compression_config": writer.config}))
+    files = open_safetensors([tmp_path / "model.safetensors"], config)
+    assert_same_bits(files.read("layer.weight", (8, 256)), values.numpy())
+
+
 def test_codes_labelled_float32_are_not_counted_as_floats(tmp_path):
     writer = nf4(nested=False, storage=torch.float32)
     opened(tmp_path, writer.config, written(writer, (8, 64))[0])

@@ -82,6 +82,7 @@ def gptq(bits=4, size=128, sym=False, desc_act=False, version="gptq", dtype=torc
 
 
 def nf4(nested=True, size=64, storage=torch.uint8, dtype=torch.bfloat16):
+    @torch.compiler.set_stance("force_eager")  # it would spend seconds compiling for odd shapes
     def write(weight):
         codes, state = bnb.quantize_4bit(
             weight.to(dtype),
