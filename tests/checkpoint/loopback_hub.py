@@ -15,6 +15,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self.name = NAME
         self.commits, self.branches = {}, {}
         self.full = False  # whether it has listings and error codes, as huggingface.co does
         self.serves_commits = True
@@ -40,7 +41,7 @@ class Hub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
-        match = re.fullmatch(r"(?:/api/models)?/(\w+/\w+)/(resolve|tree)/([^/]+)/(.*)", path)
+        match = re.fullmatch(r"(?:/api/models)?/(\w+/[\w-]+)/(resolve|tree)/([^/]+)/?(.*)", path)
         if not match:
             return self.refuse(404)
         name, route, revision, filename = match.groups()
@@ -48,7 +49,7 @@ class _Handler(BaseHTTPRequestHandler):
         hub.before(wanted)
         if wanted in hub.failing:
             return hub.failing[wanted] and self.answer(hub.failing[wanted])
-        if name != NAME:
+        if name != hub.name:
             return self.refuse(401 if hub.full else 404, "RepoNotFound")
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.refuse(401, "GatedRepo")
@@ -57,7 +58,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.refuse(404, "RevisionNotFound")
         files = hub.commits[commit]
         if route == "tree":
-            inside = [each for each in files if each.startswith(f"{filename}/")]
+            inside = [each for each in files if not filename or each.startswith(f"{filename}/")]
             if not (hub.full and inside):
                 return self.refuse(404, "EntryNotFound")
             entries = [{"type": "file", "path": each, "size": 1, "oid": "0"} for each in inside]

@@ -14,6 +14,7 @@ from samebits.checkpoint.source import open_source
 from samebits.util import machine
 from tests.checkpoint.loopback_hub import LISTING, NAME, Hub
 from tests.support.checkpoints import edit_tensors, edited_copy, write_json
+from tests.support.gguf_files import convert
 
 either_hub = pytest.mark.parametrize("full", [False, True], ids=["mirror", "full"])
 
@@ -236,3 +237,87 @@ def test_float32_weights_count_as_half_where_they_will_be_rounded(hub, tiny, tmp
     for model in (NAME, wide, narrow):
         assert open_source(model, None).weight_bytes(halved=True) == expected
     assert open_source(NAME, None).weight_bytes() / 2 == expected
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_a_tokenizer_by_name_needs_no_config_and_fetches_no_weights(hub, folder, tiny, offline):
+    expected = parts(tiny("qwen2"), tokenizer=folder)
+    (folder / "config.json").unlink()
+    hub.publish(folder)
+    if offline:
+        parts(tiny("qwen2"), tokenizer=NAME)
+        hub.stop()
+    assert parts(tiny("qwen2"), tokenizer=NAME) == expected != parts(tiny("qwen2"))
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]
+
+
+GGUF_NAME = "owner/Tiny-GGUF"
+
+
+@pytest.fixture
+def ggufs(hub, tiny, tmp_path):
+    """A published folder of models that differ, under the names that people give them."""
+    folder, model = tmp_path / "ggufs", convert(tiny("llama"), lambda _: "BF16")
+    for name in ("Tiny-Q4_K_M", "tiny.q8_0", "mmproj-Q4_K_M", "odd-BF16", "Q6_K/Tiny-Q6_K"):
+        model.keys["general.name"] = name
+        model.write(folder / f"{name}.gguf", tensors_in_a_part=12 if "/" in name else 0)
+    write_json(folder / "config.json", {"model_type": "llama"})
+    hub.name = GGUF_NAME
+    hub.publish(folder)
+    return folder
+
+
+@pytest.mark.parametrize("traits", [{}, {"full": True}, {"lacking": 403}], ids=str)
+def test_a_tag_fetches_only_its_model_which_then_loads_offline(hub, ggufs, traits):
+    vars(hub).update(traits)
+    split = [f"Q6_K/Tiny-Q6_K-0000{number}-of-00002.gguf" for number in (1, 2)]
+    chosen = {
+        "": ["Tiny-Q4_K_M.gguf"],
+        ":Q8_0": ["tiny.q8_0.gguf"],
+        ":odd-BF16.gguf": ["odd-BF16.gguf"],
+        ":q6_k" if hub.full else f":{split[1]}": split,
+    }
+    expected = {tag: parts(ggufs / files[0]) for tag, files in chosen.items()}
+    for tag, files in chosen.items():
+        hub.downloads.clear()
+        assert parts(GGUF_NAME + tag) == parts(f"hf.co/{GGUF_NAME}{tag}") == expected[tag]
+        assert sorted(hub.downloads) == files
+    hub.stop()
+    assert {tag: parts(GGUF_NAME + tag) for tag in chosen} == expected
+    refused("cannot download Q5_0 of owner/Tiny-GGUF: the connection", f"{GGUF_NAME}:Q5_0")
+
+
+def test_what_a_gguf_repository_lacks_is_named(hub, ggufs):
+    refused("no Tiny-BF16.gguf .* does not list its files.*:FILE.gguf", f"{GGUF_NAME}:BF16")
+    hub.full = True
+    refused("no GGUF model named Q5_0.*Tiny-Q4_K_M.gguf, odd-BF16.gguf", f"{GGUF_NAME}:Q5_0")
+    refused("missing or private", "owner/Other-GGUF")
+    refused("has no revision v9", GGUF_NAME, revision="v9")
+    max(ggufs.glob("Q6_K/*")).unlink()
+    hub.publish(ggufs)
+    refused("in 2 parts, but lacks Q6_K/Tiny-Q6_K-00002", f"{GGUF_NAME}:Q6_K")
+    assert not hub.downloads
+
+
+def test_a_gguf_repository_takes_a_token_a_revision_and_any_name(hub, ggufs, monkeypatch):
+    file = ggufs / "Tiny-Q4_K_M.gguf"
+    (ggufs / "config.json").unlink()
+    first, commit = parts(file), hub.publish(ggufs, "v1")
+    (ggufs / "odd-BF16.gguf").replace(file)
+    hub.publish(ggufs)
+    hub.name, hub.full, hub.token = NAME, True, "hf_made_up"
+    refused("it is gated", f"{NAME}:Q4_K_M")
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    for offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        assert parts(revision="v1") == parts(revision=commit) == first
+        assert parts() == parts(file) != first
+
+
+def test_a_gguf_file_is_fetched_only_if_it_will_fit(hub, ggufs, monkeypatch):
+    size = (ggufs / "odd-BF16.gguf").stat().st_size
+    name = f"{GGUF_NAME}:odd-BF16.gguf"
+    assert open_source(name, None).weight_bytes(int8=True) == size * 17 // 32
+    monkeypatch.setattr(machine, "free_memory", lambda: size - 1)
+    refused("of weights, but only", name, error=CapacityError)
+    assert not hub.downloads

@@ -92,8 +92,7 @@ def test_pickles_and_code_are_never_opened(copy):
 
 def test_other_engines_names_get_advice(tmp_path):
     refused("llama3.2:1b", "Ollama name")
-    refused("model-Q4_K_M.gguf", "GGUF")
-    refused("bartowski/Llama-3.2-1B-Instruct-GGUF", "GGUF")
+    refused("model-Q4_K_M.gguf", "there is no file model-Q4_K_M.gguf")
     refused("./no/such/folder", "neither a folder nor a hub name")
     write_json(tmp_path / "adapter_config.json", {"base_model_name_or_path": "a/base"})
     refused(tmp_path, "LoRA adapter. Merge it into a/base")

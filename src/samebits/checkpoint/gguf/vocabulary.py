@@ -14,7 +14,7 @@ _ADVICE = "Pass tokenizer= (--tokenizer) with the hub name or folder of the orig
 # A file names at most three end tokens, and not always the right ones, so these always count.
 _END_TOKENS = frozenset(
     [f"<|{name}|>" for name in ("eot_id", "eom_id", "eot", "im_end", "end", "endoftext")]
-    + ["<|end_of_text|>", "<end_of_turn>", "<end_of_utterance>", "<EOT>"]
+    + ["<|end_of_text|>", "<end_of_turn>", "<end_of_utterance>", "<EOT>", "</s>"]
 )
 
 

@@ -1,0 +1,146 @@
+"""GGUF files made from tiny checkpoints, as llama.cpp's converter and quantiser lay them out."""
+
+import json
+from dataclasses import dataclass
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType, GGUFValueType, TokenType
+from safetensors.torch import load_file
+
+from samebits.quantised.formats import GGUF
+from tests.support.checkpoints import edit_tensors, edited_copy
+from tests.support.quantised import random_weight
+
+_ARCHITECTURES = {"llama": "LLAMA", "qwen2": "QWEN2", "llama4_text": "LLAMA4"}
+_KEYS = {
+    "num_hidden_layers": "block_count",
+    "max_position_embeddings": "context_length",
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "rope_theta": "rope.freq_base",
+    "num_local_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "interleave_moe_layer_step": "interleave_moe_layer_step",
+}
+
+
+@dataclass
+class GgufModel:
+    """What a file will hold. A test may edit it before writing."""
+
+    keys: dict
+    tensors: dict  # by name: its stored array and its type
+
+    def write(self, path, tensors_in_a_part=0, **options):
+        """Returns the first file."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        keys = {key: value for key, value in self.keys.items() if value is not None}
+        architecture = keys.pop("general.architecture")
+        writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_in_a_part, **options)
+        for key, value in keys.items():
+            writer.add_key_value(key, value, GGUFValueType.get_type(value))
+        for name, (stored, kind) in self.tensors.items():
+            writer.add_tensor(name, stored, raw_dtype=GGMLQuantizationType[kind])
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return writer.format_shard_names(path)[0]
+
+
+def convert(folder, type_of=lambda name: "F32", twin=None):
+    """`type_of` gives each matrix's type. `twin` is where to save, as safetensors, the values that
+    the gguf package reads from them."""
+    config = json.loads((folder / "config.json").read_bytes())
+    architecture = gguf.MODEL_ARCH[_ARCHITECTURES[config["model_type"]]]
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    prefix, tensors = gguf.MODEL_ARCH_NAMES[architecture], {}
+
+    def store(name, values):
+        """Returns the values that the file then stands for."""
+        rows = np.arange(len(values))
+        if prefix == "llama" and ("q_proj" in name or "k_proj" in name):
+            rows = rows // head_dim * head_dim + rows % head_dim // 2 + rows % 2 * (head_dim // 2)
+        name = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        kind = "F32" if values.ndim == 1 or "gate_inp" in name else type_of(name)
+        stored = _quantise(np.ascontiguousarray(values[rows]), kind, len(tensors))
+        tensors[name] = stored, kind
+        return gguf.dequantize(stored, GGMLQuantizationType[kind])[np.argsort(rows)]
+
+    def store_shard(shard):
+        for name in sorted(shard):
+            values = shard[name].float().numpy()
+            if ".experts." in name:
+                parts = ["gate_proj", "up_proj"] if "gate_up" in name else ["down_proj"]
+                halves = zip(parts, np.split(values.swapaxes(1, 2), len(parts), 1), strict=True)
+                own = name.rpartition(".")[0]
+                values = [store(f"{own}.{part}.weight", half) for part, half in halves]
+                values = np.concatenate(values, axis=1).swapaxes(1, 2)
+            else:
+                values = store(name, values)
+            shard[name] = torch.tensor(np.ascontiguousarray(values))
+
+    if twin:
+        edit_tensors(edited_copy(folder, twin), store_shard)
+    else:
+        for path in sorted(folder.glob("*.safetensors")):
+            store_shard(load_file(path))
+
+    own = {theirs: config.get(ours) for ours, theirs in _KEYS.items()}
+    if prefix == "llama4":
+        own["expert_feed_forward_length"] = config["intermediate_size"]
+        own["feed_forward_length"] = config["intermediate_size_mlp"]
+    scaling = config.get("rope_scaling") or {}
+    if scaling.get("rope_type") == "linear":
+        own |= {"rope.scaling.type": "linear", "rope.scaling.factor": scaling["factor"]}
+    elif scaling:
+        tensors["rope_freqs.weight"] = _divisors(config["rope_theta"], head_dim, scaling), "F32"
+    keys = {"general.architecture": prefix} | {f"{prefix}.{key}": own[key] for key in own}
+    return GgufModel(keys | _vocabulary(folder, config["vocab_size"]), tensors)
+
+
+def _quantise(values, kind, seed):
+    try:
+        return gguf.quantize(values, GGMLQuantizationType[kind])
+    except NotImplementedError:
+        *rows, inputs = values.shape
+        return random_weight(GGUF[kind], np.prod(rows), inputs, seed).blocks.reshape(*rows, -1)
+
+
+def _divisors(theta, head_dim, scaling):
+    from transformers import LlamaConfig
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    rope = scaling | {"rope_theta": theta}
+    config = LlamaConfig(head_dim=head_dim, rope_parameters=rope, max_position_embeddings=1 << 17)
+    scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](config, "cpu")
+    return (1 / theta ** (torch.arange(0, head_dim, 2) / head_dim) / scaled).numpy()
+
+
+def _vocabulary(folder, size):
+    definition = json.loads((folder / "tokenizer.json").read_bytes())
+    settings = json.loads((folder / "tokenizer_config.json").read_bytes())
+    tokens, kinds = [f"[PAD{id_}]" for id_ in range(size)], [TokenType.UNUSED] * size
+    for token, id_ in definition["model"]["vocab"].items():
+        tokens[id_], kinds[id_] = token, TokenType.NORMAL
+    for added in definition["added_tokens"]:
+        kind = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+        tokens[added["id"]], kinds[added["id"]] = added["content"], kind
+    bos = settings["bos_token"]
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "llama-bpe" if bos else "qwen2",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": list(map(int, kinds)),
+        "tokenizer.ggml.merges": [" ".join(pair) for pair in definition["model"]["merges"]],
+        "tokenizer.ggml.bos_token_id": bos and tokens.index(bos),
+        "tokenizer.ggml.eos_token_id": tokens.index(settings["eos_token"]),
+        "tokenizer.chat_template": settings["chat_template"],
+    }
