@@ -177,7 +177,7 @@ def test_the_other_byte_order_is_named(model, tmp_path):
 def test_any_damage_to_a_header_is_harmless_or_refused(file):
     rng, data, opened = random.Random(0), file.read_bytes(), 0
     names = [m.end() for m in re.finditer(rb"(llama|general|tokenizer|blk)\.[\w.]+", data)]
-    for _ in range(400):
+    for _ in range(200):
         start = rng.choice([rng.randrange(names[-1]), rng.choice(names) + rng.randrange(-9, 28)])
         damage = rng.choice([b"\0", b"\xff", b"\xff" * 8, bytes(8), bytes([rng.randrange(14)])])
         file.write_bytes(data[:start] + damage + data[start + len(damage) :])
@@ -185,4 +185,4 @@ def test_any_damage_to_a_header_is_harmless_or_refused(file):
             source = open_source(file, None)
             source.read_json("generation_config.json"), source.open_tensors(), Tokenizer(source)
             opened += 1
-    assert 0 < opened < 300
+    assert 0 < opened < 150

@@ -136,7 +136,8 @@ def _vocabulary(folder, size):
     bos = settings["bos_token"]
     return {
         "tokenizer.ggml.model": "gpt2",
-        "tokenizer.ggml.pre": "llama-bpe" if bos else "qwen2",
+        "tokenizer.ggml.pre": "qwen2",  # which gives the ids of these tokenizers, that cut no words
+        "tokenizer.ggml.add_bos_token": bool(bos),
         "tokenizer.ggml.tokens": tokens,
         "tokenizer.ggml.token_type": list(map(int, kinds)),
         "tokenizer.ggml.merges": [" ".join(pair) for pair in definition["model"]["merges"]],

@@ -10,7 +10,7 @@ from huggingface_hub import errors
 from samebits.checkpoint.gguf import names
 from samebits.checkpoint.gguf.source import GgufSource
 from samebits.checkpoint.hub import Repository, status_of
-from samebits.checkpoint.source import bytes_in_memory
+from samebits.checkpoint.source import Source, bytes_in_memory
 from samebits.errors import CheckpointError
 
 
@@ -26,17 +26,12 @@ class GgufRepository(Repository):
     def cached_models(self) -> tuple[Path, list[str]]:
         """The revision's folder in the cache, and the models there."""
         try:
-            cached = hub.scan_cache_dir().repos
-        except errors.CacheNotFound:
-            cached = frozenset()
-        for repository in cached:
-            if (repository.repo_type, repository.repo_id) != ("model", self._repository):
-                continue
-            for each in repository.revisions:
-                if self._revision in (each.commit_hash, *each.refs):
-                    paths = (file.file_path.relative_to(each.snapshot_path) for file in each.files)
-                    return each.snapshot_path, names.models_among(p.as_posix() for p in paths)
-        return Path(), []
+            found = hub.snapshot_download(
+                self._repository, revision=self._revision, local_files_only=True, allow_patterns=[]
+            )
+        except (OSError, ValueError):  # none is cached, or the name is not valid
+            return Path(), []
+        return Path(found), names.models_among(Source("", Path(found)).find("**/*"))
 
 
 class HubGgufSource(GgufRepository, GgufSource):
