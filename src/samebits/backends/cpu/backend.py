@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from samebits.backends.cpu import attention, matmul, quantised, rowwise, sampling, weights
+from samebits.backends.cpu import attention, dots, matmul, quantised, rowwise, sampling, weights
 from samebits.backends.cpu.block_loops import RECORD
 from samebits.backends.cpu.compiler import Kernel
 from samebits.backends.cpu.launcher import Launcher
@@ -182,9 +182,18 @@ class CpuBackend:
         runs = -(-x.width // kind.weights) * kind.weights // RUN
         buffer = self._memory.recycled(4 * x.rows * runs * RECORD)
         slices = min(x.rows * x.width // max(blocks, 1) // _VALUES_PER_TASK + 1, runs)
-        arguments = (buffer.address, x.address, x.stride, x.rows, x.width, runs, 0)
+        arguments = (
+            buffer.address,
+            x.address,
+            x.stride,
+            x.rows,
+            x.width,
+            runs,
+            kind.group,
+            dots.bias(kind),
+        )
         self._launcher.launch(
-            quantised.quantise_rows[kind], blocks * slices, blocks, slices, *arguments
+            quantised.quantise_rows.plain, blocks * slices, blocks, slices, *arguments
         )
         return quantised.integer_matmul, Tensor(buffer, buffer.address, x.rows, x.width, runs)
 

@@ -35,8 +35,6 @@ def _constant(of: Callable[[Format], int]) -> Any:
 
 block_weights = _constant(lambda kind: kind.weights)
 block_bytes = _constant(lambda kind: kind.size * PANEL)
-group_weights = _constant(lambda kind: kind.group)
-weight_bias = _constant(dots.bias)
 
 
 def _at(builder: Any, pointer: Value, index: Value, offset: int, kind: Any) -> Value:

@@ -7,9 +7,7 @@ from samebits.backends.cpu.block_loops import (
     TOTAL,
     block_bytes,
     block_weights,
-    group_weights,
     multiply_block,
-    weight_bias,
     widen_block,
 )
 from samebits.backends.cpu.compiler import Kernel, routine
@@ -42,9 +40,10 @@ def quantise_rows(
     rows: int,
     inputs: int,
     runs: int,
-    panels: Stored,
+    group: int,
+    bias: int,
 ) -> None:
-    """Records lie as [run, row] within each block of rows. `panels` only names the format."""
+    """Records lie as [run, row] within each block of rows. `group` and `bias` are the weights'."""
     top, height = own_rows(task % blocks, blocks, rows)
     first, end = runs * (task // blocks) // slices, runs * (task // blocks + 1) // slices
     for run in range(first, end):
@@ -63,15 +62,15 @@ def quantise_rows(
             store_low_bytes(record, low)
             store_low_bytes(record + LANES // 4, high)
             low, high = low - _ROUNDER, high - _ROUNDER
-            if group_weights(panels) == RUN:
+            if group == RUN:
                 totals = (lane_sum(low + high), lane_sum(splat(0.0)))
             else:
                 totals = (lane_sum(low), lane_sum(high))
             # A NaN or an infinity among the inputs is a NaN in their total, and so in the scale.
             scale = lane(peak / 127.0 + splat(totals[0] + totals[1]) * 0.0, 0)
             record[SCALE] = scale
-            for half in range(RUN // group_weights(panels)):
-                as_words(record)[START + half] = -weight_bias(panels) * int(totals[half])
+            for half in range(2):
+                as_words(record)[START + half] = -bias * int(totals[half])
                 record[TOTAL + half] = totals[half] * scale
 
 
