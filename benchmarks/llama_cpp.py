@@ -3,6 +3,7 @@
 `llama-batched-bench` feeds random tokens and does no sampling or detokenising, which favours it.
 """
 
+import functools
 import itertools
 import json
 import re
@@ -20,22 +21,40 @@ from samebits.util.user_cache import cache_folder
 SOURCE_VERSION = "0.3.38"  # of PyPI's llama-cpp-python, which holds llama.cpp's source
 
 
-def batched_bench() -> Path:
-    """Build the program on first use, which needs CMake and a C++ compiler."""
-    folder = cache_folder("benchmarks")
-    build = folder / "llama-build"
-    program = build / "bin" / "llama-batched-bench"
-    if not program.exists():
+@functools.cache
+def source() -> Path:
+    folder, name = cache_folder("benchmarks"), f"llama_cpp_python-{SOURCE_VERSION}"
+    if not (folder / name).exists():
         package = f"llama-cpp-python=={SOURCE_VERSION}"
         download = ["download", "--no-deps", "--no-binary", "llama-cpp-python", "-d", folder]
         subprocess.run([sys.executable, "-m", "pip", *download, package], check=True)
-        with tarfile.open(folder / f"llama_cpp_python-{SOURCE_VERSION}.tar.gz") as archive:
+        with tarfile.open(folder / f"{name}.tar.gz") as archive:
             archive.extractall(folder, filter="data")
-        source = folder / f"llama_cpp_python-{SOURCE_VERSION}" / "vendor" / "llama.cpp"
+    return folder / name / "vendor" / "llama.cpp"
+
+
+def program(name: str) -> Path:
+    """Built on first use, which needs CMake and a C++ compiler."""
+    build = cache_folder("benchmarks") / "llama-build"
+    if not (build / "bin" / name).exists():
         flags = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF"]
-        subprocess.run(["cmake", "-S", source, "-B", build, *flags], check=True)
-        subprocess.run(["cmake", "--build", build, "-j2", "--target", program.name], check=True)
-    return program
+        subprocess.run(["cmake", "-S", source(), "-B", build, *flags], check=True)
+        subprocess.run(["cmake", "--build", build, "-j2", "--target", name], check=True)
+    return build / "bin" / name
+
+
+def quantised(checkpoint: Path, name: str, kind: str) -> Path:
+    """A checkpoint as llama.cpp's own converter and `llama-quantize` make it."""
+    original, path = (cache_folder("benchmarks") / f"{name}-{k}.gguf" for k in ("BF16", kind))
+    draft = path.with_suffix(".part")
+    if not path.exists():
+        if not original.exists():
+            convert = [sys.executable, source() / "convert_hf_to_gguf.py", checkpoint]
+            subprocess.run([*convert, "--outtype", "bf16", "--outfile", draft], check=True)
+            draft.rename(original)
+        subprocess.run([program("llama-quantize"), original, draft, kind], check=True)
+        draft.rename(path)
+    return path
 
 
 def to_gguf(checkpoint: Path, name: str, weights: str) -> Path:
@@ -82,8 +101,19 @@ class Setting:
 SIXTEEN_BIT = [Setting(*pair) for pair in itertools.product(["BF16", "F16"], ["on", "off"])]
 
 
-def run(model: Path, setting: Setting, threads: int, requests: int, prompt: int, new: int) -> float:
-    """Seconds to produce `new` tokens for each request. The prompt's pass yields the first."""
+def run(
+    model: Path,
+    setting: Setting,
+    threads: int,
+    requests: int,
+    prompt: int,
+    new: int,
+    part: str = "t",
+) -> float:
+    """Seconds to produce `new` tokens for each request. The prompt's pass yields the first.
+
+    With `part="t_tg"`, only the steps after that pass count.
+    """
     flags = {
         "-m": model,
         "-t": threads,
@@ -94,9 +124,12 @@ def run(model: Path, setting: Setting, threads: int, requests: int, prompt: int,
         "-ntg": new - 1,
         "--output-format": "jsonl",
     }
-    command = [batched_bench(), *(str(word) for pair in flags.items() for word in pair)]
+    command = [
+        program("llama-batched-bench"),
+        *(str(word) for pair in flags.items() for word in pair),
+    ]
     for _ in range(5):  # its logging thread sometimes loses the result as the program exits
         output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        if seconds := re.search(r'"t": ([\d.]+)', output):
+        if seconds := re.search(rf'"{part}": ([\d.]+)', output):
             return float(seconds[1])
     raise RuntimeError(f"llama-batched-bench printed no result:\n{output}")

@@ -63,7 +63,7 @@ def fixed(new: int, **settings: float) -> SamplingParams:
 @functools.lru_cache(maxsize=2)
 def engine(model: str, speculative_tokens: int | None = 0) -> LLM:
     settings = {"enable_prefix_caching": False, "speculative_tokens": speculative_tokens}
-    llm = LLM(folder(model), device="cpu", **settings)
+    llm = LLM(model if model.endswith(".gguf") else folder(model), device="cpu", **settings)
     llm.generate("Warm up.", fixed(2))
     return llm
 

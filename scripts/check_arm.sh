@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # Confirm the recorded digests on an emulated ARM64 processor, from an x86-64 Debian 12 machine.
 # Nothing is installed: the emulator and an ARM Python are unpacked into build/arm (or $1).
+# Further arguments name another module of samebits.audit, and its own: quantised_answers Q4_K.
+# With ARM_CPU=cortex-a72 the processor has no dot products.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 mkdir -p "${1:-build/arm}"
@@ -30,7 +32,9 @@ if [ ! -e "$work/ready" ]; then
 fi
 
 # The emulator shows the host's /proc/cpuinfo, so the processor is named for Numba too.
+cpu=${ARM_CPU:-neoverse-n1} features=+neon,+fp-armv8
+[ "$cpu" = cortex-a72 ] || features+=,+dotprod
 PYTHONPATH=src:$work/packages SAMEBITS_CACHE=$work/cache \
-  NUMBA_CPU_NAME=neoverse-n1 NUMBA_CPU_FEATURES=+neon,+fp-armv8 \
-  exec "$work/qemu/usr/bin/qemu-aarch64-static" -cpu neoverse-n1 -L "$work/root" \
-  "$work/root/usr/bin/python3.11" -m samebits.audit.known_answers
+  NUMBA_CPU_NAME=$cpu NUMBA_CPU_FEATURES=$features \
+  exec "$work/qemu/usr/bin/qemu-aarch64-static" -cpu "$cpu" -L "$work/root" \
+  "$work/root/usr/bin/python3.11" -m "samebits.audit.${2:-known_answers}" "${@:3}"

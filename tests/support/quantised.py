@@ -2,19 +2,8 @@
 
 import numpy as np
 
-from samebits.quantised import formats
+from samebits.audit.quantised_answers import FORMATS as FORMATS
 from samebits.quantised.weight import FLOAT_TYPES, Quantised
-
-FORMATS = [
-    *formats.GGUF.values(),
-    formats.grouped(4, 128, "float16", has_zeros=True),
-    formats.grouped(4, 32, "bfloat16"),
-    formats.grouped(8, 64, "float32"),
-    formats.grouped(8, 32, "float16", has_zeros=True),
-    formats.nf4("bfloat16"),
-    formats.nf4("float16"),
-    formats.fp8(128),
-]
 
 
 def random_weight(kind, outputs, inputs, seed=0):

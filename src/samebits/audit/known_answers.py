@@ -51,12 +51,12 @@ def _cases() -> dict[str, tuple[RawPrompt, SamplingParams]]:
     }
 
 
-def answer() -> dict[str, RequestOutput]:
+def answer(quantization: str | None = None) -> dict[str, RequestOutput]:
     cases = _cases()
     prompts, params = zip(*cases.values(), strict=True)
     with tempfile.TemporaryDirectory(prefix="samebits-", ignore_cleanup_errors=True) as folder:
         write_checkpoint(Path(folder))
-        with LLM(folder, device="cpu", kv_cache_tokens=2048) as llm:
+        with LLM(folder, device="cpu", kv_cache_tokens=2048, quantization=quantization) as llm:
             return dict(zip(cases, llm.generate(prompts, params, use_tqdm=False), strict=True))
 
 

@@ -146,7 +146,8 @@ class CpuBackend:
                 return self._map(rowwise.gate, outputs[0], outputs[1].address, outputs[1].stride)
             return self.join_columns(outputs)
         out = self._empty(x.rows, matrix.outputs)
-        blocks, slices = _split(x.rows, matrix.groups, self._threads)
+        is_dense = not isinstance(matrix.format, Format)
+        blocks, slices = _split(x.rows, matrix.groups, self._threads, is_dense)
         kernel, x = self._product(x, matrix, blocks)
         self._launcher.launch(
             kernel[matrix.format],

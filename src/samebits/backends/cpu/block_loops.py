@@ -24,6 +24,10 @@ SCALE, START, TOTAL, RECORD = 8, 9, 11, 13
 
 _COLUMNS_AT_ONCE = REGISTER_LANES * (REGISTERS // 16)  # a run of them takes half the registers
 _ROWS_AT_ONCE = 2  # so that four chains of dot instructions hide one another's latency
+_ZEROS = each(0.0, ir.VectorType(ir.FloatType(), PANEL))
+# Prefetching is for reading, into the second-level cache, and far ahead: the words of a large block
+# are not read in order, which misleads the processor's own prefetchers.
+_HINTS, _BYTES_AHEAD = (I32(0), I32(2), I32(1)), 16384
 
 
 def _constant(of: Callable[[Format], int]) -> Any:
@@ -59,26 +63,42 @@ def widen_block(_: Any, out: Any, block: Any) -> Any:
 
 
 @intrinsic
-def multiply_block(_: Any, sums: Any, records: Any, rows: Any, block: Any, ahead: Any) -> Any:
-    """sums[rows, PANEL] += records[runs, rows] times the block. It prefetches a block at `ahead`.
+def multiply_panel(_: Any, sums: Any, records: Any, rows: Any, panel: Any, count: Any) -> Any:
+    """sums[rows, PANEL] = records[runs, rows] times the panel's `count` blocks.
 
-    A run of weights is unpacked once, and every row streams past it. So one loop serves any number
-    of rows, and a row's roundings cannot depend on that number.
+    A run of weights is unpacked once, and every row streams past it. So the same code serves any
+    number of rows, and a row's roundings cannot depend on that number.
     """
-    kind = block.format
+    kind = panel.format
     runs, lines = kind.weights // RUN, range(0, kind.size * PANEL, CACHE_LINE)
 
     def emit(context: Any, b: Any, _: Any, values: Any) -> Any:
-        sums, records, rows, block, ahead = values
-        for run in range(runs):
-            for line in lines[len(lines) * run // runs : len(lines) * (run + 1) // runs]:
-                address = b.inttoptr(b.add(ahead, I64(line)), block.type)
-                call_intrinsic(b, "llvm.prefetch.p0", ir.VoidType(), address, *map(I32, (0, 3, 1)))
-            own = b.gep(records, [b.mul(rows, I64(run * RECORD))])
-            for left in range(0, PANEL, _COLUMNS_AT_ONCE):
-                _Run(b, kind, block, run, left).multiply(sums, own, rows)
+        sums, records, rows, panel, count = values
 
-    return types.void(sums, records, types.int64, block, types.int64), emit
+        def multiply(sums: Value, rows: Value) -> None:
+            with cgutils.for_range(b, rows) as row:
+                b.store(
+                    _ZEROS, _at(b, sums, b.mul(row.index, I64(STRIDE)), 0, _ZEROS.type), align=4
+                )
+            with cgutils.for_range(b, count) as loop:
+                block = b.gep(panel, [b.mul(loop.index, I64(kind.size * PANEL))])
+                for run in range(runs):
+                    for line in lines[len(lines) * run // runs : len(lines) * (run + 1) // runs]:
+                        address = b.gep(block, [I64(_BYTES_AHEAD + line)])
+                        call_intrinsic(b, "llvm.prefetch.p0", ir.VoidType(), address, *_HINTS)
+                    index = b.add(b.mul(loop.index, I64(runs)), I64(run))
+                    own = b.gep(records, [b.mul(b.mul(index, rows), I64(RECORD))])
+                    for left in range(0, PANEL, _COLUMNS_AT_ONCE):
+                        _Run(b, kind, block, run, left).multiply(sums, own, rows)
+
+        # For a single row, the loops over rows fold away.
+        with b.if_else(b.icmp_signed("==", rows, I64(1))) as (single, several):
+            with single:
+                multiply(sums, I64(1))
+            with several:
+                multiply(sums, rows)
+
+    return types.void(sums, records, types.int64, panel, types.int64), emit
 
 
 class _Run:

@@ -21,10 +21,10 @@ _STREAMING_DISTANCE = 4096  # bytes to prefetch ahead, where one tile uses each 
 SCRATCH_BYTES = 3 * BLOCK_ROWS * STRIDE * 4  # inputs, sums, and widened weights
 
 
-def split(rows: int, groups: int, threads: int) -> tuple[int, int]:
+def split(rows: int, groups: int, threads: int, takes_turns: bool) -> tuple[int, int]:
     """How many blocks of rows, and slices of columns, to make. Each pair is one task."""
     blocks = -(-rows // BLOCK_ROWS)
-    most = _MAX_GROUPS_IN_TURNS if rows <= FEW_ROWS else _MAX_GROUPS
+    most = _MAX_GROUPS_IN_TURNS if takes_turns and rows <= FEW_ROWS else _MAX_GROUPS
     slices = max(-(-groups // most), -(-threads // max(blocks, 1)))
     while blocks * slices % threads and slices < groups and blocks * slices < 8 * threads:
         slices += 1

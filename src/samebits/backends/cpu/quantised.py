@@ -7,16 +7,16 @@ from samebits.backends.cpu.block_loops import (
     TOTAL,
     block_bytes,
     block_weights,
-    multiply_block,
+    multiply_panel,
     widen_block,
 )
 from samebits.backends.cpu.compiler import Kernel, routine
 from samebits.backends.cpu.functions import first_lanes, lane_max, lane_sum, larger
 from samebits.backends.cpu.matmul import BLOCK_ROWS, finish, own_rows, own_tile, stage
 from samebits.backends.cpu.native import Floats, Ints, Stored, address_of, as_words
-from samebits.backends.cpu.simd import LANES, if_less, lane, load, splat, store, store_low_bytes
+from samebits.backends.cpu.simd import LANES, if_less, lane, load, splat, store_low_bytes
 from samebits.backends.cpu.target import PANEL, TILE_ROWS
-from samebits.backends.cpu.tile import FEW_ROWS, ROW, STRIDE, multiply
+from samebits.backends.cpu.tile import ROW, STRIDE, multiply
 from samebits.quantised.formats import RUN
 
 SMALLEST_PEAK = 2.0**-100
@@ -24,8 +24,6 @@ SMALLEST_PEAK = 2.0**-100
 
 _ROUNDER = float(3 << 22)  # added to a float32, it leaves the nearest integer in the lowest bits
 _WIDENED_AT_ONCE = 256  # inputs of a panel, which then stay in the first-level cache
-_BYTES_AHEAD = 4096
-_TURN_BYTES = 1024
 
 
 @Kernel
@@ -96,21 +94,10 @@ def integer_matmul(
 ) -> None:
     """As `matmul`, on what `quantise_rows` made."""
     top, height, left, width = tile = own_tile(task, blocks, slices, rows, groups)
-    for row in range(height):
-        for column in range(0, width, LANES):
-            store(scratch + row * STRIDE + column, splat(0.0))
-    count, size = runs * RUN // block_weights(panels), block_bytes(panels)
-    records, panels = records + top * runs * RECORD, panels + left // PANEL * count * size
-    # With few rows memory sets the pace, and it is read faster from several places in turn.
-    turn = -(-_TURN_BYTES // size) if height <= FEW_ROWS else count
-    distance = _BYTES_AHEAD // (width // PANEL) if height <= FEW_ROWS else _BYTES_AHEAD
-    for start in range(0, count, turn):
-        for panel in range(width // PANEL):
-            for index in range(start, min(start + turn, count)):
-                block = panels + (panel * count + index) * size
-                own = records + index * (block_weights(panels) // RUN) * height * RECORD
-                ahead = address_of(block) + distance
-                multiply_block(scratch + panel * PANEL, own, height, block, ahead)
+    count = runs * RUN // block_weights(panels)
+    for column in range(0, width, PANEL):
+        panel = panels + (left + column) // PANEL * count * block_bytes(panels)
+        multiply_panel(scratch + column, records + top * runs * RECORD, height, panel, count)
     finish(scratch, tile, out, out_stride, bias, activation, residual, residual_stride, scale)
 
 

@@ -1,0 +1,87 @@
+"""Digests that every CPU must give with quantised weights.
+
+`python -m samebits.audit.quantised_answers [CASE ...]` prints this machine's, and exits with 1 if
+they are not the recorded ones. A case is a block format, or `int8` for the tiny model of
+`known_answers`, quantised as it loads. Each compiles kernels of its own. `--record` adds new cases.
+"""
+
+import argparse
+import contextlib
+import hashlib
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from samebits.audit import known_answers
+from samebits.audit.tiny_model import hash_bytes
+from samebits.backends.cpu.backend import CpuBackend
+from samebits.quantised import formats
+from samebits.quantised.weight import FLOAT_TYPES, Quantised
+
+FORMATS = [
+    *formats.GGUF.values(),
+    formats.grouped(4, 128, "float16", has_zeros=True),
+    formats.grouped(4, 32, "bfloat16"),
+    formats.grouped(8, 64, "float32"),
+    formats.grouped(8, 32, "float16", has_zeros=True),
+    formats.nf4("bfloat16"),
+    formats.nf4("float16"),
+    formats.fp8(128),
+]
+"""GGUF's, and between them every feature of the others."""
+
+_FILE = Path(__file__).with_suffix(".json")
+_ROWS, _INPUTS, _OUTPUTS = 7, 512, 45
+
+
+def digest(case: str) -> str:
+    if case == "int8":
+        answers = known_answers.answer(quantization="int8").values()
+        return hashlib.sha256("".join(a.outputs[0].digest for a in answers).encode()).hexdigest()
+    (kind,) = [each for each in FORMATS if each.name == case]
+    x = _noise("x", _ROWS, _INPUTS).view(np.int8) * _noise("sizes", _ROWS, _INPUTS).astype("f4")
+    with contextlib.closing(CpuBackend()) as ops:
+        matrix = ops.load_matrix([_weight(kind)])
+        results = [ops.linear(ops.tensor(rows), matrix) for rows in (x, x[:1])]
+        results.append(ops.embed(matrix, ops.indices(np.arange(_OUTPUTS))))
+        return hashlib.sha256(b"".join(ops.to_host(y).tobytes() for y in results)).hexdigest()
+
+
+def _noise(label: str, *shape: int) -> np.ndarray[tuple[int, ...], np.dtype[np.uint8]]:
+    return np.frombuffer(hash_bytes(label, int(np.prod(shape))), np.uint8).reshape(shape).copy()
+
+
+def _weight(kind: formats.Format) -> Quantised:
+    blocks = _noise(kind.name, _OUTPUTS, _INPUTS // kind.weights, kind.size)
+    if kind.floats and kind.bits == 8:
+        blocks &= 0xFE  # no NaN
+    for byte in {kind.d} if kind.m is None else {kind.d, kind.m}:
+        factors = blocks[..., byte, None].view(np.int8) / np.float32(1024)
+        stored = factors.astype(FLOAT_TYPES[kind.d_type]).view(np.uint8)
+        blocks[..., byte : byte + stored.shape[-1]] = stored
+    return Quantised(kind, blocks.reshape(_OUTPUTS, -1), _INPUTS)
+
+
+def main() -> None:
+    cases = [*(kind.name for kind in FORMATS), "int8"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
+    parser.add_argument("--record", action="store_true", help=f"add them to {_FILE.name}")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(cases):
+        parser.error(f"no such case: {', '.join(unknown)}")
+    recorded, differing = json.loads(_FILE.read_bytes()), []
+    for case in arguments.cases or cases:
+        print(case, found := digest(case), flush=True)
+        if found != (recorded.setdefault(case, found) if arguments.record else recorded.get(case)):
+            differing.append(case)
+    if arguments.record:
+        _FILE.write_text(json.dumps(recorded, indent=2) + "\n", encoding="utf-8", newline="\n")
+    if differing:
+        sys.exit(f"These differ from the recorded digests: {', '.join(differing)}")
+
+
+if __name__ == "__main__":
+    main()
