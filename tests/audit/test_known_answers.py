@@ -6,8 +6,8 @@ import sys
 import numpy as np
 import pytest
 
-from samebits.audit import known_answers, tiny_model
-from samebits.backends.cpu.target import IS_X86
+from samebits.audit import known_answers, quantised_answers, tiny_model
+from samebits.backends.cpu.target import FEATURES, IS_X86
 from samebits.checkpoint.fingerprint import NUMERICS_VERSION
 
 _AGAIN = (
@@ -15,6 +15,7 @@ _AGAIN = (
     "python -m samebits.audit.known_answers --record"
 )
 _HASWELL = "+avx,+avx2,+bmi,+bmi2,+f16c,+fma,+lzcnt,+popcnt,+sse4.1,+sse4.2"
+_SKYLAKE = ",+avx512f,+avx512bw,+avx512cd,+avx512dq,+avx512vl"
 
 
 def test_this_machine_gives_the_recorded_digests():
@@ -39,6 +40,31 @@ assert "torch" not in sys.modules
     )
     assert run.returncode == 0, run.stderr
     assert json.loads(run.stdout) == known_answers.RECORDED
+
+
+def test_quantised_weights_give_the_recorded_digests(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["quantised_answers"])
+    quantised_answers.main()
+    assert len(set(capsys.readouterr().out.split())) == 2 * (len(quantised_answers.FORMATS) + 1)
+
+
+@pytest.mark.parametrize(
+    ("processor", "features", "needs", "cases"),
+    [
+        ("haswell", _HASWELL, "avx2", "Q8_0 Q4_1 Q5_0 IQ4_NL Q6_K NF4_bfloat16 int8"),
+        ("skylake-avx512", _HASWELL + _SKYLAKE, "avx512bw", "Q8_0 Q4_1 Q5_0"),
+    ],
+    ids=["AVX2", "AVX-512 without VNNI"],
+)
+def test_so_do_the_other_ways_of_adding_byte_products(processor, features, needs, cases):
+    """The cases have every width of code at which the instructions differ."""
+    if needs not in FEATURES:
+        pytest.skip(f"this processor lacks {needs}")
+    command = [sys.executable, "-m", "samebits.audit.quantised_answers", *cases.split()]
+    environment = os.environ | {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert run.stdout.split()[::2] == cases.split()
 
 
 def test_the_answers_are_neither_certain_nor_uniform_and_do_not_loop():

@@ -95,7 +95,7 @@ class Decoder:
         table = body["embed_tokens"]
         if shape.tied and not extra_embeddings and ("weight" in table) != ("weight" in head):
             table = head = table if "weight" in table else head
-        self._embeddings = table.matrix([table.weight("weight", self.embedding_rows, shape.width)])
+        self._embeddings = table.table("weight", self.embedding_rows, shape.width)
         if head is table:
             self._head = self._embeddings
         else:

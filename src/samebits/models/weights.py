@@ -64,6 +64,13 @@ class Weights:
             parts = [part if isinstance(part, Quantised) else to_int8(part) for part in parts]
         return self.backend.load_matrix(parts, bias, gated=gated, depth=self.depth)
 
+    def table(self, name: str, rows: int, width: int) -> Matrix:
+        """For `Backend.embed`, which reads a row's values in the order that they are stored."""
+        stored = self.weight(name, rows, width)
+        if isinstance(stored, Quantised) and stored.input_order is not None:
+            stored = stored.dequantise()
+        return self.matrix([stored])
+
     def linear(
         self,
         outputs: Mapping[str, int],
