@@ -46,7 +46,14 @@ class Machine:
     launches: list[Launch] = field(default_factory=list)
     downloads: list[torch.Size] = field(default_factory=list)
     self_tested: list[torch.device] = field(default_factory=list)
+    tested_formats: set[tuple] = field(default_factory=set)
     contexts: set[int] = field(default_factory=set)
+
+    def require_self_test(self, gpu, dtype, kind):
+        if kind:
+            self.tested_formats.add((gpu.device, kind))
+        else:
+            self.self_tested.append(gpu.device)
 
     def is_available(self):
         return bool(self.cards)
@@ -98,9 +105,7 @@ def install(monkeypatch, cards, cuda_version="12.8"):
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
     monkeypatch.setattr(gpus, "torch", stand_in)
     monkeypatch.setattr(backends, "count_gpus", lambda: len(cards))
-    monkeypatch.setattr(
-        opening, "require_self_test", lambda gpu, dtype: machine.self_tested.append(gpu.device)
-    )
+    monkeypatch.setattr(opening, "require_self_test", machine.require_self_test)
     return machine
 
 

@@ -1,6 +1,7 @@
 """The launches of the published models, compiled for A100 and H100 by Triton's own machinery."""
 
 import collections
+import dataclasses
 import functools
 import re
 import sys
@@ -20,11 +21,13 @@ from samebits.backends import open_backend
 from samebits.backends.cuda import matmul
 from samebits.backends.protocol import BLOCK_SIZE, Draw
 from samebits.models.batch import Batch, ImageUse
+from samebits.quantised import formats
+from samebits.quantised.weight import Quantised
 from samebits.settings import EngineSettings
 from tests.cuda import published_shapes
 
 # An A100 allows 163 KB, but shares its tiles with cards that allow less.
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
+SHARED_MEMORY = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 # Rows, and where they start, in blocks.
 BATCHES = [(1, 1), (16, 3), (17, 16), (128, 2), (256, 2), (2048, 33)]
 TILE_SETTINGS = {"ROWS", "COLUMNS", "num_warps", "num_stages"}
@@ -55,6 +58,25 @@ def trace(name, architecture, dtype="auto"):
         for rows, first_block in BATCHES:
             machine.launches = []
             step(model, caches, encoding, rows, first_block)
+            traces.append(machine.launches)
+    return traces
+
+
+@functools.cache
+def quantised_trace(kind, architecture, dtype="auto"):
+    """The launches of every operation on weights of an 8B model's width, for each batch."""
+    blocks = np.broadcast_to(np.uint8(0), (4096, 4096 // kind.weights * kind.size))
+    plain, traces = Quantised(kind, blocks, 4096), []
+    ordered = dataclasses.replace(plain, input_order=np.arange(4096))
+    with fake_gpus.running([fake_gpus.Card(major=architecture // 10)]) as machine:
+        ops = open_backend(EngineSettings(dtype=dtype), 0)
+        matrix, joined = ops.load_matrix([plain]), ops.load_matrix([plain, ordered], gated=True)
+        experts = [(ops.load_matrix([plain, plain], gated=True), ops.load_matrix([ordered]))] * 2
+        for rows, _ in BATCHES:
+            machine.launches = []
+            x = ops.embed(matrix, ops.indices(np.arange(rows)))
+            ops.linear(x, joined)
+            ops.experts(x, ops.columns(x, 0, 2), experts, 1, x)
             traces.append(machine.launches)
     return traces
 
@@ -92,7 +114,7 @@ def check_binary(binary):
     assert not instructions(binary, r"\s(?:atom|red)\.|\.tf32"), binary.name
 
 
-@pytest.mark.parametrize("architecture", SHARED_MEMORY)
+@pytest.mark.parametrize("architecture", [80, 90])
 @pytest.mark.parametrize("name", published_shapes.CONFIGS)
 def test_every_launch_compiles_and_fits(name, architecture):
     launches = [launch for launches in trace(name, architecture) for launch in launches]
@@ -109,9 +131,37 @@ def test_every_launch_compiles_and_fits(name, architecture):
             assert used == {expected[architecture]}, binary.name
 
 
-@pytest.mark.parametrize("name", published_shapes.CONFIGS)
+def check_quantised_binary(binary, is_integer):
+    check_binary(binary)
+    if binary.name in ("_linear", "_grouped_linear"):
+        used = instructions(binary, r"mma\S*\.m\d+n\d+(k\d+)\S*\.([sf]32\.\w+)\.(?:s8|bf16)")
+        assert used == {("k32", "s32.s8") if is_integer else ("k16", "f32.bf16")}, binary.name
+        assert instructions(binary, r"fma\.rn\.f32") or not is_integer
+    if binary.name == "_quantise":
+        assert instructions(binary, r"\s((?:div|rcp|fma)\S*\.f32)") == {"div.rn.f32"}
+        assert not instructions(binary, r"\.approx|\.ftz")
+
+
+@pytest.mark.parametrize(
+    ("kind", "architecture"),
+    [(formats.GGUF["Q6_K"], 80), (formats.nf4("bfloat16"), 89), (formats.GGUF["Q4_K"], 90)],
+    ids=str,
+)
+def test_quantised_launches_compile_and_fit(kind, architecture):
+    launches = [launch for launches in quantised_trace(kind, architecture) for launch in launches]
+    for binary in {compile_launch(launch, architecture) for launch in launches}:
+        check_quantised_binary(binary, is_integer=not kind.floats)
+
+
+def traced_batches(name):
+    if name in formats.GGUF:
+        return quantised_trace(formats.GGUF[name], 90)
+    return trace(name, 90)[1:]
+
+
+@pytest.mark.parametrize("name", [*published_shapes.CONFIGS, "Q4_K"])
 def test_the_batch_selects_nothing_but_the_tile(name):
-    for same_call in zip(*trace(name, 90)[1:], strict=True):
+    for same_call in zip(*traced_batches(name), strict=True):
         by_tile = collections.defaultdict(set)
         for launch in same_call:
             settings = launch.named.items()
@@ -123,7 +173,7 @@ def test_the_batch_selects_nothing_but_the_tile(name):
 
 
 def test_the_traces_reach_every_kernel():
-    traces = [trace(name, 90) for name in published_shapes.CONFIGS]
+    traces = [*(trace(name, 90) for name in published_shapes.CONFIGS), traced_batches("Q4_K")]
     launched = {each.kernel for model in traces for step in model for each in step}
     modules = [m for name, m in sys.modules.items() if name.startswith("samebits.backends.cuda.")]
     defined = {f for m in modules for f in vars(m).values() if isinstance(f, triton.JITFunction)}

@@ -8,6 +8,7 @@ import torch
 
 from samebits import SamplingParams, StructuredOutputsParams
 from samebits.prompts.chat import ChatOptions
+from samebits.quantised.formats import GGUF
 from samebits.runtime.pipeline import Pipeline
 from samebits.settings import EngineSettings
 from tests.cuda import fake_gpus
@@ -33,9 +34,13 @@ def dictate(backend, tokens):
     backend.sample = dictated
 
 
-@pytest.mark.parametrize("device", ["cuda:1", ["cuda:2", "cuda:1"]], ids=["one", "two"])
+@pytest.mark.parametrize(
+    ("device", "quantization"),
+    [("cuda:1", None), (["cuda:2", "cuda:1"], None), (["cuda:2", "cuda:1"], "int8")],
+    ids=["one", "two", "two-int8"],
+)
 @pytest.mark.parametrize("name", VISION_MODELS)
-def test_a_constrained_image_request(tiny, name, device):
+def test_a_constrained_image_request(tiny, name, device, quantization):
     folder, chat = tiny(name), [user(noise(30, 14, 1), "What colour?")]
     params = SamplingParams(
         temperature=0.8,
@@ -45,7 +50,8 @@ def test_a_constrained_image_request(tiny, name, device):
         structured_outputs=StructuredOutputsParams(json=SCHEMA),
     )
     with fake_gpus.running([fake_gpus.Card()] * 3) as machine:
-        pipeline = Pipeline(folder, EngineSettings(device=device, kv_cache_tokens=512))
+        settings = EngineSettings(device=device, quantization=quantization, kv_cache_tokens=512)
+        pipeline = Pipeline(folder, settings)
         request = pipeline.prepare_chat(chat, params, ChatOptions())
         matcher, answer = request.grammar.start(), []
         for _ in range(params.max_tokens):
@@ -62,11 +68,14 @@ def test_a_constrained_image_request(tiny, name, device):
         assert places == {launch.device}, launch.kernel
     named = [torch.device(each) for each in ([device] if isinstance(device, str) else device)]
     assert machine.self_tested == named
+    tested = {(each, GGUF["Q8_0"]) for each in named if quantization}
+    assert machine.tested_formats == tested
 
     def devices_of(kernel):
         return {each.device for each in machine.launches if each.kernel.__name__ == kernel}
 
     assert devices_of("_attend_split") == devices_of("_linear") == set(named)
+    assert devices_of("_quantise") == (set(named) if quantization else set())
     assert devices_of("_copy_allowed") == devices_of("_change") == {named[-1]}
     assert devices_of("_grouped_linear") == (set(named) if name == "llama4" else set())
     assert max(width for _, width in machine.downloads) == 5  # a pick and one rival: no logits

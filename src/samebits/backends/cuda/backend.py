@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import triton
 
-from samebits.backends.cuda import attention, matmul, norms, sampling
+from samebits.backends.cuda import attention, matmul, norms, packed, sampling
 from samebits.backends.cuda import rows as row_kernels
 from samebits.backends.cuda.device_io import (
     INTERPRETED,
@@ -20,24 +20,38 @@ from samebits.backends.cuda.device_io import (
     on_device,
     upload,
 )
-from samebits.backends.cuda.experts import Experts
+from samebits.backends.cuda.experts import Expert, Experts
 from samebits.backends.cuda.gpus import Gpu, Layout
-from samebits.backends.cuda.matmul import Matrix
+from samebits.backends.cuda.matmul import Arithmetic, Joined, Matrix
 from samebits.backends.cuda.recording import Input, Recorder, Recording
 from samebits.backends.cuda.tiles import FEWEST_ROWS, Tiles, tiles_for
 from samebits.backends.protocol import BLOCK_SIZE, Activation, Capacity, Draw, Pick, Visibility
-from samebits.util.arrays import FloatArray, IntArray, StoredArray
+from samebits.quantised.formats import Format
+from samebits.quantised.weight import Quantised, StoredWeight
+from samebits.util.arrays import FloatArray, IntArray
 
 Tensor = torch.Tensor
 
 
 class CudaBackend:
-    def __init__(self, gpus: Sequence[Gpu], dtype: torch.dtype, tiles: Tiles = ()) -> None:
-        """`gpus` are of one type. `dtype` is that of the cache and of the operands of products."""
+    def __init__(
+        self,
+        gpus: Sequence[Gpu],
+        dtype: torch.dtype,
+        tiles: Tiles = (),
+        check_format: Callable[[Format], None] = lambda _: None,
+    ) -> None:
+        """`gpus` are of one type. `dtype` is that of the cache and of the operands of products.
+        `check_format` may refuse a quantised weight before it loads."""
         self._layout = Layout(gpus)
         self._dtype = dtype
-        self._tiles = tiles or tiles_for(gpus[0].capability, dtype)
-        self._experts: dict[tuple[tuple[Matrix, Matrix], ...], Experts] = {}
+        self._arithmetic = Arithmetic(
+            dtype,
+            tiles or tiles_for(gpus[0].capability, dtype),
+            tiles or tiles_for(gpus[0].capability, dtype, packed=True),
+        )
+        self._check_format = check_format
+        self._experts: dict[tuple[Expert, ...], Experts] = {}
         self._recorder = Recorder(gpus[0].device)
 
     @property
@@ -76,12 +90,15 @@ class CudaBackend:
 
     def load_matrix(
         self,
-        parts: Sequence[StoredArray],
+        parts: Sequence[StoredWeight],
         bias: FloatArray | None = None,
         *,
         gated: bool = False,
         depth: float = 0.0,
-    ) -> Matrix:
+    ) -> Matrix | Joined:
+        for part in parts:
+            if isinstance(part, Quantised):
+                self._check_format(part.format)
         return matmul.load_matrix(parts, bias, gated, self._dtype, self._layout.device_at(depth))
 
     def tensor(self, values: FloatArray, depth: float = 0.0) -> Tensor:
@@ -96,6 +113,8 @@ class CudaBackend:
     # Moving values
 
     def embed(self, table: Matrix, rows: Indices) -> Tensor:
+        if table.packing:
+            return packed.embed(table.weight, table.packing, rows.on(table.device))
         return self._gather(table.weight, rows, torch.float32)
 
     def zeros(self, rows: int, width: int) -> Tensor:
@@ -105,11 +124,7 @@ class CudaBackend:
         return x.narrow(1, start, stop - start)
 
     def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
-        widths, device = [part.shape[1] for part in parts], parts[0].device
-        out = empty((parts[0].shape[0], sum(widths)), torch.float32, device)
-        for target, part in zip(torch.split(out, widths, dim=1), parts, strict=True):
-            row_kernels.copy(target, on_device(part, device))
-        return out
+        return row_kernels.join([on_device(part, parts[0].device) for part in parts])
 
     def take_rows(self, x: Tensor, rows: Indices) -> Tensor:
         return self._gather(x, rows, x.dtype)
@@ -127,17 +142,17 @@ class CudaBackend:
     def linear(
         self,
         x: Tensor,
-        matrix: Matrix,
+        matrix: Matrix | Joined,
         *,
         activation: Activation | None = None,
         residual: Tensor | None = None,
         scale: float = 1.0,
     ) -> Tensor:
-        device = matrix.weight.device
+        device = matrix.device
         if residual is not None:
             residual = on_device(residual, device)
         x = on_device(x, device)
-        return matmul.linear(x, matrix, activation, residual, scale, self._dtype, self._tiles)
+        return matmul.linear(x, matrix, activation, residual, scale, self._arithmetic)
 
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         return row_kernels.add(x, on_device(y, x.device), scale)
@@ -159,13 +174,13 @@ class CudaBackend:
         self,
         x: Tensor,
         router_logits: Tensor,
-        experts: Sequence[tuple[Matrix, Matrix]],
+        experts: Sequence[Expert],
         top_k: int,
         residual: Tensor,
     ) -> Tensor:
         key = tuple(experts)
         if (layer := self._experts.get(key)) is None:
-            layer = self._experts[key] = Experts(key, self._dtype, self._tiles)
+            layer = self._experts[key] = Experts(key, self._arithmetic)
         x, logits, residual = (on_device(t, layer.device) for t in (x, router_logits, residual))
         return layer(x, logits, top_k, residual)
 

@@ -1,9 +1,10 @@
 """Routed experts: group the rows by expert on the device, then multiply all groups in one launch.
 
-A row's arithmetic is that of `matmul`, whichever rows share its tile.
+A row's arithmetic is that of `matmul`, whichever rows share its tile. Where a layer's experts
+differ in format, each kind of expert has launches of its own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,44 +14,65 @@ import triton.language as tl
 
 from samebits.backends.cuda import rows
 from samebits.backends.cuda.device_io import blocks, empty, launch, power_of_two, upload
-from samebits.backends.cuda.matmul import Matrix, multiply_tile
+from samebits.backends.cuda.matmul import Arithmetic, Joined, Matrix, multiply_tile
 from samebits.backends.cuda.ordering import BELOW_ALL, key_index, to_key
-from samebits.backends.cuda.tiles import Tiles, choose_tile
 
 _ROUTED_ROWS, _ROUTED_COLUMNS = tl.constexpr(16), tl.constexpr(256)
 _GROUPED_ROWS = tl.constexpr(1024)
 
+Expert = tuple[Matrix | Joined, Matrix]
+
 
 class _Stack:
-    """One matrix of each expert. They lie apart, so a kernel finds them by their addresses."""
+    """One matrix of each expert of a kind, by the expert's number. They lie apart, so a kernel
+    finds them by their addresses, which are 0 for the layer's other experts."""
 
-    def __init__(self, matrices: Sequence[Matrix]) -> None:
-        kinds = {
-            (m.weight.shape, m.weight.dtype, m.weight.device, m.bias is None) for m in matrices
-        }
-        if len(kinds) > 1:
-            raise ValueError("the experts of a layer must share their shape, type, depth and bias")
+    def __init__(self, matrices: Mapping[int, Matrix], experts: int) -> None:
         self.matrices = matrices  # which keeps the addresses good
-        table = [
-            [m.weight.data_ptr(), 0 if m.bias is None else m.bias.data_ptr()] for m in matrices
-        ]
-        self.addresses = upload(np.array(table, np.int64), matrices[0].weight.device)
+        self.first = first = next(iter(matrices.values()))
+        table = np.zeros((experts, 2), np.int64)
+        for expert, each in matrices.items():
+            table[expert] = each.weight.data_ptr(), 0 if each.bias is None else each.bias.data_ptr()
+        self.addresses = upload(table, first.device)
+        self.input_orders = None
+        if first.input_order is not None:
+            orders = [matrices.get(expert, first).input_order for expert in range(experts)]
+            self.input_orders = torch.stack([order for order in orders if order is not None])
 
 
 @dataclass(frozen=True)
 class _Groups:
+    chosen: torch.Tensor  # [rows]: each row's expert
     members: torch.Tensor  # [experts, rows]: each expert's rows, then nothing of meaning
     sizes: torch.Tensor  # [experts]
 
 
+def _products(expert: Expert) -> list[Matrix]:
+    """Gate and up, as one matrix or two, and then down."""
+    gate_up, down = expert
+    return [*(gate_up.parts if isinstance(gate_up, Joined) else [gate_up]), down]
+
+
+def _kind(matrix: Matrix) -> object:
+    absent = matrix.bias is None, matrix.input_order is None
+    return matrix.weight.shape, matrix.weight.dtype, matrix.scheme, absent
+
+
 class Experts:
-    def __init__(
-        self, experts: Sequence[tuple[Matrix, Matrix]], dtype: torch.dtype, tiles: Tiles
-    ) -> None:
-        self._gate_up = _Stack([gate_up for gate_up, _ in experts])
-        self._down = _Stack([down for _, down in experts])
-        self._dtype, self._tiles = dtype, tiles
-        self.device = self._down.addresses.device
+    def __init__(self, experts: Sequence[Expert], arithmetic: Arithmetic) -> None:
+        self._arithmetic, self.device = arithmetic, experts[0][1].device
+        if any(matrix.device != self.device for expert in experts for matrix in expert):
+            raise ValueError("the experts of a layer must share their depth")
+        kinds: dict[object, dict[int, list[Matrix]]] = {}
+        for number, products in enumerate(map(_products, experts)):
+            kinds.setdefault(tuple(map(_kind, products)), {})[number] = products
+        self._kinds = [
+            [
+                _Stack(dict(zip(kind, matrices, strict=True)), len(experts))
+                for matrices in zip(*kind.values(), strict=True)
+            ]
+            for kind in kinds.values()
+        ]
 
     def __call__(
         self, x: torch.Tensor, logits: torch.Tensor, top_k: int, residual: torch.Tensor
@@ -58,15 +80,26 @@ class Experts:
         residual = rows.dense(residual, torch.float32)
         for rank in range(top_k):  # each row has exactly one expert of each rank
             scaled, groups = self._route(x, logits, rank)
-            hidden = self._multiply(scaled, self._gate_up, groups, None)
-            residual = self._multiply(hidden, self._down, groups, residual)
+            out = empty(tuple(residual.shape), torch.float32, self.device)
+            for *gate_up, down in self._kinds:
+                self._multiply(out, self._hidden(scaled, gate_up, groups), down, groups, residual)
+            residual = out
         return residual
+
+    def _hidden(self, x: torch.Tensor, stacks: Sequence[_Stack], groups: _Groups) -> torch.Tensor:
+        """The rows of other kinds of expert hold nothing of meaning."""
+        dtype, is_fused = self._arithmetic.dtype, len(stacks) == 1
+        shape = len(x), stacks[0].first.outputs
+        outs = [empty(shape, dtype if is_fused else torch.float32, self.device) for _ in stacks]
+        for out, stack in zip(outs, stacks, strict=True):
+            self._multiply(out, x, stack, groups, None)
+        return outs[0] if is_fused else rows.gate(outs[0], outs[1], dtype)
 
     def _route(
         self, x: torch.Tensor, logits: torch.Tensor, rank: int
     ) -> tuple[torch.Tensor, _Groups]:
         (count, width), experts, device = x.shape, logits.shape[1], self.device
-        scaled = empty((count, width), self._dtype, device)
+        scaled = empty((count, width), self._arithmetic.dtype, device)
         chosen = empty((count,), torch.int32, device)
         launch(
             _route, (blocks(count, _ROUTED_ROWS.value), blocks(width, _ROUTED_COLUMNS.value)),
@@ -76,24 +109,29 @@ class Experts:
         members = empty((experts, count), torch.int32, device)
         sizes = empty((experts,), torch.int32, device)
         launch(_group, (experts if count else 0,), members, sizes, chosen, count)
-        return scaled, _Groups(members, sizes)
+        return scaled, _Groups(chosen, members, sizes)
 
     def _multiply(
-        self, x: torch.Tensor, stack: _Stack, groups: _Groups, residual: torch.Tensor | None
-    ) -> torch.Tensor:
-        first, experts, count = stack.matrices[0], len(stack.matrices), x.shape[0]
-        columns, inputs = first.weight.shape
-        dtype = self._dtype if residual is None else torch.float32
-        out = empty((count, first.outputs), dtype, self.device)
-        tile = choose_tile(self._tiles, count // experts, columns * min(experts, count))
+        self,
+        out: torch.Tensor,
+        x: torch.Tensor,
+        stack: _Stack,
+        groups: _Groups,
+        residual: torch.Tensor | None,
+    ) -> None:
+        first, experts, (count, inputs) = stack.first, len(groups.sizes), x.shape
+        columns = len(first.weight)
+        if stack.input_orders is not None:
+            x = rows.reorder(x, stack.input_orders, groups.chosen)
+        tile = self._arithmetic.tile(first, count // experts, columns * min(experts, count))
         most_tiles = min(count, count // tile.rows + experts)  # a group may end in a partial one
         launch(
             _grouped_linear, (most_tiles, blocks(columns, tile.columns)),
-            out, x, first.weight, first.bias, stack.addresses, groups.members, groups.sizes,
-            residual, count, first.outputs, inputs,
-            EXPERTS=experts, PADDED=power_of_two(experts), GATED=first.gated, **tile.settings,
+            out, *self._arithmetic.operands(x, first), first.weight, first.places, first.bias,
+            stack.addresses, groups.members, groups.sizes, residual, count, first.outputs, inputs,
+            EXPERTS=experts, PADDED=power_of_two(experts), SCHEME=first.scheme, GATED=first.gated,
+            **tile.settings,
         )  # fmt: skip
-        return out
 
 
 @triton.jit(do_not_specialize=["count", "rank"])
@@ -134,8 +172,9 @@ def _group(members, sizes, chosen, count):
 
 @triton.jit(do_not_specialize=["count"])
 def _grouped_linear(
-    out, x, first_weight, first_bias, addresses, members, sizes, residual, count, outputs, inputs,
-    EXPERTS: tl.constexpr, PADDED: tl.constexpr, GATED: tl.constexpr,
+    out, x, scales, sums, first_weight, places, first_bias, addresses, members, sizes, residual,
+    count, outputs, inputs,
+    EXPERTS: tl.constexpr, PADDED: tl.constexpr, SCHEME: tl.constexpr, GATED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, K: tl.constexpr,
 ):  # fmt: skip
     """Grid axis 0 counts tiles of rows through the groups in turn. The first expert's weight and
@@ -144,20 +183,21 @@ def _grouped_linear(
     tiles = tl.cdiv(tl.load(sizes + each, each < EXPERTS, 0), ROWS)
     is_passed = tl.cumsum(tiles, 0) <= tl.program_id(0)
     expert = tl.sum(is_passed.to(tl.int64), 0)
-    if expert < EXPERTS:
+    address = tl.load(addresses + 2 * expert, expert < EXPERTS, 0)
+    if address != 0:
         tile = tl.program_id(0) - tl.sum(tl.where(is_passed, tiles, 0), 0)
         place = tile * ROWS + tl.arange(0, ROWS)
         is_row = place < tl.load(sizes + expert)
         row = tl.load(members + expert * count + place, is_row, 0).to(tl.int64)
-        weight = tl.multiple_of(tl.load(addresses + 2 * expert).to(first_weight.dtype), 16)
+        weight = tl.multiple_of(address.to(first_weight.dtype), 16)
         if first_bias is None:
             multiply_tile(
-                out, x, weight, None, residual, 1.0, row, is_row, outputs, inputs,
-                GATED, None, ROWS, COLUMNS, K,
+                out, x, scales, sums, weight, places, None, residual, 1.0, row, is_row,
+                outputs, inputs, SCHEME, GATED, None, ROWS, COLUMNS, K,
             )  # fmt: skip
         else:
             bias = tl.load(addresses + 2 * expert + 1).to(first_bias.dtype)
             multiply_tile(
-                out, x, weight, bias, residual, 1.0, row, is_row, outputs, inputs,
-                GATED, None, ROWS, COLUMNS, K,
+                out, x, scales, sums, weight, places, bias, residual, 1.0, row, is_row,
+                outputs, inputs, SCHEME, GATED, None, ROWS, COLUMNS, K,
             )  # fmt: skip

@@ -1,8 +1,9 @@
 """What Triton's interpreter needs before it can stand in for a GPU.
 
 As shipped in Triton 3.6 it multiplies matrices with BLAS, whose result for a row depends on the
-row's place; treats bfloat16 operands as integers; and cannot loop to a run-time bound under
-NumPy 2.4. Nothing here is used with a real GPU, and no kernel is changed.
+row's place; treats bfloat16 operands as integers; rounds twice in a fused multiply-add; and cannot
+loop to a run-time bound under NumPy 2.4. Nothing here is used with a real GPU, and no kernel is
+changed.
 """
 
 import contextlib
@@ -41,6 +42,7 @@ def mend() -> None:
 
     builder.cast_impl = rounding_cast
     builder.create_dot = _dot
+    builder.create_fma = _fma
     # This check computes each integer operation several times over, and then ignores the outcome.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
@@ -54,7 +56,19 @@ def mend() -> None:
 
 def _dot(left: Any, right: Any, total: Any, *precision: Any) -> Any:
     product = np.einsum("ik,kj->ij", _values(left), _values(right))  # plain loops, k ascending
-    return interpreter.TensorHandle(product + total.data, tl.float32)
+    product = product.astype(total.data.dtype)  # float32 holds a run's int8 sums exactly
+    return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
+
+
+def _fma(left: Any, right: Any, total: Any) -> Any:
+    """The product is exact in float64. An inexact sum is made odd, so that it is never a tie."""
+    product = left.data.astype(np.float64) * right.data
+    result = product + total.data
+    added = result - product
+    lost = (product - (result - added)) + (total.data - added)
+    moves = (np.abs(lost) > 0) & (result.view(np.int64) & 1 == 0)
+    result[moves] = np.nextafter(result[moves], lost[moves] * np.inf)
+    return interpreter.TensorHandle(result.astype(np.float32), tl.float32)
 
 
 def _values(handle: Any) -> NDArray[np.float32]:

@@ -1,7 +1,9 @@
-"""Kernels with no sum in them: copies, gathers, scaling and rope.
+"""Kernels with no sum in them: copies, gathers, scaling, gating and rope.
 
 Inputs may be column views. Rows are counted in 64 bits, so offsets may pass 2^31.
 """
+
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -32,6 +34,30 @@ def dense(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if x.dtype == dtype and x.stride(0) == x.shape[1] and x.storage_offset() == 0:
         return x
     return copy(_like(x, dtype), x)
+
+
+def join(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    widths = [part.shape[1] for part in parts]
+    out = empty((len(parts[0]), sum(widths)), torch.float32, parts[0].device)
+    for target, part in zip(torch.split(out, widths, dim=1), parts, strict=True):
+        copy(target, part)
+    return out
+
+
+def reorder(
+    x: torch.Tensor, orders: torch.Tensor, chosen: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`x[:, orders]`, or with `chosen`, each row's columns in `orders[chosen[row]]`."""
+    out = _like(x, x.dtype)
+    launch(_reorder, _grid(*x.shape), out, x, orders, chosen, x.stride(0), *x.shape)
+    return out
+
+
+def gate(gates: torch.Tensor, ups: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`silu(gates) * ups`, as a gated product ends. Both are dense float32."""
+    out = _like(gates, dtype)
+    launch(_gate, _grid(*out.shape), out, gates, ups, *out.shape)
+    return out
 
 
 def add(x: torch.Tensor, y: torch.Tensor, scale: float) -> torch.Tensor:
@@ -80,6 +106,23 @@ def _copy(target, source, target_rows, source_rows, target_stride, source_stride
         source_row = tl.load(source_rows + row, row < count, 0)
     values = tl.load(source + source_row * source_stride + column, inside)
     tl.store(target + target_row * target_stride + column, values.to(tl.float32), inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _reorder(out, x, orders, chosen, x_stride, count, width):
+    row, column, inside = _tile(count, width)
+    if chosen is not None:
+        orders += tl.load(chosen + row, row < count, 0) * width
+    source = tl.load(orders + column, column < width, 0)
+    tl.store(out + row * width + column, tl.load(x + row * x_stride + source, inside), inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _gate(out, gates, ups, count, width):
+    row, column, inside = _tile(count, width)
+    place = row * width + column
+    gate = tl.load(gates + place, inside)
+    tl.store(out + place, gate * tl.sigmoid(gate) * tl.load(ups + place, inside), inside)
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -15,6 +15,8 @@ from samebits.backends.cuda.backend import CudaBackend
 from samebits.backends.cuda.gpus import Gpu
 from samebits.backends.cuda.tiles import tiles_for
 from samebits.backends.protocol import BLOCK_SIZE, Backend, Draw, Visibility
+from samebits.quantised.formats import RUN, Format
+from samebits.quantised.weight import FLOAT_TYPES, Quantised, StoredWeight
 from samebits.util.arrays import FloatArray, IntArray
 
 _WIDTH = 256
@@ -26,17 +28,24 @@ class _Case:
     run: Callable[[IntArray], FloatArray]  # the results for some of the rows
     expected: torch.Tensor
     rounds: bool = True  # whether the result passes through the type of products
+    slack: float = 1.0  # times the usual limit
     mixed_units: bool = False  # whether each column has a scale of its own
 
 
-def find_faults(gpu: Gpu, dtype: torch.dtype) -> list[str]:
-    """Products run on the smallest tile for a row alone, and on each larger one for the batch."""
-    *larger, smallest = tiles_for(gpu.capability, dtype)
+def find_faults(gpu: Gpu, dtype: torch.dtype, kind: Format | None = None) -> list[str]:
+    """Products run on the smallest tile for a row alone, and on each larger one for the batch.
+
+    With a `kind`, only the kernels that read weights run, on weights in that format.
+    """
+    *larger, smallest = tiles_for(gpu.capability, dtype, kind is not None)
     faults: list[str] = []
-    for family in _FAMILIES:
+    for family in (_products, _experts, _embedding) if kind else _FAMILIES:
         for tile in larger if larger and family in (_products, _experts) else [smallest]:
-            alone, together = (CudaBackend([gpu], dtype, [each]) for each in (smallest, tile))
-            for pair in zip(family(alone, _Inputs()), family(together, _Inputs()), strict=True):
+            alone, together = (
+                family(CudaBackend([gpu], dtype, [each]), _Inputs(kind))
+                for each in (smallest, tile)
+            )
+            for pair in zip(alone, together, strict=True):
                 faults += _compare(*pair, dtype)
     return list(dict.fromkeys(faults))
 
@@ -45,7 +54,7 @@ def _compare(solo: _Case, case: _Case, dtype: torch.dtype) -> Iterator[str]:
     rows = np.arange(len(case.expected))
     together, expected = case.run(rows), case.expected.numpy()
     # float32 gets room for long sums, but TF32, at 2^-11, would still be caught.
-    bound = max(2 * torch.finfo(dtype).eps if case.rounds else 0, 2**-16)
+    bound = max(2 * case.slack * torch.finfo(dtype).eps if case.rounds else 0, 2**-16)
     sizes = np.abs(expected).max(axis=0 if case.mixed_units else None)
     error = (np.abs(together - expected) / sizes).max()
     if not error <= bound:
@@ -61,36 +70,66 @@ def _compare(solo: _Case, case: _Case, dtype: torch.dtype) -> Iterator[str]:
 
 
 class _Inputs:
-    def __init__(self) -> None:
+    def __init__(self, kind: Format | None) -> None:
+        self._kind, self.has_integers = kind, kind is not None and not kind.floats
         self._random = np.random.default_rng(0)
 
     def normal(self, *shape: int, scale: float = 1.0) -> FloatArray:
         return self._random.standard_normal(shape, np.float32) * np.float32(scale)
 
-    def weight(self, outputs: int, inputs: int) -> FloatArray:
-        return self.normal(outputs, inputs, scale=inputs**-0.5)
+    def activations(self, count: int) -> FloatArray:
+        """For an integer product, values that quantising leaves as they are."""
+        x = self.normal(count, _WIDTH)
+        if self.has_integers:
+            x = np.rint(32 * x).clip(-127, 127) / 32
+            x[:, ::RUN] = np.copysign(127 / 32, x[:, ::RUN])
+        return x
+
+    def weight(self, outputs: int, inputs: int, gain: float = 1.0) -> StoredWeight:
+        if not (kind := self._kind):
+            return self.normal(outputs, inputs, scale=gain * inputs**-0.5)
+        shape = outputs, -(-inputs // kind.weights)
+        blocks = self._random.integers(0, 256, (*shape, kind.size), np.uint8)
+        if kind.floats and np.isnan(kind.floats).any():
+            blocks[np.isnan(kind.floats)[blocks]] = 0
+
+        def with_factors(factors: FloatArray) -> Quantised:
+            stored = factors.astype(FLOAT_TYPES[kind.d_type]).view(np.uint8)
+            for byte in [kind.d] if kind.m is None else [kind.d, kind.m]:
+                blocks[..., byte : byte + stored.shape[-1]] = stored
+            return Quantised(kind, blocks.reshape(outputs, -1), inputs)
+
+        factors = np.copysign(self._random.uniform(0.8, 1.2, (*shape, 1)), self.normal(*shape, 1))
+        spread = with_factors(factors).dequantise().std()
+        return with_factors(factors * gain * inputs**-0.5 / spread)
 
 
-def _exact(values: FloatArray) -> torch.Tensor:
+def _exact(values: StoredWeight) -> torch.Tensor:
+    values = values.dequantise() if isinstance(values, Quantised) else values
     return torch.from_numpy(values).double()
 
 
-def _gated(x: torch.Tensor, gate: FloatArray, up: FloatArray) -> torch.Tensor:
+def _halves(weight: StoredWeight) -> tuple[StoredWeight, StoredWeight]:
+    return weight[: len(weight) // 2], weight[len(weight) // 2 :]
+
+
+def _gated(x: torch.Tensor, gate: StoredWeight, up: StoredWeight) -> torch.Tensor:
     return functional.silu(x @ _exact(gate).T) * (x @ _exact(up).T)
 
 
 def _products(ops: Backend, inputs: _Inputs) -> Iterator[_Case]:
     count, outputs = 255, 512
-    x, residual = inputs.normal(count, _WIDTH), inputs.normal(count, outputs)
+    x, residual = inputs.activations(count), inputs.normal(count, outputs)
     weight = inputs.weight(outputs, _WIDTH)
-    gate, up = np.split(weight, 2)
+    gate, up = _halves(weight)
     plain, gated = ops.load_matrix([weight]), ops.load_matrix([gate, up], gated=True)
 
     def run(rows: IntArray) -> FloatArray:
         added = ops.tensor(residual[rows])
         return ops.to_host(ops.linear(ops.tensor(x[rows]), plain, residual=added))
 
-    yield _Case("matmul", run, _exact(residual) + _exact(x) @ _exact(weight).T)
+    expected = _exact(residual) + _exact(x) @ _exact(weight).T
+    yield _Case("matmul", run, expected, rounds=not inputs.has_integers)
     yield _Case(
         "gated matmul",
         lambda rows: ops.to_host(ops.linear(ops.tensor(x[rows]), gated)),
@@ -100,13 +139,13 @@ def _products(ops: Backend, inputs: _Inputs) -> Iterator[_Case]:
 
 def _experts(ops: Backend, inputs: _Inputs) -> Iterator[_Case]:
     count, experts, inner = 300, 4, 256
-    x, logits = inputs.normal(count, _WIDTH), inputs.normal(count, experts)
+    x, logits = inputs.activations(count), inputs.normal(count, experts)
     scores, chosen = _exact(logits).max(dim=1)
     expected, scaled = _exact(x), _exact(x) * scores.sigmoid()[:, None]
     matrices = []
     for expert in range(experts):
-        gate, up = np.split(inputs.weight(2 * inner, _WIDTH), 2)
-        down = inputs.normal(_WIDTH, inner, scale=4 * inner**-0.5)  # to outweigh the residual
+        gate, up = _halves(inputs.weight(2 * inner, _WIDTH))
+        down = inputs.weight(_WIDTH, inner, gain=4)  # to outweigh the residual
         matrices.append((ops.load_matrix([gate, up], gated=True), ops.load_matrix([down])))
         expected[chosen == expert] += _gated(scaled[chosen == expert], gate, up) @ _exact(down).T
 
@@ -114,7 +153,19 @@ def _experts(ops: Backend, inputs: _Inputs) -> Iterator[_Case]:
         own = ops.tensor(x[rows])
         return ops.to_host(ops.experts(own, ops.tensor(logits[rows]), matrices, 1, own))
 
-    yield _Case("the experts' matmul", run, expected)
+    # In integers, the inputs of `down` are rounded to 8 bits as well.
+    yield _Case("the experts' matmul", run, expected, slack=2 if inputs.has_integers else 1)
+
+
+def _embedding(ops: Backend, inputs: _Inputs) -> Iterator[_Case]:
+    weight = inputs.weight(48, _WIDTH)
+    table = ops.load_matrix([weight])
+    yield _Case(
+        "embedding",
+        lambda rows: ops.to_host(ops.embed(table, ops.indices(rows))),
+        _exact(weight),
+        rounds=False,
+    )
 
 
 def _norms(ops: Backend, inputs: _Inputs) -> Iterator[_Case]:

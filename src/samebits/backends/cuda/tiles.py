@@ -43,15 +43,19 @@ HOPPER = (
 """Their sizes won a sweep on an H200. Their stages need Hopper's 227 KB of shared memory."""
 PORTABLE = (Tile(128, 128, warps=8, stages=3), Tile(64, 32, warps=4, stages=6))
 """Within 99 KB of shared memory, the least of any supported GPU."""
+PACKED = (Tile(64, 128, warps=8, stages=1), Tile(64, 32, warps=4, stages=1))
+"""For quantised weights; not tuned. More stages would buffer unpacked weights, at 4 bytes each."""
 _FLOAT32 = (Tile(32, 64, warps=4, stages=2, k=32),)
 _INTERPRETER = (PORTABLE[0], Tile(64, 256, warps=4, stages=1))  # which pays by the program
 
 
-def tiles_for(capability: tuple[int, int], dtype: torch.dtype) -> Tiles:
+def tiles_for(capability: tuple[int, int], dtype: torch.dtype, packed: bool = False) -> Tiles:
     if INTERPRETED:
         return _INTERPRETER
     if dtype == torch.float32:
         return _FLOAT32
+    if packed:
+        return PACKED
     return HOPPER if capability == (9, 0) else PORTABLE
 
 
