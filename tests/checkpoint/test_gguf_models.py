@@ -132,7 +132,7 @@ def test_a_job_records_its_tokenizer_and_is_replayed_with_it(tiny, tmp_path):
     (engine,) = json.loads((tmp_path / "out.jsonl.manifest.json").read_bytes())["engines"]
     assert (engine["model"], engine["settings"]["tokenizer"]) == (name, str(tiny("llama")))
     with pytest.raises(SystemExit, match=r"^0$"):
-        main(["replay", name, str(rows), str(out), "--device", "cpu"])
+        main(["replay", name, "-i", str(rows), "-o", str(out), "--device", "cpu"])
 
 
 def test_the_gguf_package_is_imported_only_for_its_files():

@@ -72,7 +72,7 @@ def model_config(header: Header) -> dict[str, Any]:
     head_dim = own.size("attention.key_length", width // heads)
     if heads % kv_heads:
         raise own.fault("attention.head_count_kv", f"must divide the {heads} query heads")
-    config = {
+    config: dict[str, Any] = {
         "model_type": _MODEL_TYPES[architecture],
         "vocab_size": require(header, "token_embd.weight").shape[0],
         "hidden_size": width,

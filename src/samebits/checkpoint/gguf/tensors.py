@@ -10,7 +10,7 @@ from samebits.checkpoint.gguf.container import FLOAT_TYPES, Header, Stored
 from samebits.errors import CheckpointError
 from samebits.quantised.formats import GGUF
 from samebits.quantised.weight import Quantised, StoredWeight
-from samebits.util.arrays import StoredArray
+from samebits.util.arrays import IntArray, StoredArray
 from samebits.util.validation import brief
 
 ROPE_DIVISORS = "rope_freqs.weight"
@@ -53,7 +53,7 @@ class GgufTensors:
     def read_weight(self, name: str, outputs: int, inputs: int) -> StoredWeight:
         return _map(self._stored[name])[self._row_order(name)]
 
-    def _row_order(self, name: str) -> Any:
+    def _row_order(self, name: str) -> IntArray | slice:
         """Llama's files put the two channels that rope turns together in adjacent rows."""
         if not self._paired_head or name.split(".")[-2] not in ("q_proj", "k_proj"):
             return slice(None)
@@ -79,14 +79,13 @@ def load(stored: Stored) -> StoredArray:
 
 def _map(stored: Stored) -> StoredWeight:
     """Rows that view the file, which is unmapped when they are dropped."""
-    data, inputs = (
-        np.memmap(stored.file, np.uint8, "r", stored.offset, stored.size),
-        stored.shape[-1],
-    )
+    data = np.memmap(stored.file, np.uint8, "r", stored.offset, stored.size)
+    inputs = stored.shape[-1]
     if kind := GGUF.get(stored.type):
         blocks = np.asarray(data).reshape(-1, inputs // kind.weights * kind.size)
         return Quantised(kind, blocks, inputs)
-    return np.asarray(data).view(FLOAT_TYPES[stored.type]).reshape(-1, inputs)
+    values: StoredArray = np.asarray(data).view(FLOAT_TYPES[stored.type])
+    return values.reshape(-1, inputs)
 
 
 def _model(config: Mapping[str, Any]) -> _Wanted:
