@@ -36,7 +36,7 @@ os._exit(0)
 
 
 def peer(file: Path, shape: tuple[int, int, int]) -> tuple[str, Callable[[], float]]:
-    """With flash attention on or off, whichever is faster on a shorter run of the same kind."""
+    """With flash attention on or off, whichever is faster in a trial with up to 4 requests."""
     requests, prompt, new = shape
 
     def run(flash: str, *own_shape: int) -> Callable[[], float]:
@@ -44,7 +44,7 @@ def peer(file: Path, shape: tuple[int, int, int]) -> tuple[str, Callable[[], flo
         return functools.partial(llama_cpp.run, file, setting, machine.usable_cores(), *own_shape)
 
     trial = (min(requests, 4), prompt, min(new, 32))
-    trials = alternate({flash: run(flash, *trial) for flash in ("on", "off")}, rounds=2)
+    trials = alternate({flash: run(flash, *trial) for flash in ("on", "off")}, rounds=1)
     best = min(trials, key=trials.__getitem__)
     return f"llama.cpp, flash attention {best}", run(best, *shape)
 

@@ -17,6 +17,7 @@ import numpy as np
 from samebits.audit import known_answers
 from samebits.audit.tiny_model import hash_bytes
 from samebits.backends.cpu.backend import CpuBackend
+from samebits.backends.protocol import Backend
 from samebits.quantised import formats
 from samebits.quantised.weight import FLOAT_TYPES, Quantised
 
@@ -42,7 +43,8 @@ def digest(case: str) -> str:
         return hashlib.sha256("".join(a.outputs[0].digest for a in answers).encode()).hexdigest()
     (kind,) = [each for each in FORMATS if each.name == case]
     x = _noise("x", _ROWS, _INPUTS).view(np.int8) * _noise("sizes", _ROWS, _INPUTS).astype("f4")
-    with contextlib.closing(CpuBackend()) as ops:
+    ops: Backend = CpuBackend()
+    with contextlib.closing(ops):
         matrix = ops.load_matrix([_weight(kind)])
         results = [ops.linear(ops.tensor(rows), matrix) for rows in (x, x[:1])]
         results.append(ops.embed(matrix, ops.indices(np.arange(_OUTPUTS))))

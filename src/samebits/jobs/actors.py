@@ -48,8 +48,9 @@ class Actors:
         self._failure: BaseException | None = None  # of an actor's start
         self._is_ready = threading.Event()
 
-        folder = Path(model).expanduser()
-        name = str(folder.resolve()) if folder.is_dir() else model
+        name = _from_anywhere(os.fspath(model))
+        if settings.tokenizer:
+            settings = replace(settings, tokenizer=_from_anywhere(settings.tokenizer))
         kind = ray.remote(EngineActor).options(
             num_cpus=self.placement.cpus,
             num_gpus=self.placement.gpus,
@@ -139,6 +140,13 @@ class EngineActor:
         outcome: Future[Answer | BaseException] = Future()
         await asyncio.to_thread(self._answerer.start, row, outcome.set_result)
         return self._answerer.fingerprint, await asyncio.wrap_future(outcome)
+
+
+def _from_anywhere(name: str) -> str:
+    """Actors have other working folders. A link stays, since a split set goes by its names."""
+    places = (name, name.rpartition(":")[0] or name)  # the second is for folder:TAG
+    is_local = any(Path(place).expanduser().exists() for place in places)
+    return str(Path(name).expanduser().absolute()) if is_local else name
 
 
 def open_pipeline(model: str | os.PathLike[str], settings: EngineSettings) -> Pipeline:

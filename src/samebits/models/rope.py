@@ -34,7 +34,7 @@ def frequencies(settings: Config, head_dim: int) -> FloatArray:
     periods = [portable_math.power(theta, float(exponent)) for exponent in exponents]
     plain: FloatArray = np.reciprocal(np.array(periods, np.float32))
     if divisors := settings.items("frequency_divisors", []):  # how GGUF records any scaling
-        plain = plain / np.array(divisors, np.float32)
+        plain = np.divide(plain, np.array(divisors, np.float32), dtype=np.float32)
     match settings.text("rope_type"):
         case "linear":
             return np.divide(plain, settings.number("factor"), dtype=np.float32)

@@ -19,6 +19,9 @@ import numpy as np
 RUN = 32
 """Every block is a whole number of runs of this many weights, which is one group or two."""
 
+SMALLEST_PEAK = 2.0**-100
+"""A run of inputs that are all smaller has codes of 0, since 127 over its peak could overflow."""
+
 FloatType = Literal["float16", "bfloat16", "float32"]
 
 

@@ -61,7 +61,7 @@ class Quantised:
         def per_group(byte: int) -> FloatArray:
             dtype = np.dtype(FLOAT_TYPES[kind.d_type])
             stored = blocks[:, byte : byte + dtype.itemsize].copy().view(dtype)
-            return stored.astype(np.float32).repeat(groups, axis=1)
+            return np.repeat(np.asarray(stored, np.float32), groups, axis=1)
 
         levels: NDArray[Any] = numbers(kind.code, kind.weights, kind.signed) - kind.zero
         if table := kind.table or kind.floats:

@@ -176,8 +176,10 @@ class CpuBackend:
             return matmul.matmul, x
         if order := matrix.input_order:
             source, x = x, self._empty(x.rows, x.width)
-            arguments = (x.address, x.stride, source.address, source.stride, order.address, x.width)
-            self._launcher.launch(quantised.reorder_inputs.plain, x.rows, *arguments)
+            both = (x.address, x.stride, source.address, source.stride)
+            self._launcher.launch(
+                quantised.reorder_inputs.plain, x.rows, *both, order.address, x.width
+            )
         if kind.floats or self._full_precision:
             return quantised.widening_matmul, x
         runs = -(-x.width // kind.weights) * kind.weights // RUN

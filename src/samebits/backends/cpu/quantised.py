@@ -17,10 +17,7 @@ from samebits.backends.cpu.native import Floats, Ints, Stored, address_of, as_wo
 from samebits.backends.cpu.simd import LANES, if_less, lane, load, splat, store_low_bytes
 from samebits.backends.cpu.target import PANEL, TILE_ROWS
 from samebits.backends.cpu.tile import ROW, STRIDE, multiply
-from samebits.quantised.formats import RUN
-
-SMALLEST_PEAK = 2.0**-100
-"""A run of inputs that are all smaller has codes of 0, since 127 over its peak could overflow."""
+from samebits.quantised.formats import RUN, SMALLEST_PEAK
 
 _ROUNDER = float(3 << 22)  # added to a float32, it leaves the nearest integer in the lowest bits
 _WIDENED_AT_ONCE = 256  # inputs of a panel, which then stay in the first-level cache

@@ -9,10 +9,10 @@ import triton.language as tl
 
 from samebits.backends.cuda.device_io import blocks, empty, launch
 from samebits.backends.cuda.packed import Scheme, find_block, read_levels, read_offset, read_step
-from samebits.quantised.formats import RUN
+from samebits.quantised.formats import RUN, SMALLEST_PEAK
 
 _RUN, _RUNS_AT_ONCE = tl.constexpr(RUN), tl.constexpr(64)
-_SMALLEST_PEAK = tl.constexpr(2.0**-100)  # below it codes are 0, since 127 / peak could overflow
+_SMALLEST_PEAK = tl.constexpr(SMALLEST_PEAK)
 _ROUNDER = tl.constexpr(float(3 << 22))  # added to a float32, it leaves the nearest integer lowest
 
 

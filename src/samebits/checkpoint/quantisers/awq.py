@@ -34,5 +34,5 @@ class Awq:
 
 def _outputs(words: StoredArray, band: slice) -> Bytes:
     own = transposed(words[:, band.start // 8 : pieces(band.stop, 8)])
-    codes: Bytes = (own[:, None] >> _SHIFTS[:, None]).astype(np.uint8) & 15
+    codes: Bytes = (own[:, None] >> _SHIFTS[:, None]).astype(np.uint8) & np.uint8(15)
     return codes.reshape(-1, len(words))[: band.stop - band.start]

@@ -24,7 +24,7 @@ def split(packed: StoredArray, bits: int, count: int, *, high_first: bool = Fals
     """The first `count` codes of each row, one to a byte."""
     codes = np.ascontiguousarray(packed).view(np.uint8)
     if bits == 4:
-        pairs = codes.astype(np.uint16)
+        pairs: StoredArray = codes.astype(np.uint16)
         pairs = pairs >> 4 | pairs << 8 if high_first else pairs | pairs << 4
         codes = (pairs & 0x0F0F).view(np.uint8)
     return codes[..., :count]
