@@ -62,7 +62,7 @@ def bandwidth(threads: int) -> float:
     """Bytes read a second, at the best number of streams for each thread."""
     data = _two_gigabytes()
     count = len(data) // threads // 3072 * 3072
-    runs = [_seconds(threads, _read_loop, data.ctypes.data, count, s) for s in (2, 4, 6)]
+    runs = [_seconds(threads, _read_loop, data.ctypes.data, count, s) for s in (1, 2, 4, 6)]
     return 4 * count * threads / min(runs)
 
 
