@@ -1,6 +1,7 @@
 """Time and peak memory at the published widths, on random weights.
 
     python -m benchmarks.full_size 8B
+    python -m benchmarks.full_size 8B-Q4_K_M
     python -m benchmarks.full_size 11B-Vision --published FOLDER
     python -m benchmarks.full_size Scout --published FOLDER
 
@@ -45,8 +46,12 @@ _CACHE_TOKENS = 2048
 
 def _write_checkpoint(model: str, published: Path | None, folder: Path) -> None:
     from benchmarks.meta_tokenizers import write_tokenizer
-    from benchmarks.random_model import SHAPES, random_model
+    from benchmarks.random_model import SHAPES, random_model, random_q4_k_m
 
+    if model == "8B-Q4_K_M":
+        folder.mkdir(exist_ok=True)
+        random_q4_k_m(SHAPES["8B"], folder / "model.gguf")
+        return
     if model in SHAPES:
         random_model(SHAPES[model], folder)
         return
@@ -66,7 +71,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("model", choices=["8B", *_PUBLISHED])
+    parser.add_argument("model", choices=["8B", "8B-Q4_K_M", *_PUBLISHED])
     parser.add_argument("--published", type=Path)
     arguments = parser.parse_args()
     if arguments.model in _PUBLISHED and arguments.published is None:
@@ -92,7 +97,7 @@ def main() -> None:
     answered = time.perf_counter()
     assert answer(rows[0], params)[0].outputs == results[0].outputs
 
-    weights = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    weights = sum(file.stat().st_size for file in folder.glob("model*") if file.suffix != ".json")
     cache = _CACHE_TOKENS * llm._pipeline.engine.model.cache_bytes_per_token
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024

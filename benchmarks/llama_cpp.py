@@ -57,14 +57,8 @@ def quantised(checkpoint: Path, name: str, kind: str) -> Path:
     return path
 
 
-def to_gguf(checkpoint: Path, name: str, weights: str) -> Path:
-    """A Llama checkpoint's tensors as BF16, F16 or Q8_0, with no tokenizer: it is only timed."""
-    path = cache_folder("benchmarks") / f"{name}-{weights}.gguf"
-    if path.exists():
-        return path
-    config = json.loads((checkpoint / "config.json").read_bytes())
-    writer = gguf.GGUFWriter(path.with_suffix(".part"), "llama")
-    writer.add_tokenizer_model("none")
+def gguf_writer(draft: Path, config: dict) -> gguf.GGUFWriter:
+    writer = gguf.GGUFWriter(draft, "llama")
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -74,6 +68,25 @@ def to_gguf(checkpoint: Path, name: str, weights: str) -> Path:
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_theta"])
+    return writer
+
+
+def finish(writer: gguf.GGUFWriter, path: Path) -> Path:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path.with_suffix(".part").rename(path)
+
+
+def to_gguf(checkpoint: Path, name: str, weights: str) -> Path:
+    """A Llama checkpoint's tensors as BF16, F16 or Q8_0, with no tokenizer: it is only timed."""
+    path = cache_folder("benchmarks") / f"{name}-{weights}.gguf"
+    if path.exists():
+        return path
+    config = json.loads((checkpoint / "config.json").read_bytes())
+    writer = gguf_writer(path.with_suffix(".part"), config)
+    writer.add_tokenizer_model("none")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for file in sorted(checkpoint.glob("*.safetensors")):
         with safe_open(file, "pt") as tensors:
@@ -82,11 +95,7 @@ def to_gguf(checkpoint: Path, name: str, weights: str) -> Path:
                 kind = gguf.GGMLQuantizationType[weights if values.ndim > 1 else "F32"]
                 renamed = names.get_name(key, try_suffixes=[".weight"])
                 writer.add_tensor(renamed, gguf.quantize(values, kind), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path.with_suffix(".part").rename(path)
+    return finish(writer, path)
 
 
 @dataclass(frozen=True)

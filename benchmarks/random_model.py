@@ -1,17 +1,24 @@
-"""Random bfloat16 weights in the shapes of Meta's gated models, written a layer at a time."""
+"""Random weights in the shapes of Meta's gated models."""
 
+import functools
 import json
 import math
 from pathlib import Path
 from typing import Any
 
+import gguf
 import numpy as np
 import torch
 import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from benchmarks import llama_cpp
+from samebits.quantised.formats import GGUF
+from tests.support.quantised import random_weight
+
 _SHARD_BYTES = 2_000_000_000
+_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers")
 
 _LLAMA3 = {
     "architectures": ["LlamaForCausalLM"],
@@ -83,13 +90,54 @@ def _random_tensor(name: str, shape: torch.Size, rng: np.random.Generator) -> to
     return run.repeat(math.ceil(shape.numel() / len(run)))[: shape.numel()].view(shape)
 
 
-def _write_tokenizer(folder: Path, size: int) -> None:
+def _pieces(size: int) -> list[str]:
     """Bytes, and then words that only a model can produce."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    pieces = [*alphabet, *(f"Ġw{index}" for index in range(size - len(alphabet)))]
+    return [*alphabet, *(f"Ġw{index}" for index in range(size - len(alphabet)))]
+
+
+def _write_tokenizer(folder: Path, size: int) -> None:
+    pieces = _pieces(size)
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings), encoding="utf-8")
+
+
+def random_q4_k_m(config: dict[str, Any], path: Path) -> Path:
+    """A GGUF file of random blocks, with the types that `llama-quantize` gives each tensor."""
+    if path.exists():
+        return path
+    width, inner, layers = (config[key] for key in _SIZES)
+    keys = width * config["num_key_value_heads"] // config["num_attention_heads"]
+    writer, size = llama_cpp.gguf_writer(path.with_suffix(".part"), config), config["vocab_size"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("llama-bpe")
+    writer.add_token_list([*_pieces(size - 1), "Ġw"])
+    writer.add_token_types([gguf.TokenType.NORMAL] * size)
+    writer.add_token_merges(["Ġ w"])
+
+    def add(name: str, outputs: int, inputs: int, kind: str = "Q4_K") -> None:
+        blocks = np.resize(_random_rows(kind, inputs), (outputs, inputs // 256 * GGUF[kind].size))
+        writer.add_tensor(f"{name}.weight", blocks, raw_dtype=gguf.GGMLQuantizationType[kind])
+
+    add("token_embd", size, width)
+    add("output", size, width, "Q6_K")
+    writer.add_tensor("output_norm.weight", np.ones(width, np.float32))
+    for i in range(layers):
+        is_finer = i < layers // 8 or i >= 7 * layers // 8 or (i - layers // 8) % 3 == 2
+        for name in ("attn_norm", "ffn_norm"):
+            writer.add_tensor(f"blk.{i}.{name}.weight", np.ones(width, np.float32))
+        outputs = {"attn_q": width, "attn_k": keys, "attn_output": width}
+        for name, count in (outputs | {"ffn_gate": inner, "ffn_up": inner}).items():
+            add(f"blk.{i}.{name}", count, width)
+        add(f"blk.{i}.attn_v", keys, width, "Q6_K" if is_finer else "Q4_K")
+        add(f"blk.{i}.ffn_down", width, inner, "Q6_K" if is_finer else "Q4_K")
+    return llama_cpp.finish(writer, path)
+
+
+@functools.cache
+def _random_rows(kind: str, inputs: int) -> np.ndarray:
+    return random_weight(GGUF[kind], 61, inputs).blocks

@@ -23,7 +23,7 @@ ParamsPerRow = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """A model from the hub or a folder of safetensors.
+    """A model from the hub, a folder of safetensors, or a GGUF file.
 
     A result depends only on its request, its seed and `fingerprint`. Any number of threads may call
     at once, and they share one batch. The keywords are the fields of `EngineSettings`.

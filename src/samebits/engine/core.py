@@ -67,9 +67,7 @@ class Engine:
                 self.scheduler.add(choice)
 
     def remove(self, ticket: Ticket) -> None:
-        while (
-            ticket.choices
-        ):  # emptying the list frees the ticket without waiting for the collector
+        while ticket.choices:  # an empty list frees the ticket without waiting for the collector
             self.scheduler.remove(ticket.choices.pop())
 
     def check_fits(self, length: int) -> None:

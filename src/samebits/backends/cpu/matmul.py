@@ -14,7 +14,7 @@ Tile = tuple[int, int, int, int]
 """One task's outputs: their first row, height, first column and width."""
 
 BLOCK_ROWS = 96  # with ROW inputs each, they stay in the second-level cache
-_MAX_GROUPS = 16
+_MAX_GROUPS = 16  # finer slices of columns stage the same inputs more often, and lose 3 to 5%
 _MAX_GROUPS_IN_TURNS = 4
 _STREAMING_DISTANCE = 4096  # bytes to prefetch ahead, where one tile uses each weight only once
 

@@ -2,6 +2,7 @@
 
 Each output is one chain of fused multiply-adds over k, ascending. Lanes run across outputs, never
 across k, so the tile's shape cannot change a bit. A chain may pause in memory and go on later.
+Each tile widens 16-bit weights for itself, which is faster than widening a panel once for all.
 """
 
 from typing import Any
