@@ -93,13 +93,16 @@ def test_a_fault_in_a_forward_pass_fails_only_its_own_request(llms, monkeypatch,
 def test_streams_get_a_token_in_every_step_while_an_image_is_encoded(llms, name):
     pipeline = llms(name)._pipeline
     requests = [raw(pipeline, [5], LONG), picture_question(pipeline), raw(pipeline, [6], LONG)]
-    engine = new_engine(pipeline, batched_tokens=4, draft_tokens=0)
+    engine = new_engine(pipeline, batched_tokens=8, draft_tokens=0)
     tickets = [pipeline.new_ticket(request) for request in requests]
     for count, _ in enumerate(steps(engine, tickets, [0, 0, 0]), 1):
         if engine.images.encoded_images:
             break
         assert [len(ticket.choices[0].picks) for ticket in tickets] == [count, 0, count]
     assert count > 4
+    computed = engine.counters.computed_tokens
+    engine.step()  # the image's own tokens, too, come in half steps
+    assert engine.counters.computed_tokens - computed == 4
 
 
 @pytest.mark.parametrize("name", VISION_MODELS)

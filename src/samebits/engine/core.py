@@ -79,7 +79,7 @@ class Engine:
 
     def step(self) -> None:
         """While an image is being encoded, it has half of the token budget."""
-        budget = self.limits.batched_tokens
+        budget = self._token_budget()
         has_encoded = self._encode_images(budget / 2)
         chunks = self.scheduler.schedule(budget - budget // 2 if has_encoded else budget)
         if not chunks and not has_encoded:
@@ -88,6 +88,15 @@ class Engine:
         self._add_drafts(chunks)
         self._update(self._compute_or_divide(chunks))
         self.counters.steps += 1
+
+    def _token_budget(self) -> int:
+        """One image is many whole steps of work, so steps are half as long while others wait."""
+        choices = [*self.scheduler.running, *self.scheduler.aside]
+        reads_image = any(
+            c.request.prompt.spans and c.computed < len(c.request.prompt.token_ids) for c in choices
+        )
+        is_shared = reads_image and any(choice.picks for choice in choices)
+        return max(self.limits.batched_tokens // (2 if is_shared else 1), 1)
 
     def _encode_images(self, tokens: float) -> bool:
         """Do as much work as that many tokens are, for the oldest choices that stand aside."""
