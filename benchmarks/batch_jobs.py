@@ -1,21 +1,15 @@
 """What a batch job costs beyond its engine.
 
 python -m benchmarks.batch_jobs throughput   # run_batch beside LLM.chat on the same prompts
-python -m benchmarks.batch_jobs memory       # peak memory as the input grows
 """
 
 import argparse
-import contextlib
 import json
 import random
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-
-import psutil
 
 from benchmarks.common import SMOLLM, alternate
 from samebits import LLM, SamplingParams, run_batch
@@ -79,27 +73,6 @@ def throughput(arguments: argparse.Namespace, folder: Path) -> None:
     )
 
 
-def memory(arguments: argparse.Namespace, folder: Path) -> None:
-    """With a tiny model, whose weights and cache cannot hide what the job itself holds."""
-    from tests.support.checkpoints import make_checkpoint
-
-    (model := folder / "model").mkdir()
-    make_checkpoint("llama", model)
-    for index, count in enumerate([1, *arguments.rows]):  # the first run compiles the kernels
-        source = write_rows(folder / f"in-{index}.jsonl", make_rows(count, max_tokens=2))
-        command = [sys.executable, "-m", "samebits", "batch", model, "--raw", "--device", "cpu"]
-        command += ["--kv-cache-tokens", "4096", "-i", source, "-o", folder / f"out-{index}.jsonl"]
-        with psutil.Popen(command, stderr=subprocess.DEVNULL) as process:
-            peak = 0
-            while process.poll() is None:
-                with contextlib.suppress(psutil.Error):
-                    peak = max(peak, process.memory_info().rss)
-                time.sleep(0.02)
-        assert process.returncode == 0, "the job failed"
-        if index:
-            print(f"{count:,} rows: {peak / 1e6:.1f} MB at most", flush=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     measures = parser.add_subparsers(required=True)
@@ -110,9 +83,6 @@ def main() -> None:
     speed.add_argument("--max-tokens", type=int, default=32)
     speed.add_argument("--rounds", type=int, default=3)
     speed.set_defaults(measure=throughput)
-    size = measures.add_parser("memory")
-    size.add_argument("--rows", type=int, nargs="+", default=[10_000, 100_000])
-    size.set_defaults(measure=memory)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         arguments.measure(arguments, Path(folder))
