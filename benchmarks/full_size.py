@@ -45,7 +45,6 @@ _CACHE_TOKENS = 2048
 
 
 def _write_checkpoint(model: str, published: Path | None, folder: Path) -> None:
-    from benchmarks.meta_tokenizers import write_tokenizer
     from benchmarks.random_model import SHAPES, random_model, random_q4_k_m
 
     if model == "8B-Q4_K_M":
@@ -55,6 +54,8 @@ def _write_checkpoint(model: str, published: Path | None, folder: Path) -> None:
     if model in SHAPES:
         random_model(SHAPES[model], folder)
         return
+    from benchmarks.meta_tokenizers import write_tokenizer
+
     source = published / _PUBLISHED[model]
     config = json.loads((source / "config.json").read_bytes())
     for section, changes in _FEWER_LAYERS[model].items():
