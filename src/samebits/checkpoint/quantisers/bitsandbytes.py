@@ -39,7 +39,8 @@ class BitsAndBytes:
 
         def values(band: slice) -> FloatArray:
             places = np.arange(band.start * inputs, band.stop * inputs).reshape(-1, inputs)
-            return np.multiply(levels[codes(band)], scales[places // size], dtype=np.float32)
+            products: FloatArray = levels[codes(band)] * scales[places // size]
+            return products
 
         if inputs % kind.weights or size % kind.weights:
             return plain(layer, values, FLOAT_TYPES[kind.rounded_to])
