@@ -239,7 +239,7 @@ def test_a_record_is_one_line_for_every_reader(llms, source, target):
     [
         ({"params": SamplingParams(structured_outputs={"json": {"$ref": "#/no"}})}, "#/no"),
         ({"image_column": "prompt"}, "reads only text"),
-        ({"max_tokens": 5}, r"set it in SamplingParams\(max_tokens"),
+        ({"max_tokens": 5}, r"inside SamplingParams\(max_tokens"),
         ({"template": 'As {"a": 1}'}, "literal brace"),
         ({"template": "{prompt} {schema}"}, "--json-schema"),
         ({"raw": True, "system": "Hi"}, "raw prompts take no system"),
