@@ -78,7 +78,7 @@ def test_mixed_types_match_the_reference(mixed):
 
 def test_mixed_types_give_the_same_bits_in_any_company(mixed):
     coverage = conformance.check_invariance(mixed[0], trials=4, variants=[{}, {"threads": 3}])
-    assert coverage.cached_tokens and coverage.replays
+    assert coverage.cached_tokens and coverage.reruns
     with LLM(mixed[0], device="cpu") as llm:
         conformance.check_scoring_equals_generation(llm, conformance.conversations(False)[1])
 
