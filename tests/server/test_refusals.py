@@ -284,12 +284,19 @@ def test_a_full_queue_answers_429_at_once(small):
     assert len(small.answer(TEXT, n=4, **body)["choices"]) == 4
 
 
+def _with_a_valid_prompt(case):
+    case.body = case.body | {"prompt": "Hi", "model": None}
+    return case
+
+
 def test_schemathesis_finds_no_server_error(small):
     schema = schemathesis.openapi.from_url(f"{small.url}/openapi.json")
     operations = [result.ok() for result in schema.get_all_operations()]
     answered = set()
     for operation in operations:
         cases = st.one_of(map(operation.as_strategy, schemathesis.GenerationMode))
+        if operation.path == TEXT:  # few random prompts are valid, and only those reach the engine
+            cases = operation.as_strategy().map(_with_a_valid_prompt) | cases
 
         @settings(max_examples=60, **FUZZING)
         @given(cases)
