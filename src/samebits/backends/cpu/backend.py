@@ -140,7 +140,7 @@ class CpuBackend:
         scale: float = 1.0,
     ) -> Tensor:
         if isinstance(matrix, Joined):
-            assert residual is None and scale == 1, "fused layers feed no residual launcher"
+            assert residual is None and scale == 1, "fused layers feed no residual stream"
             outputs = [self.linear(x, part, activation=activation) for part in matrix.parts]
             if matrix.gated:
                 return self._map(rowwise.gate, outputs[0], outputs[1].address, outputs[1].stride)
