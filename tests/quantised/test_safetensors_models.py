@@ -8,6 +8,7 @@ import pytest
 from samebits import LLM
 from tests.quantised.writers import awq, compressed, fp8, gptq, nf4, quantise_checkpoint
 from tests.support import checkpoints, conformance
+from tests.support.recipes import llamas
 from tests.support.reference import Reference
 
 _WIDTHS = {"hidden_size": 256, "intermediate_size": 128, "num_attention_heads": 4, "head_dim": 64}
@@ -59,7 +60,7 @@ KINDS = {
 
 def _wider_tower(text, token_id):
     """Its attention and projector suit NF4's blocks, and its second MLP layers do not."""
-    config, preprocessor = checkpoints._mllama(text, token_id)
+    config, preprocessor = llamas.RECIPES["mllama"][0](text, token_id)
     config["vision_config"] |= {"hidden_size": 64, "vision_output_dim": 192}
     return config, preprocessor
 
@@ -71,8 +72,8 @@ def folders(tmp_path_factory):
     @functools.cache
     def make(kind):
         (name, config, writers), folder = KINDS[kind](), tmp_path_factory.mktemp(kind)
-        wider = (_wider_tower, *checkpoints._RECIPES["mllama"][1:])
-        with mock.patch.dict(checkpoints._RECIPES, mllama=wider):
+        wider = (_wider_tower, *checkpoints.RECIPES["mllama"][1:])
+        with mock.patch.dict(checkpoints.RECIPES, mllama=wider):
             source = checkpoints.make_checkpoint(name, folder / "source", **_WIDTHS)
         return quantise_checkpoint(source, folder, config, _first_match(writers))
 
