@@ -18,10 +18,11 @@ class Logprob:
 
 @dataclass(frozen=True, slots=True)
 class Delta:
-    """A piece of streamed text for choice `index`."""
+    """A piece of choice `index`: of its answer, of the thinking before it, or of both."""
 
     index: int
     text: str
+    reasoning: str = ""
 
 
 @dataclass(kw_only=True)
@@ -39,6 +40,12 @@ class CompletionOutput:
     """The value of structured output that finished and validates."""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     """In OpenAI's shape, ready to go back into an assistant message. `text` leaves them out."""
+    reasoning: str | None = None
+    """What the model thought before it answered, if anything. `text` leaves it out."""
+    reasoning_tokens: int = 0
+    """How many of `token_ids`, from the first, went into the thinking and its marks."""
+    stop_reason: int | str | None = field(default=None, compare=False)
+    """The token id or the string, among the request's own stops, that ended the answer."""
 
 
 @dataclass(kw_only=True)
@@ -52,6 +59,10 @@ class RequestOutput:
     num_cached_tokens: int
     seed: int
     fingerprint: str
+    request_id: str = field(default="", compare=False)
+    """Tells requests apart. It is no part of the result, so equal results may differ in it."""
+    warnings: list[str] = field(default_factory=list, compare=False)
+    """What the request asked for and did not get, such as tools that the model was never shown."""
 
 
 def result_digest(
