@@ -33,10 +33,10 @@ def refused(model, message, error=CheckpointError, **settings):
     ("changes", "message"),
     [
         (
-            {"model_type": "gemma3"},
-            "'gemma3' is not supported; these are: idefics3, llama, .*qwen2",
+            {"model_type": "gpt2"},
+            "'gpt2' is not supported; these are: .*idefics3, llama, .*qwen2",
         ),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
+        ({"rope_scaling": {"rope_type": "dynamic"}}, "rope_type is 'dynamic'"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ({"hidden_size": None}, "config.json lacks hidden_size"),

@@ -1,7 +1,7 @@
 """Tiny byte-level tokenizers, with each family's control tokens and a template in its style."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
@@ -32,6 +32,39 @@ _CHATML = (
     '{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}\n'
     "</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_THINKING_CHATML = (
+    _CONTENT.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>")
+    + _CHATML.replace("{{ m.content }}", "{{ body(m) }}")
+    + "{% if add_generation_prompt and enable_thinking is false %}"
+    "<think>\n\n</think>\n\n{% endif %}"
+)
+# Like Qwen3.5's, this one opens the thinking itself, and writes calls as nested tags.
+_TAGGED_CHATML = _CONTENT.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>") + (
+    "{% if tools %}<|im_start|>system\nCall these as <tool_call><function=NAME>: "
+    "{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ body(m) }}"
+    "{% for call in m.tool_calls or [] %}<tool_call>\n<function={{ call.function.name }}>\n"
+    "{% for key, value in call.function.arguments | items %}<parameter={{ key }}>\n"
+    "{{ value if value is string else value | tojson }}\n</parameter>\n{% endfor %}"
+    "</function>\n</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n"
+    "{% if enable_thinking is false %}{{ '\\n</think>\\n\\n' }}{% endif %}{% endif %}"
+)
+# Like Gemma's, this one knows no tools, and calls the assistant "model".
+_TURNS = _CONTENT.replace("IMAGE", "<start_of_image>") + (
+    "{{ bos_token }}{% for m in messages %}"
+    "<start_of_turn>{{ 'model' if m.role == 'assistant' else m.role }}\n"
+    "{{ body(m) }}<end_of_turn>\n{% endfor %}"
+    "{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}"
+)
+_INSTRUCTIONS = _CONTENT + (
+    "{{ bos_token }}{% if tools %}[AVAILABLE_TOOLS]{{ tools | tojson }}[/AVAILABLE_TOOLS]"
+    "{% endif %}{% for m in messages %}{% if m.role == 'assistant' %}{{ body(m) }}"
+    "{% for call in m.tool_calls or [] %}[TOOL_CALLS]{{ call.function.name }}[ARGS]"
+    "{{ call.function.arguments | tojson }}{% endfor %}{{ eos_token }}"
+    "{% elif m.role == 'tool' %}[TOOL_RESULTS]{{ body(m) }}[/TOOL_RESULTS]"
+    "{% else %}[INST]{{ body(m) }}[/INST]{% endif %}{% endfor %}"
 )
 # Like SmolVLM's first template, this one prints nothing of a plain string.
 _UTTERANCES = (
@@ -118,6 +151,31 @@ QWEN2 = Vocabulary(
     eos="<|im_end|>",
     plain_added=("<tool_call>", "</tool_call>"),
 )
+QWEN3 = Vocabulary(
+    _named("endoftext im_start im_end vision_start vision_end image_pad video_pad"),
+    _THINKING_CHATML,
+    eos="<|im_end|>",
+    plain_added=("<tool_call>", "</tool_call>", "<think>", "</think>"),
+)
+QWEN3_5 = replace(QWEN3, template=_TAGGED_CHATML)
+_GEMMA_IMAGE = (
+    ("boi_token", "<start_of_image>"),
+    ("eoi_token", "<end_of_image>"),
+    ("image_token", "<image_soft_token>"),
+)
+GEMMA3 = Vocabulary(
+    ["<pad>", "<eos>", "<bos>", "<start_of_turn>", "<end_of_turn>", *dict(_GEMMA_IMAGE).values()],
+    _TURNS,
+    eos="<eos>",
+    bos="<bos>",
+    adds_bos=True,
+    named=(("pad_token", "<pad>"), *_GEMMA_IMAGE),
+)
+_MISTRAL_TOKENS = (
+    "<s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] [/TOOL_RESULTS] "
+    "[TOOL_CALLS] [ARGS]"
+)
+MISTRAL = Vocabulary(_MISTRAL_TOKENS.split(), _INSTRUCTIONS, eos="</s>", bos="<s>", adds_bos=True)
 IDEFICS3 = Vocabulary(
     [
         *_named("endoftext im_start im_end"),

@@ -1,6 +1,7 @@
 """Typed access to a checkpoint's JSON settings."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from samebits.errors import CheckpointError
@@ -38,6 +39,12 @@ class Config:
 
     def text(self, key: str, default: str | None = None) -> str:
         return self._get(key, str, "a string", default)
+
+    def choice(self, key: str, supported: Sequence[object]) -> None:
+        """Refuse any value but those that we implement. With none, the key must be absent."""
+        if key in self and self.values[key] not in supported:
+            names = " or ".join(map(json.dumps, supported)).replace('"', "'") or "null"
+            raise self.fault(key, f"only {names} is supported")
 
     def items(self, key: str, default: list[Any] | None = None) -> list[Any]:
         return self._get(key, list, "a list", default)

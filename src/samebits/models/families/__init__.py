@@ -1,11 +1,14 @@
 """One file or folder for each family of models, and the list of them."""
 
+import contextlib
+from typing import Any, NoReturn
+
 from samebits.checkpoint.config import Config
 from samebits.checkpoint.quantisers import find_quantiser
 from samebits.errors import CheckpointError
 from samebits.models.families import idefics3, llama, llama4, mllama, qwen2
 from samebits.models.family import Architecture, Family
-from samebits.models.rope import rope_settings
+from samebits.models.weights import Weights
 
 # Where a template shows the call formats of several, the first of these counts.
 _FAMILIES: list[Family] = [each.FAMILY for each in (qwen2, llama4, llama, mllama, idefics3)]
@@ -20,7 +23,11 @@ def text_config(config: Config) -> Config:
 
 
 def find_architecture(config: Config) -> Architecture:
-    """For a config.json, refusing what it can before weights are fetched."""
+    """For a config.json, refusing what it can before weights are fetched.
+
+    The model is loaded up to its first tensor. So a family states what it does not implement once,
+    by reading its config before it reads any weight.
+    """
     model_type = config.text("model_type")
     if model_type not in ARCHITECTURES:
         raise CheckpointError(
@@ -28,5 +35,18 @@ def find_architecture(config: Config) -> Architecture:
             f"these are: {', '.join(sorted(ARCHITECTURES))}"
         )
     find_quantiser(config)
-    rope_settings(text_config(config), default_theta=1.0)
+    nothing: Any = _Unfetched()
+    with contextlib.suppress(_NeedsWeightsError):
+        ARCHITECTURES[model_type].load(config, Weights(nothing, nothing))
     return ARCHITECTURES[model_type]
+
+
+class _NeedsWeightsError(Exception):
+    pass
+
+
+class _Unfetched:
+    """Stands for the tensors and the back end, and ends the loading when either is used."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _NeedsWeightsError
