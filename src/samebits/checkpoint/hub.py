@@ -35,7 +35,9 @@ _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 class Repository:
     """Requests to the hub, and what their failures mean."""
 
-    def __init__(self, repository: str, revision: str | None) -> None:
+    def __init__(self, repository: str, revision: str | None, cache: Path | None) -> None:
+        """`cache` stands in for the hub's own cache folder."""
+        self._cache = cache
         self._repository = repository
         self._revision = revision or "main"
 
@@ -44,7 +46,13 @@ class Repository:
         return hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
 
     def _download(self, filename: str, revision: str) -> str:
-        return hub.hf_hub_download(self._repository, filename, revision=revision)
+        return hub.hf_hub_download(
+            self._repository, filename, revision=revision, cache_dir=self._cache
+        )
+
+    def _cached(self, filename: str, revision: str | None) -> object:
+        """Its path as a string, a record of its absence, or None."""
+        return hub.try_to_load_from_cache(self._repository, filename, self._cache, revision)
 
     def _changed(self) -> CheckpointError:
         return CheckpointError(
@@ -85,7 +93,10 @@ class Repository:
         if isinstance(error, errors.OfflineModeIsEnabled):
             reason = "it is not in the cache, and HF_HUB_OFFLINE is set"
         elif getattr(error, "errno", None) in (errno.ENOSPC, errno.EACCES, errno.EROFS):
-            reason += f". The cache is in {constants.HF_HUB_CACHE}, and HF_HOME moves it"
+            mover = "download_dir" if self._cache else "HF_HOME"
+            reason += (
+                f". The cache is in {self._cache or constants.HF_HUB_CACHE}, and {mover} moves it"
+            )
         elif status_of(error) is None and hasattr(error, "request"):
             reason = f"the connection to {constants.ENDPOINT} failed ({reason})"
         return CheckpointError(f"cannot download {wanted} of {self._repository}: {reason}")
@@ -94,10 +105,10 @@ class Repository:
 class HubSource(Repository, Source):
     """`needed` is the file by which the repository is found."""
 
-    def __init__(self, name: str, revision: str | None, needed: str) -> None:
-        super().__init__(name, revision)
+    def __init__(self, name: str, revision: str | None, needed: str, cache: Path | None) -> None:
+        super().__init__(name, revision, cache)
         self.name, self._needed = name, needed
-        cached = hub.try_to_load_from_cache(name, needed, revision=revision)
+        cached = self._cached(needed, revision)
         self._outage = self._probe(self._revision) if isinstance(cached, str) else None
         with self._explained(needed):
             self.folder = Path(str(cached)).parent if self._outage else self._find_snapshot()
@@ -154,7 +165,7 @@ class HubSource(Repository, Source):
 
     def _is_unknown(self, filename: str) -> bool:
         """Whether the cache has neither the file nor a record of its absence."""
-        return hub.try_to_load_from_cache(self.name, filename, revision=self.folder.name) is None
+        return self._cached(filename, self.folder.name) is None
 
     def _list_templates(self) -> list[str]:
         with self._explained("the list of chat templates"):

@@ -118,10 +118,12 @@ def bytes_in_memory(size: int, bits: int, halved: bool, int8: bool) -> int:
     return int(size * (_INT8_BITS if int8 else 16 if halved else bits) / bits)
 
 
-def open_source(model: str | os.PathLike[str], revision: str | None) -> Source:
+def open_source(
+    model: str | os.PathLike[str], revision: str | None, download_dir: str | None = None
+) -> Source:
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise CheckpointError(f"model must be a hub name, a folder or a GGUF file, not {model!r}")
-    source = _open(model, revision, CONFIG)
+    source = _open(model, revision, CONFIG, download_dir)
     if source.has_configs and source.read_text(CONFIG) is None:
         if adapter := source.read_json(ADAPTER):
             base = adapter.get("base_model_name_or_path") or "its base model"
@@ -133,15 +135,17 @@ def open_source(model: str | os.PathLike[str], revision: str | None) -> Source:
     return source
 
 
-def open_tokenizer_source(name: str) -> Source:
+def open_tokenizer_source(name: str, download_dir: str | None = None) -> Source:
     """Like a model's, but it needs neither a config nor weights."""
     try:
-        return _open(name, None, _TOKENIZER_CONFIG)
+        return _open(name, None, _TOKENIZER_CONFIG, download_dir)
     except CheckpointError as error:
         raise CheckpointError(f"tokenizer: {error}", code=error.code) from None
 
 
-def _open(model: str | os.PathLike[str], revision: str | None, needed: str) -> Source:
+def _open(
+    model: str | os.PathLike[str], revision: str | None, needed: str, download_dir: str | None
+) -> Source:
     name = os.fspath(model)
     if source := _open_local(name, needed):
         if revision is not None:
@@ -152,30 +156,36 @@ def _open(model: str | os.PathLike[str], revision: str | None, needed: str) -> S
     if names.is_gguf(name) and not (on_hub and (on_hub[2] or not Path(name).parent.is_dir())):
         raise CheckpointError(f"there is no file {name}", code="model_not_found")
     if on_hub:
-        return _open_on_hub(name, on_hub[1], on_hub[2], revision, needed)
+        cache = Path(download_dir).expanduser().resolve() if download_dir else None
+        return _open_on_hub(name, on_hub[1], on_hub[2], revision, needed, cache)
     if re.fullmatch(r"\w[\w.-]+:[\w.-]+|(llama|qwen|smollm)[\w.-]*", name):
         raise CheckpointError(f"{name} looks like an Ollama name. {NAME_A_MODEL}")
     raise CheckpointError(f"{name} is neither a folder nor a hub name of the form owner/model")
 
 
 def _open_on_hub(
-    name: str, repository: str, tag: str | None, revision: str | None, needed: str
+    name: str,
+    repository: str,
+    tag: str | None,
+    revision: str | None,
+    needed: str,
+    cache: Path | None,
 ) -> Source:
     from samebits.checkpoint.hub import HubSource  # slow to import
 
     failure = None
     if not tag and not re.search(r"[._-]gguf$", repository, re.I):
         try:
-            return HubSource(repository, revision, needed)
+            return HubSource(repository, revision, needed, cache)
         except CheckpointError as error:
             failure = error
     from samebits.checkpoint.gguf.hub import GgufRepository, HubGgufSource
 
     if failure:
-        files, lacks_config = GgufRepository(repository, revision), failure.__cause__ is None
+        files, lacks_config = GgufRepository(repository, revision, cache), failure.__cause__ is None
         if not (files.listed_models() if lacks_config else files.cached_models()[1]):
             raise failure
-    return HubGgufSource(name, repository, tag, revision)
+    return HubGgufSource(name, repository, tag, revision, cache)
 
 
 def _open_local(name: str, needed: str) -> Source | None:

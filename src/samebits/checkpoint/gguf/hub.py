@@ -27,7 +27,11 @@ class GgufRepository(Repository):
         """The revision's folder in the cache, and the models there."""
         try:
             found = hub.snapshot_download(
-                self._repository, revision=self._revision, local_files_only=True, allow_patterns=[]
+                self._repository,
+                revision=self._revision,
+                cache_dir=self._cache,
+                local_files_only=True,
+                allow_patterns=[],
             )
         except (OSError, ValueError):  # none is cached, or the name is not valid
             return Path(), []
@@ -37,8 +41,10 @@ class GgufRepository(Repository):
 class HubGgufSource(GgufRepository, GgufSource):
     """Nothing is fetched until a config or a weight is asked for."""
 
-    def __init__(self, name: str, repository: str, tag: str | None, revision: str | None) -> None:
-        super().__init__(repository, revision)
+    def __init__(
+        self, name: str, repository: str, tag: str | None, revision: str | None, cache: Path | None
+    ) -> None:
+        super().__init__(repository, revision, cache)
         self.name, tag = name, tag or names.DEFAULT_TAG
         self._fetched: list[Path] = []
         try:
@@ -54,7 +60,7 @@ class HubGgufSource(GgufRepository, GgufSource):
         self._download_bytes = sum(each.size or 0 for each in found)
         commits = {each.commit_hash for each in found}
         self.has_configs = all(
-            isinstance(hub.try_to_load_from_cache(repository, part, revision=commit), str)
+            isinstance(self._cached(part, commit), str)
             for part in self._parts
             for commit in commits
         )
