@@ -15,7 +15,9 @@ from samebits.openai_api.chunks import Chunks
 from samebits.outputs import RequestOutput
 from samebits.server.observation import Visit
 from samebits.server.running_call import RunningCall
+from samebits.server.stopwatch import Stopwatch
 from samebits.server.wire import json_in_pieces, whole_json
+from samebits.util.validation import Json
 
 UNREAD_SECONDS = 300  # after which a client that takes nothing counts as gone
 
@@ -41,6 +43,14 @@ def _has_logprobs(call: Call) -> bool:
     return sampling.logprobs is not None or sampling.prompt_logprobs is not None
 
 
+def _timed(chunk: Json, stopwatch: Stopwatch) -> Json:
+    """Any chunk that may be a stream's last says how long the call has taken."""
+    match chunk:
+        case {"choices": [] | [{"finish_reason": str()}]}:
+            return chunk | {"timing": stopwatch.read()}
+    return chunk
+
+
 class Delivery:
     """With log-probabilities it can be hundreds of megabytes.
 
@@ -63,10 +73,12 @@ class Delivery:
     async def _write_whole(self, running: RunningCall) -> None:
         def pieces() -> Iterator[str]:
             respond = self._call.lazy_response if self._is_large else self._call.response
-            yield from self._encode(respond(running.results(), id=self._id, created=self._created))
+            response = respond(running.results(), id=self._id, created=self._created)
+            yield from self._encode(response | timing)
 
         async for _ in running:
             pass
+        timing = {"timing": running.stopwatch.read()}
         self._visit.usage = usage(running.results())
         blocks = [block async for block in self._blocks(pieces())]
         length = sum(map(len, blocks))
@@ -82,7 +94,7 @@ class Delivery:
             async for news in running:
                 self._visit.note_token()
                 await self._write_events(
-                    chunk
+                    _timed(chunk, running.stopwatch)
                     for row, item in news
                     for chunk in (
                         chunks.finished(row, item)
@@ -91,7 +103,8 @@ class Delivery:
                     )
                 )
             self._visit.usage = usage(running.results())
-            await self._write_events(chunks.closing(running.results()))
+            closing = chunks.closing(running.results())
+            await self._write_events(_timed(chunk, running.stopwatch) for chunk in closing)
         except ClientDisconnect:
             raise
         except Exception as error:  # the status has gone out, so the error must go as an event

@@ -11,6 +11,7 @@ from samebits.engine.ticket import TokenEvent
 from samebits.openai_api import Call
 from samebits.outputs import RequestOutput
 from samebits.runtime.pipeline import Pipeline
+from samebits.server.stopwatch import Stopwatch
 
 News = tuple[int, TokenEvent | Future[RequestOutput]]
 """A prompt's row, and a token or its finished future."""
@@ -29,11 +30,12 @@ class RunningCall:
         self._is_waking = False
         self._unfinished = len(call.requests)
         self._failure: BaseException | None = None
+        self.stopwatch = Stopwatch()
 
     def __enter__(self) -> Self:
         for row, request in enumerate(self._call.requests):
             post = functools.partial(self._post, row)
-            future = self._pipeline.submit(request, post if self._call.stream else None)
+            future = self._pipeline.submit(request, post)
             future.add_done_callback(post)
             self._futures.append(future)
         return self
@@ -70,7 +72,11 @@ class RunningCall:
 
     def _post(self, row: int, item: TokenEvent | Future[RequestOutput]) -> None:
         """Runs on the engine's thread."""
-        if isinstance(item, Future) and item.cancelled():
+        if isinstance(item, TokenEvent):
+            self.stopwatch.note_token(self._pipeline.engine.counters.steps)
+            if not self._call.stream:
+                return
+        elif item.cancelled():
             return
         self._news.append((row, item))
         if not self._is_waking:
