@@ -18,6 +18,7 @@ from samebits.backends.protocol import (
     Penalties,
     Visibility,
 )
+from samebits.quantised.int8 import to_int8
 from tests.support import twins
 
 FORMATS = [ml_dtypes.bfloat16, np.float16, np.float32]
@@ -89,9 +90,9 @@ class KernelSuite:
             run = functools.partial(backend.linear, matrix=backend.load_matrix(parts))
             self.check_rows(backend, run, twins.linear(x, parts), x)
 
-    @pytest.mark.parametrize("activation", [None, "gelu", "gelu_tanh", "gated"])
-    def test_linear_with_everything_fused(self, backend, activation):
-        gated, activation = activation == "gated", None if activation == "gated" else activation
+    @pytest.mark.parametrize("gated", [False, True])
+    @pytest.mark.parametrize("activation", [None, "gelu", "gelu_tanh"])
+    def test_linear_with_everything_fused(self, backend, activation, gated):
         parts = [weight(37, 50), weight(50, 37, seed=1).T]  # the second is input-major
         x, bias, residual = 3 * normal(9, 50), normal(74), normal(9, 37 if gated else 74)
         matrix = backend.load_matrix(parts, bias, gated=gated)
@@ -101,6 +102,22 @@ class KernelSuite:
 
         expected = twins.linear(x, parts, bias, gated, activation, residual, 0.3)
         self.check_rows(backend, run, expected, x, residual)
+
+    @pytest.mark.parametrize("activation", [None, "gelu_tanh"])
+    def test_gate_and_up_in_different_formats(self, backend, activation):
+        parts, x = [to_int8(weight(37, 64)), weight(37, 64, seed=1)], normal(9, 64)
+        gates, up = (backend.linear(backend.tensor(x), backend.load_matrix([p])) for p in parts)
+        expected = twins.gate(backend.to_host(up), backend.to_host(gates), activation or "silu")
+        matrix = backend.load_matrix(parts, gated=True)
+        run = functools.partial(backend.linear, matrix=matrix, activation=activation)
+        self.check_rows(backend, run, expected, x)
+
+    @pytest.mark.parametrize("function", ["silu", "sigmoid"])
+    @pytest.mark.parametrize("width", [1, 37])
+    def test_gate(self, backend, function, width):
+        x, gates = normal(7, 37), 3 * normal(7, width, seed=1)
+        run = functools.partial(backend.gate, function=function)
+        self.check_rows(backend, run, twins.gate(x, gates, function), x, gates)
 
     @pytest.mark.parametrize("dtype", FORMATS)
     def test_embed(self, backend, dtype):

@@ -9,6 +9,10 @@ def sigmoid(x):
     return 0.5 * (1 + np.tanh(x / 2))
 
 
+def silu(x):
+    return x * sigmoid(x)
+
+
 def gelu(x):
     return 0.5 * x * (1 + np.vectorize(math.erf)(x / math.sqrt(2)))
 
@@ -17,15 +21,22 @@ def gelu_tanh(x):
     return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
 
+FUNCTIONS = {"silu": silu, "sigmoid": sigmoid, "gelu": gelu, "gelu_tanh": gelu_tanh}
+
+
+def gate(x, gates, function):
+    return FUNCTIONS[function](gates.astype(np.float64)) * x
+
+
 def linear(x, parts, bias=None, gated=False, activation=None, residual=0.0, scale=1.0):
     y = x.astype(np.float64) @ np.concatenate([part.astype(np.float64) for part in parts]).T
     if bias is not None:
         y = y + bias
     if gated:
-        gate, up = np.split(y, 2, axis=1)
-        y = gate * sigmoid(gate) * up
-    if activation:
-        y = {"gelu": gelu, "gelu_tanh": gelu_tanh}[activation](y)
+        gates, up = np.split(y, 2, axis=1)
+        y = gate(up, gates, activation or "silu")
+    elif activation:
+        y = FUNCTIONS[activation](y)
     return residual + scale * y
 
 

@@ -32,6 +32,7 @@ Input: TypeAlias = Any
 """What `tensor`, `indices` or `plan_attention` returned."""
 
 Activation = Literal["gelu", "gelu_tanh"]
+Gate = Literal["silu", "sigmoid"]
 
 
 @dataclass(frozen=True)
@@ -157,7 +158,7 @@ class Backend(Protocol):
         """Stack `parts`, each [outputs, inputs] with any strides, into one weight.
 
         Parts may be quantised, each in its own format, and then stay packed.
-        A gated matrix has two equal parts, gate and up, and yields `silu(gate) * up`.
+        A gated matrix has two equal parts, gate and up.
         """
 
     def tensor(self, values: FloatArray, depth: float = 0.0) -> Tensor:
@@ -196,6 +197,8 @@ class Backend(Protocol):
     ) -> Tensor:
         """`residual + scale * activation(x @ matrix.T + bias)`.
 
+        A gated matrix yields `activation(gate) * up`, with silu if none is named.
+
         Weights with integer levels are multiplied in integers, unless in full precision. Each run
         of 32 inputs, in the weight's order, has `a_scale = peak / 127` and codes `a = rint(x *
         (127 / peak))`. Then, in float32, for each group of weights in ascending order:
@@ -203,6 +206,9 @@ class Backend(Protocol):
             y = fma(float(sum(a * level)) * a_scale, step, y)
             y = fma(float(sum(a)) * a_scale, offset, y)      # if the format has offsets
         """
+
+    def gate(self, x: Tensor, gates: Tensor, function: Gate) -> Tensor:
+        """`function(gates) * x`, where `gates` is [rows, width] or [rows, 1]."""
 
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         """`x + scale * y`, for equal shapes."""

@@ -1,29 +1,32 @@
 """The back-end protocol on a CPU: each operation allocates its result and queues its kernels."""
 
-import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from samebits.backends.cpu import attention, dots, matmul, quantised, rowwise, sampling, weights
-from samebits.backends.cpu.block_loops import RECORD
+from samebits.backends.cpu import attention, matmul, quantised, rowwise, sampling, weights
 from samebits.backends.cpu.compiler import Kernel
+from samebits.backends.cpu.functions import FUNCTIONS, PLAIN, SIGMOID
 from samebits.backends.cpu.launcher import Launcher
+from samebits.backends.cpu.linear import Linear
 from samebits.backends.cpu.memory import Buffer, Memory, Tensor
 from samebits.backends.cpu.recording import Input, Recording, arrays_of
 from samebits.backends.cpu.target import TILE_ROWS, check_processor
-from samebits.backends.cpu.weights import GROUP, Joined, Matrix
-from samebits.backends.protocol import BLOCK_SIZE, Activation, Capacity, Draw, Pick, Visibility
+from samebits.backends.cpu.weights import Joined, Matrix
+from samebits.backends.protocol import (
+    BLOCK_SIZE,
+    Activation,
+    Capacity,
+    Draw,
+    Gate,
+    Pick,
+    Visibility,
+)
 from samebits.errors import CheckpointError
-from samebits.quantised.formats import RUN, Format
+from samebits.quantised.formats import Format
 from samebits.quantised.weight import StoredWeight
 from samebits.util import machine
 from samebits.util.arrays import FloatArray, IntArray
-
-_ACTIVATIONS = {None: matmul.PLAIN, "gelu": matmul.GELU, "gelu_tanh": matmul.GELU_TANH}
-_VALUES_PER_TASK = 1 << 14  # of a row-wise kernel: enough to outweigh taking a task
-
-_split = functools.lru_cache(maxsize=1024)(matmul.split)
 
 
 class CpuBackend:
@@ -111,15 +114,10 @@ class CpuBackend:
         return self._by_rows(rowwise.copy_rows, self._empty(rows, width), rows, zero, 0, 0)
 
     def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
-        return Tensor(x.buffer, x.address + 4 * start, x.rows, stop - start, x.stride)
+        return x.columns(start, stop)
 
     def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
-        out, left = self._empty(parts[0].rows, sum(part.width for part in parts)), 0
-        for part in parts:
-            target = self.columns(out, left, left + part.width)
-            self._by_rows(rowwise.copy_rows, target, part.rows, part, 0, 0)
-            left += part.width
-        return out
+        return rowwise.join_columns(self._launcher, self._memory, parts)
 
     def take_rows(self, x: Tensor, rows: Buffer) -> Tensor:
         out = self._empty(len(rows.array), x.width)
@@ -139,72 +137,18 @@ class CpuBackend:
         residual: Tensor | None = None,
         scale: float = 1.0,
     ) -> Tensor:
-        if isinstance(matrix, Joined):
-            assert residual is None and scale == 1, "fused layers feed no residual stream"
-            outputs = [self.linear(x, part, activation=activation) for part in matrix.parts]
-            if matrix.gated:
-                return self._map(rowwise.gate, outputs[0], outputs[1].address, outputs[1].stride)
-            return self.join_columns(outputs)
-        out = self._empty(x.rows, matrix.outputs)
-        is_dense = not isinstance(matrix.format, Format)
-        blocks, slices = _split(x.rows, matrix.groups, self._threads, is_dense)
-        kernel, x = self._product(x, matrix, blocks)
-        self._launcher.launch(
-            kernel[matrix.format],
-            blocks * slices,
-            blocks,
-            slices,
-            out.address,
-            out.stride,
-            x.address,
-            x.stride,
-            x.rows,
-            matrix.panels.address,
-            matrix.inputs,
-            matrix.groups,
-            matrix.bias.address if matrix.bias else 0,
-            matmul.GATED if matrix.gated else _ACTIVATIONS[activation],
-            residual.address if residual else 0,
-            residual.stride if residual else 0,
-            scale,
-        )
-        return out
+        linear = Linear(self._launcher, self._memory, self._full_precision)
+        return linear(x, matrix, FUNCTIONS[activation], residual, scale)
 
-    def _product(self, x: Tensor, matrix: Matrix, blocks: int) -> tuple[Kernel, Tensor]:
-        """The kernel for this weight, and the inputs as it takes them."""
-        if not isinstance(kind := matrix.format, Format):
-            return matmul.matmul, x
-        if order := matrix.input_order:
-            source, x = x, self._empty(x.rows, x.width)
-            both = (x.address, x.stride, source.address, source.stride)
-            self._launcher.launch(
-                quantised.reorder_inputs.plain, x.rows, *both, order.address, x.width
-            )
-        if kind.floats or self._full_precision:
-            return quantised.widening_matmul, x
-        runs = -(-x.width // kind.weights) * kind.weights // RUN
-        buffer = self._memory.recycled(4 * x.rows * runs * RECORD)
-        slices = min(x.rows * x.width // max(blocks, 1) // _VALUES_PER_TASK + 1, runs)
-        arguments = (
-            buffer.address,
-            x.address,
-            x.stride,
-            x.rows,
-            x.width,
-            runs,
-            kind.group,
-            dots.bias(kind),
-        )
-        self._launcher.launch(
-            quantised.quantise_rows.plain, blocks * slices, blocks, slices, *arguments
-        )
-        return quantised.integer_matmul, Tensor(buffer, buffer.address, x.rows, x.width, runs)
+    def gate(self, x: Tensor, gates: Tensor, function: Gate) -> Tensor:
+        kernel = rowwise.scale_rows if gates.width == 1 else rowwise.gate
+        return self._map(kernel, x, gates.address, gates.stride, FUNCTIONS[function])
 
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         return self._map(rowwise.add, x, y.address, y.stride, scale)
 
     def scale_rows(self, x: Tensor, factors: Tensor) -> Tensor:
-        return self._map(rowwise.scale_rows, x, factors.address, factors.stride, False)
+        return self._map(rowwise.scale_rows, x, factors.address, factors.stride, PLAIN)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._map(rowwise.rms_norm, x, weight.address, weight.width, eps)
@@ -231,7 +175,7 @@ class CpuBackend:
                 own = np.flatnonzero(chosen == expert)
                 rows, gates = self.indices(own), self.tensor(logits[own, expert, None])
                 inputs = self._map(
-                    rowwise.scale_rows, self.take_rows(x, rows), gates.address, 1, True
+                    rowwise.scale_rows, self.take_rows(x, rows), gates.address, 1, SIGMOID
                 )
                 inner = self.linear(inputs, gate_up)
                 self.put_rows(
@@ -290,9 +234,7 @@ class CpuBackend:
         return sampling.sample(self._launcher, self._memory, logits, draws, vocabulary)
 
     def _empty(self, rows: int, width: int) -> Tensor:
-        stride = -(-width // GROUP) * GROUP  # so that kernels may write whole vectors
-        buffer = self._memory.recycled(4 * rows * stride)
-        return Tensor(buffer, buffer.address, rows, width, stride)
+        return self._memory.empty(rows, width)
 
     def _map(self, kernel: Kernel, x: Tensor, *arguments: float) -> Tensor:
         return self._by_rows(kernel, self._empty(x.rows, x.width), x.rows, x, *arguments)
@@ -300,17 +242,4 @@ class CpuBackend:
     def _by_rows(
         self, kernel: Kernel, out: Tensor, rows: int, x: Tensor, *arguments: float
     ) -> Tensor:
-        per_task = _VALUES_PER_TASK // x.width + 1
-        self._launcher.launch(
-            kernel.plain,
-            -(-rows // per_task),
-            rows,
-            per_task,
-            out.address,
-            out.stride,
-            x.address,
-            x.stride,
-            x.width,
-            *arguments,
-        )
-        return out
+        return rowwise.launch(self._launcher, kernel, out, rows, x, *arguments)

@@ -25,6 +25,9 @@ _ROUNDER = float(3 << 22) + 127
 # Below e^-60 the result is exactly 0, because subnormal products are many times slower.
 _EXP2_CUTOFF = -86.5
 
+PLAIN, SILU, SIGMOID, GELU, GELU_TANH = range(5)
+FUNCTIONS = {None: PLAIN, "silu": SILU, "sigmoid": SIGMOID, "gelu": GELU, "gelu_tanh": GELU_TANH}
+
 
 @inline
 def exp2(x: Vector) -> Vector:
@@ -73,6 +76,17 @@ def gelu(x: Vector) -> Vector:
     series = fma(t, series, 0.254829592)
     tail = t * series * 0.5 * exp2(x * x * (-0.5 * LOG2_E))
     return x * if_less(x, 0.0, tail, 1.0 - tail)
+
+
+@inline
+def activate(x: Vector, function: int) -> Vector:
+    if function == PLAIN:
+        return x
+    if function == SILU:
+        return x * sigmoid(x)
+    if function == SIGMOID:
+        return sigmoid(x)
+    return gelu(x) if function == GELU else gelu_tanh(x)
 
 
 @inline

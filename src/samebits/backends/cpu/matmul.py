@@ -1,17 +1,22 @@
 """x @ weights.T, with bias, activation and residual applied while the sums are still in cache."""
 
+import functools
+
 from samebits.backends.cpu.compiler import Kernel, inline
-from samebits.backends.cpu.functions import copy_vectors, gelu, gelu_tanh, sigmoid
+from samebits.backends.cpu.functions import activate, copy_vectors
+from samebits.backends.cpu.memory import GROUP
 from samebits.backends.cpu.native import Floats, Stored, address_of
 from samebits.backends.cpu.simd import LANES, fma, load, store
 from samebits.backends.cpu.target import PANEL, TILE_ROWS
 from samebits.backends.cpu.tile import FEW_ROWS, ROW, STRIDE, multiply, multiply_in_turns
-from samebits.backends.cpu.weights import GROUP
 
-PLAIN, GATED, GELU, GELU_TANH = range(4)
+GATED = 8
+"""Added to an activation, which then applies to each group's gate columns, times its up columns."""
 
 Tile = tuple[int, int, int, int]
 """One task's outputs: their first row, height, first column and width."""
+Ending = tuple[int, int, int, int, float]
+"""A product's last arguments, for `finish`: bias, activation, residual and its stride, scale."""
 
 BLOCK_ROWS = 96  # with ROW inputs each, they stay in the second-level cache
 _MAX_GROUPS = 16  # finer slices of columns stage the same inputs more often, and lose 3 to 5%
@@ -21,6 +26,7 @@ _STREAMING_DISTANCE = 4096  # bytes to prefetch ahead, where one tile uses each 
 SCRATCH_BYTES = 3 * BLOCK_ROWS * STRIDE * 4  # inputs, sums, and widened weights
 
 
+@functools.lru_cache(maxsize=1024)
 def split(rows: int, groups: int, threads: int, takes_turns: bool) -> tuple[int, int]:
     """How many blocks of rows, and slices of columns, to make. Each pair is one task."""
     blocks = -(-rows // BLOCK_ROWS)
@@ -94,21 +100,18 @@ def finish(
     scale: float,
 ) -> None:
     top, height, left, width = tile
-    step = GROUP if activation == GATED else LANES
+    gated, function = activation >= GATED, activation & (GATED - 1)
+    step = GROUP if gated else LANES
     for row in range(height):
         own = sums + row * STRIDE
         if address_of(bias):
             for column in range(0, width, LANES):
                 store(own + column, load(own + column) + load(bias + left + column))
-        place = left // 2 if activation == GATED else left
+        place = left // 2 if gated else left
         for column in range(0, width, step):
-            value = load(own + column)
-            if activation == GATED:
-                value = value * sigmoid(value) * load(own + column + LANES)
-            elif activation == GELU:
-                value = gelu(value)
-            elif activation == GELU_TANH:
-                value = gelu_tanh(value)
+            value = activate(load(own + column), function)
+            if gated:
+                value = value * load(own + column + LANES)
             if address_of(residual):
                 value = fma(value, scale, load(residual + (top + row) * residual_stride + place))
             else:

@@ -12,7 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from samebits.backends.cpu.simd import LANES
 from samebits.backends.cpu.target import CACHE_LINE
+
+GROUP = 2 * LANES
+"""Columns are padded to whole groups. A gated one is LANES gate columns, then their up columns."""
 
 _SLACK = 256  # kernels read whole vectors, so they may read a little past the end
 _HUGE_PAGE = 2 << 20
@@ -69,6 +73,12 @@ class Memory:
         array = aligned_bytes(size)
         return Buffer(array, start_of(array), idle)
 
+    def empty(self, rows: int, width: int) -> "Tensor":
+        """A kernel's output, with room in each row to write whole groups."""
+        stride = -(-width // GROUP) * GROUP
+        buffer = self.recycled(4 * rows * stride)
+        return Tensor(buffer, buffer.address, rows, width, stride)
+
     def fresh(self, size: int) -> Buffer:
         return self.holding(aligned_bytes(size))
 
@@ -101,6 +111,9 @@ class Tensor:
     def __init__(self, buffer: Buffer, address: int, rows: int, width: int, stride: int) -> None:
         self.buffer, self.address = buffer, address
         self.rows, self.width, self.stride = rows, width, stride
+
+    def columns(self, start: int, stop: int) -> "Tensor":
+        return Tensor(self.buffer, self.address + 4 * start, self.rows, stop - start, self.stride)
 
     def view(self) -> NDArray[np.float32]:
         offset, shape = self.address - self.buffer.address, (self.rows, self.width)

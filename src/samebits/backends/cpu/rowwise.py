@@ -3,12 +3,35 @@
 Each takes the number of rows and how many of them make one task, then its output.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from samebits.backends.cpu.compiler import Kernel, inline
-from samebits.backends.cpu.functions import first_lanes, lane_sum, sigmoid, store_first
+from samebits.backends.cpu.functions import activate, first_lanes, lane_sum, store_first
+from samebits.backends.cpu.launcher import Launcher
+from samebits.backends.cpu.memory import Memory, Tensor
 from samebits.backends.cpu.native import Floats, Ints, address_of
 from samebits.backends.cpu.simd import LANES, fma, load, splat, store
+
+VALUES_PER_TASK = 1 << 14  # enough to outweigh taking a task
+
+
+def launch(
+    launcher: Launcher, kernel: Kernel, out: Tensor, rows: int, x: Tensor, *arguments: float
+) -> Tensor:
+    per_task = VALUES_PER_TASK // x.width + 1
+    both = (out.address, out.stride, x.address, x.stride)
+    launcher.launch(kernel.plain, -(-rows // per_task), rows, per_task, *both, x.width, *arguments)
+    return out
+
+
+def join_columns(launcher: Launcher, memory: Memory, parts: Sequence[Tensor]) -> Tensor:
+    out, left = memory.empty(parts[0].rows, sum(part.width for part in parts)), 0
+    for part in parts:
+        launch(launcher, copy_rows, out.columns(left, left + part.width), part.rows, part, 0, 0)
+        left += part.width
+    return out
 
 
 @inline
@@ -133,14 +156,14 @@ def gate(
     x: Floats,
     x_stride: int,
     width: int,
-    up: Floats,
-    up_stride: int,
+    gates: Floats,
+    gate_stride: int,
+    function: int,
 ) -> None:
     for row in _own_rows(task, rows, per_task):
         for at in range(0, width, LANES):
-            value = load(x + row * x_stride + at)
-            gated = value * sigmoid(value) * load(up + row * up_stride + at)
-            store(out + row * out_stride + at, gated)
+            factor = activate(load(gates + row * gate_stride + at), function)
+            store(out + row * out_stride + at, factor * load(x + row * x_stride + at))
 
 
 @Kernel
@@ -156,12 +179,10 @@ def scale_rows(
     width: int,
     factors: Floats,
     factor_stride: int,
-    by_sigmoid: int,
+    function: int,
 ) -> None:
     for row in _own_rows(task, rows, per_task):
-        factor = splat(factors[row * factor_stride])
-        if by_sigmoid:
-            factor = sigmoid(factor)
+        factor = activate(splat(factors[row * factor_stride]), function)
         for at in range(0, width, LANES):
             store(out + row * out_stride + at, load(x + row * x_stride + at) * factor)
 

@@ -13,15 +13,12 @@ import numpy as np
 from samebits.backends.cpu.blocks import units
 from samebits.backends.cpu.compiler import Kernel
 from samebits.backends.cpu.launcher import Launcher
-from samebits.backends.cpu.memory import Buffer, Memory
+from samebits.backends.cpu.memory import GROUP, Buffer, Memory
 from samebits.backends.cpu.native import Floats, Ints, Stored, as_bytes, as_shorts, as_words, like
 from samebits.backends.cpu.simd import LANES, lane, load_panel
 from samebits.backends.cpu.target import PANEL
 from samebits.quantised.weight import Quantised, StoredWeight, runs_of_one_format
 from samebits.util.arrays import FloatArray, IntArray, StoredArray
-
-GROUP = 2 * LANES
-"""Columns are padded to whole groups. A gated one is LANES gate columns, then their up columns."""
 
 _DEPTH_AT_ONCE = 256  # of a panel while packing, so that it stays in the first-level cache
 
