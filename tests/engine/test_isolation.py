@@ -9,7 +9,7 @@ import pytest
 from samebits import LLM, CapacityError, SamebitsError, SamplingParams
 from samebits.audit.stepping import new_engine, steps
 from samebits.engine import results
-from samebits.engine.scheduler import TokenSequence
+from samebits.engine.sequence import TokenSequence
 from samebits.prompts.chat import ChatOptions
 from samebits.prompts.images import Picture
 from tests.support.checkpoints import VISION_MODELS

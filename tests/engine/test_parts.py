@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from samebits.backends.protocol import BLOCK_SIZE
 from samebits.engine.blocks import BlockPool
 from samebits.engine.drafts import Drafter
-from samebits.engine.scheduler import Scheduler, TokenSequence
+from samebits.engine.scheduler import Scheduler
+from samebits.engine.sequence import TokenSequence
 from samebits.engine.text import TextBuilder
 from samebits.util import machine
 

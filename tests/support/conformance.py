@@ -126,7 +126,9 @@ def run_by_steps(pipeline, engine, requests, arrivals, coverage=None):
             coverage.preemptions_in_images += sum(c in engine.scheduler.waiting for c in cut)
             cut = [choice for choice in engine.scheduler.running if _is_cut_in_an_image(choice)]
             coverage.cuts_in_images += len(cut)
-    assert engine.scheduler.pool.available == engine.scheduler.pool.size
+    scheduler = engine.scheduler
+    for holder in filter(None, [scheduler, scheduler.windows, scheduler.states]):
+        assert holder.pool.available == holder.pool.size
     return [ticket.future.result(timeout=0) for ticket in tickets]
 
 
@@ -171,6 +173,8 @@ def check_invariance(
                 prefix_caching=trial % 4 != 3,
                 draft_tokens=rng.choice([0, 2, 8]),
                 spare_rows=rng.choice([8, 64]),
+                window_blocks=[0, 7, 1000][trial % 3],
+                states=pipeline.engine.limits.states and [40, 4, 9, 2, 200][trial % 5],
             )
             for _ in range(rng.randint(1, 2)):  # the second round finds a warm cache
                 picked = rng.choices(range(count), k=count)

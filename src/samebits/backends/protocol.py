@@ -17,6 +17,11 @@ from samebits.util.arrays import FloatArray, IntArray
 BLOCK_SIZE = 32
 """Tokens in one block of a key-value cache. Slot s is place s % BLOCK_SIZE of block s // it."""
 
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
 # Each back end has its own classes for these, and nothing above it looks inside them.
 Tensor: TypeAlias = Any
 """Activations, [rows, width]."""
@@ -26,6 +31,8 @@ Matrix: TypeAlias = Any
 """A weight, [outputs, inputs], with its bias."""
 Cache: TypeAlias = Any
 """One layer's keys and values, in blocks."""
+States: TypeAlias = Any
+"""What one recurrent layer knows of a sequence, in float32, in each of many slots."""
 AttentionPlan: TypeAlias = Any
 """A `Visibility`, prepared once for all the layers that share it."""
 Input: TypeAlias = Any
@@ -46,6 +53,22 @@ class Visibility:
     block_tables: IntArray  # [sequences, blocks]; position p lies in block [i, p // BLOCK_SIZE]
     first_keys: IntArray  # [rows]
     end_keys: IntArray  # [rows], exclusive
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """The sizes of a gated delta layer. Consecutive value heads share a head of keys."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # of its convolution
+
+    @property
+    def channels(self) -> int:
+        """Queries, keys and values together."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
 @dataclass(frozen=True)
@@ -253,6 +276,42 @@ class Backend(Protocol):
 
     def attend(self, queries: Tensor, cache: Cache, plan: AttentionPlan) -> Tensor:
         """Softmax attention, scaled by 1 / sqrt(head_dim). Keys out of range have no effect."""
+
+    # Recurrence. `runs` has four numbers for each sequence: its first row, the end of its rows, the
+    # slot that holds its state before them (-1 for zeros), and another slot for the state after.
+
+    def state_bytes(self, shape: Recurrence) -> int:
+        """Of one slot."""
+
+    def new_states(self, slots: int, shape: Recurrence, depth: float = 0.0) -> States:
+        """Its slots hold anything, NaN included, until they are written."""
+
+    def convolve(self, x: Tensor, taps: Tensor, states: States, runs: Indices) -> Tensor:
+        """`silu` of one chain of multiply-adds over each channel's last inputs, oldest first.
+
+        `taps` is [taps, channels], and its last row is for the current input.
+        """
+
+    def delta_rule(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        gates: Tensor,
+        rates: Tensor,
+        states: States,
+        runs: Indices,
+    ) -> Tensor:
+        """One row after another, for each value head and its state S, [key_dim, value_dim]:
+
+            decay = exp(-rate * softplus(a + bias))
+            change = (value - decay * (key @ S)) * sigmoid(b)
+            S = fma(outer(key, change), S * decay)
+            result = query @ S
+
+        `gates` holds each head's `a`, then each one's `b`. `rates` is [2, value_heads]: the rates,
+        then the biases. Each `@` is one chain of multiply-adds, ascending.
+        """
 
     # Sampling
 

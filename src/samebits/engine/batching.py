@@ -1,21 +1,23 @@
 """Scheduled chunks, laid out on the one flat token axis that a model takes."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, chain
 
 import numpy as np
 
-from samebits.backends.protocol import BLOCK_SIZE
+from samebits.backends.protocol import BLOCK_SIZE, blocks_for
 from samebits.engine.image_cache import ImageCache
 from samebits.engine.request import ImageSpan
-from samebits.engine.scheduler import Chunk
+from samebits.engine.sequence import Chunk
 from samebits.engine.ticket import Choice
-from samebits.models.batch import Batch, ImageUse
+from samebits.models.batch import Batch, ImageUse, Pages
 from samebits.util.arrays import IntArray
+
+Chunks = Sequence[Chunk[Choice]]
 
 
 def build_batch(
-    chunks: Sequence[Chunk[Choice]], outputs: Sequence[Sequence[int]], images: ImageCache
+    chunks: Chunks, outputs: Sequence[Sequence[int]], images: ImageCache, new_states: Sequence[int]
 ) -> Batch:
     """`outputs` holds, for each chunk, the positions whose logits are needed.
 
@@ -31,7 +33,7 @@ def build_batch(
     return Batch(
         token_ids=_joined(chunk.tokens for chunk in chunks),
         positions=_joined(range(chunk.start, chunk.stop) for chunk in chunks),
-        slots=_joined(run for chunk in chunks for run in _slots(chunk)),
+        slots=_joined(run for chunk in chunks for run in _slots(chunk, chunk.sequence.blocks)),
         query_starts=np.array(query_starts, np.int64),
         block_tables=block_tables,
         output_rows=_joined(
@@ -43,7 +45,37 @@ def build_batch(
             for chunk, shift in zip(chunks, shifts, strict=True)
             for span, own, parts in _image_spans(chunk)
         ],
+        windows=_windows(chunks) if chunks[0].sequence.window_blocks else None,
+        state_slots=_state_slots(chunks, new_states) if new_states else None,
+        axes=_axes(chunks),
+        end_keys=_end_keys(chunks),
     )
+
+
+def _windows(chunks: Chunks) -> Pages:
+    """No query reaches the table's entries before its window."""
+    held = [chunk.sequence.window_blocks for chunk in chunks]
+    tables = np.zeros((len(chunks), max(map(max, held)) + 1), np.int64)
+    for row, blocks in enumerate(held):
+        tables[row, min(blocks) : max(blocks) + 1] = list(blocks.values())
+    return Pages(_joined(chain.from_iterable(map(_slots, chunks, held))), tables)
+
+
+def _state_slots(chunks: Chunks, new_states: Sequence[int]) -> IntArray:
+    old = [-1 if chunk.sequence.state is None else chunk.sequence.state for chunk in chunks]
+    return np.array(list(zip(old, new_states, strict=True)), np.int64)
+
+
+def _axes(chunks: Chunks) -> IntArray | None:
+    if all(chunk.sequence.request.prompt.axes is None for chunk in chunks):
+        return None
+    return np.concatenate([c.sequence.request.prompt.axes_between(c.start, c.stop) for c in chunks])
+
+
+def _end_keys(chunks: Chunks) -> IntArray | None:
+    if not any(chunk.sequence.request.prompt.unbroken for chunk in chunks):
+        return None
+    return _joined(map(c.sequence.next_break, range(c.start + 1, c.stop + 1)) for c in chunks)
 
 
 def _image_spans(chunk: Chunk[Choice]) -> Iterator[tuple[ImageSpan, IntArray, IntArray]]:
@@ -54,11 +86,11 @@ def _image_spans(chunk: Chunk[Choice]) -> Iterator[tuple[ImageSpan, IntArray, In
             yield span, positions, parts
 
 
-def _slots(chunk: Chunk[Choice]) -> Iterator[range]:
+def _slots(chunk: Chunk[Choice], blocks: Sequence[int] | Mapping[int, int]) -> Iterator[range]:
     """Where its positions lie in the cache: one run for each block."""
-    for index in range(chunk.start // BLOCK_SIZE, -(-chunk.stop // BLOCK_SIZE)):
+    for index in range(chunk.start // BLOCK_SIZE, blocks_for(chunk.stop)):
         first = index * BLOCK_SIZE
-        shift = chunk.sequence.blocks[index] * BLOCK_SIZE - first
+        shift = blocks[index] * BLOCK_SIZE - first
         yield range(max(first, chunk.start) + shift, min(first + BLOCK_SIZE, chunk.stop) + shift)
 
 

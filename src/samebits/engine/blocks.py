@@ -15,6 +15,9 @@ class BlockPool:
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
+    def __contains__(self, block_hash: bytes) -> bool:
+        return block_hash in self._block_of
+
     @property
     def available(self) -> int:
         return len(self._blank) + len(self._idle)

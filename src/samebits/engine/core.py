@@ -1,5 +1,6 @@
 """The step loop: schedule, forward, sample, update. One thread at a time may use an engine."""
 
+import contextlib
 import itertools
 import logging
 import time
@@ -14,8 +15,11 @@ from samebits.engine.blocks import BlockPool
 from samebits.engine.image_cache import ImageCache, Offload
 from samebits.engine.limits import Limits
 from samebits.engine.passes import Passes
-from samebits.engine.scheduler import Chunk, Scheduler
+from samebits.engine.scheduler import Scheduler
+from samebits.engine.sequence import Chunk
+from samebits.engine.states import States
 from samebits.engine.ticket import Choice, Ticket
+from samebits.engine.windows import Windows
 from samebits.errors import CapacityError, SamebitsError
 from samebits.models.decoder import Decoder
 
@@ -50,10 +54,17 @@ class Engine:
         self.counters = Counters()
         self._backend = model.backend
         self._known_tokens = min(known_tokens, model.shape.vocabulary)
-        self.passes = Passes(model, model.new_caches(limits.cache_blocks), limits.recordings)
+        window, window_blocks = model.footprint.window, limits.blocks_for_windows(model)
+        caches = model.new_caches(limits.cache_blocks, window_blocks, limits.states)
+        self.passes = Passes(model, caches, limits.recordings)
         self.images = ImageCache(model.vision, limits.image_bytes, offload)
         self.scheduler: Scheduler[Choice] = Scheduler(
-            BlockPool(limits.cache_blocks), self.images, limits.sequences, limits.prefix_caching
+            BlockPool(limits.cache_blocks),
+            self.images,
+            min(limits.sequences, limits.states // 2) if limits.states else limits.sequences,
+            limits.prefix_caching,
+            Windows(window_blocks, window) if window else None,
+            States(limits.states) if limits.states else None,
         )
 
     @property
@@ -115,11 +126,12 @@ class Engine:
     def _compute_or_divide(self, chunks: list[Chunk[Choice]]) -> list[Chunk[Choice]]:
         """Work that breaks off is done again in halves, which gives the same bits. So a lack of
         memory usually passes, and a fault is left with its own request. Returns what was done."""
-        done, pending = [], [chunks] if chunks else []
+        done, pending, states = [], [chunks] if chunks else [], self.scheduler.states
         while pending:
             group = pending.pop()
             try:
-                self._compute(group)
+                with states.advancing(group) if states else contextlib.nullcontext([]) as slots:
+                    self._compute(group, slots)
                 done += group
             except Exception as error:
                 if isinstance(error, SamebitsError) and error.code == "closed":
@@ -134,11 +146,11 @@ class Engine:
                 return [*done, *group]  # so that the update removes the failed ticket
         return done
 
-    def _compute(self, chunks: Sequence[Chunk[Choice]]) -> None:
+    def _compute(self, chunks: Sequence[Chunk[Choice]], new_states: Sequence[int]) -> None:
         scored = [self._scored_positions(chunk) for chunk in chunks]
         sampled = [self._sampled_positions(chunk) for chunk in chunks]
         outputs = [[*a, *b] for a, b in zip(scored, sampled, strict=True)]
-        batch = build_batch(chunks, outputs, self.images)
+        batch = build_batch(chunks, outputs, self.images, new_states)
         states = self.passes.forward(batch)
 
         to_score, to_sample, row = [], [], 0
@@ -239,8 +251,7 @@ class Engine:
             if choice.finish_reason:
                 self.scheduler.remove(choice)
                 continue
-            # The slots of rejected drafts are simply written again.
-            choice.computed = min(chunk.stop, len(choice.tokens) - 1)
+            self.scheduler.advance(chunk)
             with choice.ticket.guard:
                 self.check_fits(len(choice.tokens))
         for ticket in dict.fromkeys(chunk.sequence.ticket for chunk in chunks):
@@ -260,6 +271,6 @@ def _halves(chunks: list[Chunk[Choice]], may_cut: bool) -> list[list[Chunk[Choic
     if chunks[0].draft:
         return [plain]
     choice, start, stop = plain[0].sequence, plain[0].start, plain[0].stop
-    if may_cut and (middle := (start + stop) // 2) > start:
+    if may_cut and start < (middle := choice.next_break((start + stop) // 2)) < stop:
         return [[Chunk(choice, start, middle)], [Chunk(choice, middle, stop)]]
     return []

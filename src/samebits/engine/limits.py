@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from samebits.backends.protocol import BLOCK_SIZE
+from samebits.backends.protocol import BLOCK_SIZE, blocks_for
 from samebits.errors import CapacityError
 from samebits.models.decoder import Decoder
 from samebits.settings import EngineSettings
@@ -21,6 +21,8 @@ class Limits:
     sequences: int
     batched_tokens: int
     cache_blocks: int
+    window_blocks: int  # for sliding layers
+    states: int  # for recurrent layers
     image_bytes: int
     prefix_caching: bool
     draft_tokens: int
@@ -31,23 +33,34 @@ class Limits:
     def choose(cls, settings: EngineSettings, model: Decoder, context: int) -> Self:
         capacity, free = model.backend.capacity, model.backend.free_memory()
         sequences = settings.max_num_seqs or capacity.sequences
-        token_bytes = max(model.cache_bytes_per_token, 1)
+        batched_tokens = settings.max_num_batched_tokens or capacity.batched_tokens
+        size, share = model.footprint, int(free * _CACHE_SHARE)
+        # Windows or states may take half of the share, which leaves the rest for long contexts.
+        states = window_tokens = 0
+        if size.state_bytes:  # two for each sequence, and some for cached prefixes
+            states = max(min(5 * sequences // 2 + 2, share // 2 // size.state_bytes), 2)
+        if size.window:
+            for_all = sequences * (size.window + 2 * BLOCK_SIZE) + batched_tokens
+            affordable = min(for_all, share // 2 // size.window_bytes)
+            window_tokens = max(affordable, _least_window_tokens(model, batched_tokens))
         tokens = settings.kv_cache_tokens
         if tokens is None:
             wanted = max(context, sequences * _TOKENS_PER_SEQUENCE)
-            tokens = max(min(wanted, int(free * _CACHE_SHARE) // token_bytes), 1)
-        if tokens * token_bytes > free:
+            tokens = max(min(wanted, size.tokens_within(share, window_tokens, states)), 1)
+        if (cache_bytes := size.bytes_for(tokens, window_tokens, states)) > free:
             raise CapacityError(
-                f"a cache of {tokens:,} tokens needs {gigabytes(tokens * token_bytes)}, but only "
+                f"a cache of {tokens:,} tokens needs {gigabytes(cache_bytes)}, but only "
                 f"{gigabytes(free)} is free. Lower kv_cache_tokens"
             )
         draft = settings.speculative_tokens
         return cls(
             sequences=sequences,
-            batched_tokens=settings.max_num_batched_tokens or capacity.batched_tokens,
-            cache_blocks=-(-tokens // BLOCK_SIZE),
+            batched_tokens=batched_tokens,
+            cache_blocks=blocks_for(tokens),
+            window_blocks=blocks_for(window_tokens),
+            states=states,
             # An encoding is worth keeping for about as long as its prefix stays cached.
-            image_bytes=min(int(free * _IMAGE_SHARE), _MAX_IMAGE_BYTES, tokens * token_bytes // 2),
+            image_bytes=min(int(free * _IMAGE_SHARE), _MAX_IMAGE_BYTES, cache_bytes // 2),
             prefix_caching=settings.enable_prefix_caching,
             draft_tokens=_DEFAULT_DRAFT if draft is None else draft,
             spare_rows=capacity.spare_rows,
@@ -57,3 +70,13 @@ class Limits:
     @property
     def cache_tokens(self) -> int:
         return self.cache_blocks * BLOCK_SIZE
+
+    def blocks_for_windows(self, model: Decoder) -> int:
+        """Whatever the other limits, one sequence alone can take a step."""
+        least = blocks_for(_least_window_tokens(model, self.batched_tokens))
+        return min(max(self.window_blocks, least), self.cache_blocks)
+
+
+def _least_window_tokens(model: Decoder, batched_tokens: int) -> int:
+    """A window and the longest chunk, with a partly used block at either end."""
+    return model.footprint.window + batched_tokens + model.longest_unbroken + 2 * BLOCK_SIZE

@@ -1,5 +1,6 @@
 """What the engine is asked to do, with every default filled in and every value checked."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -24,6 +25,7 @@ class ImageSpan:
     positions: IntArray  # of their placeholder tokens, ascending
     end: int | None  # no token from here on needs the encoding; None if all later ones do
     cross_attended: bool = False  # seen by every token up to `end`, not only by the placeholders
+    both_ways: bool = False  # each run of placeholders attends to all of itself
 
     @property
     def key(self) -> bytes:
@@ -43,12 +45,36 @@ class ImageSpan:
         first, last = np.searchsorted(self.positions, [start, stop])
         return self.positions[first:last], np.arange(first, last)
 
+    def runs(self) -> list[range]:
+        """Of consecutive placeholders."""
+        pieces = np.split(self.positions, np.flatnonzero(np.diff(self.positions) > 1) + 1)
+        return [range(piece[0], piece[-1] + 1) for piece in pieces]
+
 
 @dataclass(frozen=True)
 class Prompt:
     text: str | None
     token_ids: Sequence[int]
     spans: Sequence[ImageSpan] = ()
+    axes: IntArray | None = None  # [tokens, 3]: each one's time, row and column, for rope
+
+    @functools.cached_property
+    def unbroken(self) -> list[range]:
+        """Tokens that attend to later ones, and so must be computed in one step with them."""
+        return [run for span in self.spans if span.both_ways for run in span.runs()]
+
+    def next_break(self, position: int) -> int:
+        return next((run.stop for run in self.unbroken if position in run[1:]), position)
+
+    def axes_between(self, start: int, stop: int) -> IntArray:
+        """[positions, 3]. Tokens after the prompt count on from its largest place."""
+        known = np.empty((0, 3), np.int64) if self.axes is None else self.axes
+        later = np.arange(max(start, len(known)), stop) + self._shift
+        return np.concatenate([known[start:stop], np.repeat(later[:, None], 3, axis=1)])
+
+    @functools.cached_property
+    def _shift(self) -> int:
+        return 0 if self.axes is None else int(self.axes.max()) + 1 - len(self.axes)
 
     def spans_from(self, position: int) -> list[ImageSpan]:
         """Those that a token from here on needs."""
@@ -79,6 +105,10 @@ class Sampling:
     skip_special_tokens: bool
     suppressed: frozenset[int] = frozenset()  # never generated
     suppressed_first: frozenset[int] = frozenset()  # never an answer's first token
+    bad_words: Sequence[Sequence[int]] = ()  # runs of tokens that the answer may not complete
+    allowed_tokens: Sequence[int] | None = None  # the only ones that may be generated
+    keeps_stop: bool = False  # the text ends with what stopped it
+    stop_tokens: frozenset[int] = frozenset()  # those of `end_tokens` that only the request named
 
 
 class Spelling(Protocol):
@@ -113,6 +143,7 @@ class Request:
     prompt: Prompt
     sampling: Sampling
     grammar: Grammar | None = None
+    salt: bytes = b""  # only requests with the same one share cached prefixes
 
     @property
     def result_bytes(self) -> int:

@@ -11,7 +11,7 @@ from samebits.engine.drafts import Drafter
 from samebits.engine.picks import Picks, ranked_logprobs
 from samebits.engine.request import Request, Spelling
 from samebits.engine.sampler import Sampler
-from samebits.engine.scheduler import TokenSequence
+from samebits.engine.sequence import TokenSequence
 from samebits.engine.text import TextBuilder
 from samebits.errors import GenerationError, MemoryRanOutError
 from samebits.outputs import Logprob, RequestOutput
@@ -89,7 +89,7 @@ class Choice(TokenSequence):
     def __init__(self, ticket: Ticket, index: int) -> None:
         prompt, sampling = ticket.request.prompt, ticket.request.sampling
         marks = {at: digest for span in prompt.spans for at, digest in span.marks().items()}
-        super().__init__(list(prompt.token_ids), marks)
+        super().__init__(list(prompt.token_ids), marks, ticket.request.salt)
         self.ticket, self.request, self.index = ticket, ticket.request, index
         self.drafter = Drafter()
         self.picks = Picks()
@@ -111,6 +111,9 @@ class Choice(TokenSequence):
         if self.prompt_picks and len(self.prompt_picks) < len(self.request.prompt.token_ids):
             return len(self.prompt_picks) - 1
         return len(self.tokens) - 1
+
+    def next_break(self, position: int) -> int:
+        return self.request.prompt.next_break(position)
 
     @property
     def tokens_left(self) -> int:

@@ -31,6 +31,14 @@ class ImageUse:
 
 
 @dataclass(frozen=True)
+class Pages:
+    """Where a batch's keys and values lie in a cache."""
+
+    slots: IntArray  # [rows]
+    block_tables: IntArray  # [sequences, blocks]
+
+
+@dataclass(frozen=True)
 class Batch:
     """Tokens of many sequences on one flat axis. Nothing is padded, and no position is shared."""
 
@@ -41,6 +49,13 @@ class Batch:
     block_tables: IntArray  # [sequences, blocks]
     output_rows: IntArray  # ascending: the rows whose logits somebody needs
     images: Sequence[ImageUse] = ()
+    windows: Pages | None = None  # for sliding layers, if they have blocks of their own
+    state_slots: IntArray | None = None  # [sequences, 2]: the state to read, or -1, and to write
+    axes: IntArray | None = None  # [rows, 3]: places for rope, where they are not `positions`
+    end_keys: IntArray | None = None  # [rows], where some row also attends to later ones
+
+    def pages(self, is_sliding: bool) -> Pages:
+        return self.windows if is_sliding and self.windows else Pages(self.slots, self.block_tables)
 
     @property
     def outputs_every_row(self) -> bool:

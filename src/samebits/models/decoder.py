@@ -4,9 +4,12 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self, TypeVar
 
-from samebits.backends.protocol import Cache, Tensor
+import numpy as np
+
+from samebits.backends.protocol import Cache, Recurrence, Tensor
 from samebits.checkpoint.config import Config
 from samebits.models.batch import Batch, TiledImage
+from samebits.models.footprint import Footprint, Keys
 from samebits.models.rope import RopeTable, rope_settings
 from samebits.models.step import Step
 from samebits.models.weights import Weights
@@ -29,6 +32,7 @@ class TextShape:
     eps: float
     rope: Config
     tied: bool
+    norm_offset: float = 0.0  # what a norm adds to its stored weights
 
     @property
     def work_per_token(self) -> int:
@@ -59,10 +63,30 @@ class TextShape:
         return shape
 
 
+class RmsNorm:
+    """Over the whole width, unless `factors` are given: then over each run of as many columns."""
+
+    def __init__(
+        self, weights: Weights, shape: TextShape, factors: FloatArray | None = None
+    ) -> None:
+        if factors is None:
+            factors = self.factors(weights, shape, shape.width)
+        self._backend, self._eps = weights.backend, shape.eps
+        self._factors = weights.backend.tensor(factors[None], weights.depth)
+
+    @staticmethod
+    def factors(weights: Weights, shape: TextShape, width: int) -> FloatArray:
+        stored = weights.floats("weight", width)
+        return stored + np.float32(shape.norm_offset) if shape.norm_offset else stored
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._backend.rms_norm(x, self._factors, self._eps)
+
+
 class Layer(Protocol):
     @property
-    def has_cache(self) -> bool:
-        """Whether the layer keeps keys and values for each token."""
+    def keeps(self) -> Keys | Recurrence | None:
+        """What the layer remembers of earlier tokens. Its `cache` holds that."""
 
     def __call__(self, x: Tensor, step: Step, cache: Cache, last: bool) -> Tensor:
         """The last layer returns only the batch's output rows, and may skip work for the rest."""
@@ -77,6 +101,7 @@ class Vision(Protocol):
 
 class Decoder:
     vision: Vision | None = None
+    longest_unbroken = 0  # the most tokens of an image that attend to each other both ways
 
     def __init__(
         self,
@@ -102,27 +127,31 @@ class Decoder:
             stored = head.weight("weight", shape.vocabulary, shape.width)
             self._head = head.at_depth(1.0).matrix([stored])
             del stored
-        self._norm = body.at_depth(1.0).vector("norm.weight", shape.width)
+        self._norm = RmsNorm(body["norm"].at_depth(1.0), shape)
         self._layers: list[Layer] = []
         with progress.bar("Loading", shape.layers, unit="layer", leave=False) as bar:
             for index in range(shape.layers):
                 weights = body[f"layers.{index}"].at_depth(self._depth(index))
                 self._layers.append(load_layer(index, weights))
                 bar.update()
+        kept = [layer.keeps for layer in self._layers]
+        self.footprint = Footprint.of(kept, self.backend, shape.kv_heads, shape.head_dim)
 
     @property
     def cache_bytes_per_token(self) -> int:
-        per_layer = self.backend.cache_bytes(self.shape.kv_heads, self.shape.head_dim)
-        return per_layer * sum(layer.has_cache for layer in self._layers)
+        return self.footprint.token_bytes + self.footprint.window_bytes
 
-    def new_caches(self, blocks: int) -> list[Cache]:
-        kv_heads, head_dim = self.shape.kv_heads, self.shape.head_dim
-        return [
-            self.backend.new_cache(blocks, kv_heads, head_dim, self._depth(index))
-            if layer.has_cache
-            else None
-            for index, layer in enumerate(self._layers)
-        ]
+    def new_caches(self, blocks: int, window_blocks: int = 0, states: int = 1) -> list[Cache]:
+        """Sliding layers have `blocks` too, unless `window_blocks` are given."""
+
+        def new_cache(kept: Keys | Recurrence | None, depth: float) -> Cache:
+            if isinstance(kept, Keys):
+                count = window_blocks if kept.window and window_blocks else blocks
+                return self.backend.new_cache(count, shape.kv_heads, shape.head_dim, depth)
+            return kept and self.backend.new_states(states, kept, depth)
+
+        shape = self.shape
+        return [new_cache(layer.keeps, self._depth(i)) for i, layer in enumerate(self._layers)]
 
     def new_step(self, batch: Batch) -> Step:
         return Step(self.backend, batch, self._rope, self.shape.heads, self.shape.kv_heads)
@@ -130,9 +159,13 @@ class Decoder:
     def forward(self, step: Step, caches: Sequence[Cache]) -> Tensor:
         """Store the batch's keys and values, and return the final states of its output rows."""
         x = self.embed(step)
-        for layer, cache in zip(self._layers, caches, strict=True):
-            x = layer(x, step, cache, layer is self._layers[-1])
-        return self.backend.rms_norm(x, self._norm, self.shape.eps)
+        for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
+            x = layer(self.before_layer(index, x, step), step, cache, layer is self._layers[-1])
+        return self._norm(x)
+
+    def before_layer(self, index: int, x: Tensor, step: Step) -> Tensor:
+        """Where a family can add to the states of every row."""
+        return x
 
     def embed(self, step: Step) -> Tensor:
         """Token embeddings, with image features in place of their placeholders."""

@@ -1,9 +1,11 @@
-"""The parts of a Llama decoder layer."""
+"""The parts of a decoder layer."""
 
 from typing import Protocol
 
-from samebits.backends.protocol import Cache, Tensor
-from samebits.models.decoder import TextShape
+from samebits.backends.protocol import Cache, Matrix, Recurrence, Tensor
+from samebits.models.decoder import RmsNorm, TextShape
+from samebits.models.footprint import Keys
+from samebits.models.rope import RopeTable
 from samebits.models.step import Reach, Step
 from samebits.models.weights import Weights
 
@@ -29,6 +31,22 @@ class GatedMlp:
         return self._backend.linear(inner, self._down, residual=residual, scale=self._scale)
 
 
+class Mixer(Protocol):
+    """The half of a layer in which tokens meet."""
+
+    @property
+    def keeps(self) -> Keys | Recurrence: ...
+
+    def __call__(self, x: Tensor, residual: Tensor, step: Step, cache: Cache, last: bool) -> Tensor:
+        """If `last`, only the batch's output rows."""
+
+
+def head_norms(weights: Weights, shape: TextShape) -> tuple[RmsNorm, RmsNorm]:
+    """Of each head's query and key."""
+    query, key = (RmsNorm.factors(weights[n], shape, shape.head_dim) for n in ("q_norm", "k_norm"))
+    return RmsNorm(weights, shape, query), RmsNorm(weights, shape, key)
+
+
 class SelfAttention:
     def __init__(
         self,
@@ -39,51 +57,57 @@ class SelfAttention:
         output_bias: bool = False,
         reach: Reach = UNLIMITED,
         adjacent_pairs: bool = False,
+        head_norms: tuple[RmsNorm, RmsNorm] | None = None,
+        rope: RopeTable | None = None,
     ) -> None:
+        """`head_norms` come before rope. `rope` replaces the model's own table."""
         self.backend = weights.backend
+        self.keeps = Keys(reach.window)
         self.query_width = shape.heads * shape.head_dim
-        self._key_width = shape.kv_heads * shape.head_dim
-        self._reach = reach
-        widths = {"q_proj": self.query_width, "k_proj": self._key_width, "v_proj": self._key_width}
-        paired = {"q_proj": shape.head_dim, "k_proj": shape.head_dim} if adjacent_pairs else None
-        self._qkv = weights.linear(widths, shape.width, bias=qkv_bias, adjacent_pairs=paired)
+        self.key_width = shape.kv_heads * shape.head_dim
+        self._reach, self._head_norms, self._rope = reach, head_norms, rope
+        self._adjacent_pairs = adjacent_pairs
+        self._qkv = self.load_qkv(weights, shape, qkv_bias)
         self._output = weights.linear({"o_proj": shape.width}, self.query_width, bias=output_bias)
 
+    def load_qkv(self, weights: Weights, shape: TextShape, bias: bool) -> Matrix:
+        widths = {"q_proj": self.query_width, "k_proj": self.key_width, "v_proj": self.key_width}
+        paired = dict.fromkeys(("q_proj", "k_proj"), shape.head_dim) if self._adjacent_pairs else {}
+        return weights.linear(widths, shape.width, bias=bias, adjacent_pairs=paired)
+
     def __call__(self, x: Tensor, residual: Tensor, step: Step, cache: Cache, last: bool) -> Tensor:
-        ops = self.backend
-        values_start = self.query_width + self._key_width
-        qkv = ops.linear(x, self._qkv)
+        mixed = self.mix(self.backend.linear(x, self._qkv), step, cache, last)
+        residual = None if residual is None else step.kept_rows(residual, last)
+        return self.backend.linear(mixed, self._output, residual=residual)
+
+    def mix(self, qkv: Tensor, step: Step, cache: Cache, last: bool) -> Tensor:
+        ops, values_start = self.backend, self.query_width + self.key_width
         queries, keys = self.mark_positions(ops.columns(qkv, 0, values_start), step)
-        values = ops.columns(qkv, values_start, values_start + self._key_width)
-        ops.store(cache, keys, values, step.slots())
-        if last:
-            queries, residual = step.output_rows(queries), step.output_rows(residual)
-        mixed = ops.attend(queries, cache, step.causal_plan(self._reach, last))
-        return ops.linear(mixed, self._output, residual=residual)
+        values = ops.columns(qkv, values_start, values_start + self.key_width)
+        ops.store(cache, keys, values, step.slots(self._reach))
+        return ops.attend(step.kept_rows(queries, last), cache, step.causal_plan(self._reach, last))
 
     def mark_positions(self, queries_and_keys: Tensor, step: Step) -> tuple[Tensor, Tensor]:
-        return self.split(self.backend.rope(queries_and_keys, step.rotation()))
+        rope, rotation = self.backend.rope, step.rotation(self._rope)
+        if not self._head_norms:
+            return self.split(rope(queries_and_keys, rotation))
+        (queries, keys), (query_norm, key_norm) = self.split(queries_and_keys), self._head_norms
+        return rope(query_norm(queries), rotation), rope(key_norm(keys), rotation)
 
     def split(self, queries_and_keys: Tensor) -> tuple[Tensor, Tensor]:
         edge = self.query_width
         queries = self.backend.columns(queries_and_keys, 0, edge)
-        return queries, self.backend.columns(queries_and_keys, edge, edge + self._key_width)
+        return queries, self.backend.columns(queries_and_keys, edge, edge + self.key_width)
 
 
 class DecoderLayer:
-    has_cache = True
-
-    def __init__(
-        self, weights: Weights, shape: TextShape, attention: SelfAttention, mlp: FeedForward
-    ) -> None:
-        self._backend = weights.backend
-        self._eps = shape.eps
-        self._attention_norm = weights.vector("input_layernorm.weight", shape.width)
-        self._attention = attention
-        self._mlp_norm = weights.vector("post_attention_layernorm.weight", shape.width)
+    def __init__(self, weights: Weights, shape: TextShape, mixer: Mixer, mlp: FeedForward) -> None:
+        self.keeps = mixer.keeps
+        self._mixer_norm = RmsNorm(weights["input_layernorm"], shape)
+        self._mixer = mixer
+        self._mlp_norm = RmsNorm(weights["post_attention_layernorm"], shape)
         self._mlp = mlp
 
     def __call__(self, x: Tensor, step: Step, cache: Cache, last: bool) -> Tensor:
-        norm = self._backend.rms_norm
-        x = self._attention(norm(x, self._attention_norm, self._eps), x, step, cache, last)
-        return self._mlp(norm(x, self._mlp_norm, self._eps), x)
+        x = self._mixer(self._mixer_norm(x), x, step, cache, last)
+        return self._mlp(self._mlp_norm(x), x)

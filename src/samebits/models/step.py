@@ -62,12 +62,18 @@ class Step:
         ops, heads = self._backend, self._heads
         return self.input(key, lambda batch: ops.plan_attention(select(batch), *heads))
 
-    def slots(self) -> Indices:
-        return self.indices("slots", lambda batch: batch.slots)
+    def slots(self, reach: Reach) -> Indices:
+        slides = reach.window is not None
+        return self.indices(("slots", slides), lambda batch: batch.pages(slides).slots)
 
-    def rotation(self) -> Tensor:
-        rope = self._rope
-        return self.tensor("rotation", lambda batch: rope[batch.positions])
+    def rotation(self, table: RopeTable | None = None) -> Tensor:
+        """By the model's own table, unless a layer has another."""
+        rope = table or self._rope
+        return self.tensor(rope, lambda b: rope[b.positions if b.axes is None else b.axes])
+
+    def runs(self) -> Indices:
+        """Each sequence's rows and state slots, as recurrent operations take them."""
+        return self.indices("runs", _runs)
 
     def causal_plan(self, reach: Reach, outputs_only: bool) -> AttentionPlan:
         """For every row, or only for the batch's output rows."""
@@ -77,6 +83,10 @@ class Step:
     def output_rows(self, x: Tensor) -> Tensor:
         return self._backend.take_rows(x, self.indices("outputs", lambda batch: batch.output_rows))
 
+    def kept_rows(self, x: Tensor, last: bool) -> Tensor:
+        """The rows that a layer passes on."""
+        return self.output_rows(x) if last else x
+
     def image_indices(self, use: int, field: str) -> Indices:
         """The `rows` or `parts` of one of the batch's image uses."""
         return self.indices((field, use), lambda batch: getattr(batch.images[use], field))
@@ -84,7 +94,15 @@ class Step:
 
 def _causal(batch: Batch, reach: Reach, outputs_only: bool) -> Visibility:
     starts, positions = batch.query_starts, batch.positions
+    ends = positions + 1 if batch.end_keys is None else batch.end_keys
     if outputs_only:
         starts = np.searchsorted(batch.output_rows, starts)
-        positions = positions[batch.output_rows]
-    return Visibility(starts, batch.block_tables, reach.first_keys(positions), positions + 1)
+        positions, ends = positions[batch.output_rows], ends[batch.output_rows]
+    tables = batch.pages(reach.window is not None).block_tables
+    return Visibility(starts, tables, reach.first_keys(positions), ends)
+
+
+def _runs(batch: Batch) -> IntArray:
+    assert batch.state_slots is not None
+    starts = batch.query_starts
+    return np.column_stack([starts[:-1], starts[1:], batch.state_slots]).ravel()

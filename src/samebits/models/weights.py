@@ -21,6 +21,7 @@ class Weights:
     files: Tensors
     backend: Backend
     makes_int8: bool = False
+    full_precision: bool = False
     prefix: str = ""
     depth: float = 0.0
 
@@ -79,16 +80,17 @@ class Weights:
         bias: bool = False,
         gated: bool = False,
         adjacent_pairs: Mapping[str, int] | None = None,
+        orders: Mapping[str, IntArray] | None = None,
     ) -> Matrix:
         """Linear layers that share an input, by name and width, as one matrix.
 
         `adjacent_pairs` gives the head size of each layer whose rope turns channel 2i with 2i + 1.
         Its outputs are reordered into halves, which leaves query-key products as they were and
-        lets one rope serve all models.
+        lets one rope serve all models. `orders` lists any other layer's outputs in a new order.
         """
         parts, biases = [], []
         for name, width in outputs.items():
-            order: IntArray | slice = slice(None)
+            order: IntArray | slice = (orders or {}).get(name, slice(None))
             if head_dim := (adjacent_pairs or {}).get(name):
                 order = np.arange(width).reshape(-1, head_dim // 2, 2).swapaxes(1, 2).ravel()
             parts.append(self.weight(f"{name}.weight", width, inputs)[order])

@@ -69,7 +69,8 @@ class Pipeline:
             self.defaults = SamplingDefaults(generation, ends, self.vocabulary, self.max_model_len)
 
             backend = backend or _backend_for(source, settings, on_failure)
-            weights = Weights(source.open_tensors(), backend, bool(settings.quantization))
+            int8 = bool(settings.quantization)
+            weights = Weights(source.open_tensors(), backend, int8, settings.full_precision)
             decoder = architecture.load(config, weights)
             limits = Limits.choose(settings, decoder, self.max_model_len)
             self.engine = Engine(decoder, limits, self.tokenizer.size, on_new_thread)

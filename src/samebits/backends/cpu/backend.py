@@ -11,6 +11,7 @@ from samebits.backends.cpu.launcher import Launcher
 from samebits.backends.cpu.linear import Linear
 from samebits.backends.cpu.memory import Buffer, Memory, Tensor
 from samebits.backends.cpu.recording import Input, Recording, arrays_of
+from samebits.backends.cpu.recurrence import States, slot_width
 from samebits.backends.cpu.target import TILE_ROWS, check_processor
 from samebits.backends.cpu.weights import Joined, Matrix
 from samebits.backends.protocol import (
@@ -20,6 +21,7 @@ from samebits.backends.protocol import (
     Draw,
     Gate,
     Pick,
+    Recurrence,
     Visibility,
 )
 from samebits.errors import CheckpointError
@@ -229,6 +231,32 @@ class CpuBackend:
             plan.tasks,
         )
         return out
+
+    # Recurrence
+
+    def state_bytes(self, shape: Recurrence) -> int:
+        return 4 * slot_width(shape)
+
+    def new_states(self, slots: int, shape: Recurrence, depth: float = 0.0) -> States:
+        return States(self._memory.fresh(slots * self.state_bytes(shape)), shape)
+
+    def convolve(self, x: Tensor, taps: Tensor, states: States, runs: Buffer) -> Tensor:
+        return states.convolve(self._launcher, self._empty(x.rows, x.width), x, taps, runs)
+
+    def delta_rule(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        gates: Tensor,
+        rates: Tensor,
+        states: States,
+        runs: Buffer,
+    ) -> Tensor:
+        out = self._empty(values.rows, values.width)
+        return states.delta_rule(self._launcher, out, [queries, keys, values, gates, rates], runs)
+
+    # Sampling
 
     def sample(self, logits: Tensor, draws: Sequence[Draw], vocabulary: int) -> list[Pick]:
         return sampling.sample(self._launcher, self._memory, logits, draws, vocabulary)

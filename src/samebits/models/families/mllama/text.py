@@ -53,7 +53,7 @@ class _CrossKeys:
 
 
 class _CrossLayer:
-    has_cache = False
+    keeps = None
 
     def __init__(self, config: Config, shape: TextShape, weights: Weights) -> None:
         self._backend, self._shape, self._depth = weights.backend, shape, weights.depth
@@ -89,7 +89,7 @@ class _CrossLayer:
             ops = self._backend
             sighted = step.indices("sighted", _sighted_rows)
             x = ops.put_rows(x, sighted, self._look(ops.take_rows(x, sighted), step))
-        return step.output_rows(x) if last else x
+        return step.kept_rows(x, last)
 
     def _look(self, x: Tensor, step: Step) -> Tensor:
         """`x` holds the rows of each use in turn."""
