@@ -1,7 +1,7 @@
 """What the engine is asked to do, with every default filled in and every value checked."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -161,6 +161,11 @@ class Request:
         asked = self.sampling
         prompt = len(self.prompt.token_ids) * per_token(asked.prompt_logprobs)
         return prompt + asked.n * tokens * per_token(asked.logprobs)
+
+    def prelude(self) -> Callable[[int], bool]:
+        """Told each token of one choice, it says whether that comes before the answer, as thinking
+        does. Stop strings are not looked for there."""
+        return lambda _: False
 
     def read(self, result: RequestOutput) -> RequestOutput:
         """What the caller gets. A request with a grammar parses its answers here."""

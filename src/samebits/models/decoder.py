@@ -40,8 +40,10 @@ class TextShape:
         return 12 * self.width**2 * self.layers
 
     @classmethod
-    def read(cls, config: Config, *, eps: float, theta: float) -> Self:
-        """`eps` and `theta` are the architecture's defaults."""
+    def read(
+        cls, config: Config, *, eps: float, theta: float, norm_offset: float = 0.0, **rope: Any
+    ) -> Self:
+        """`eps` and `theta` are the architecture's defaults, and `rope` is for `rope_settings`."""
         width, heads = config.size("hidden_size"), config.size("num_attention_heads")
         shape = cls(
             vocabulary=config.size("vocab_size"),
@@ -51,8 +53,9 @@ class TextShape:
             kv_heads=config.size("num_key_value_heads", heads),
             head_dim=config.size("head_dim", width // heads),
             eps=config.number("rms_norm_eps", eps),
-            rope=rope_settings(config, theta),
+            rope=rope_settings(config, theta, **rope),
             tied=config.flag("tie_word_embeddings", False),
+            norm_offset=norm_offset,
         )
         if config.text("hidden_act", "silu") not in ("silu", "swish"):
             raise config.fault("hidden_act", "only 'silu' is supported")

@@ -50,3 +50,6 @@ class _Unfetched:
 
     def __getattr__(self, name: str) -> NoReturn:
         raise _NeedsWeightsError
+
+    def __contains__(self, name: str) -> NoReturn:
+        raise _NeedsWeightsError
