@@ -18,8 +18,8 @@ def page() -> str:
 <!-- Written by scripts/settings_page.py. -->
 
 On the command line each setting is a `--kebab-case` flag. There a mapping is JSON, a list of GPUs
-has commas, `--stop` and `--stop-token-ids` repeat, and `--json-schema FILE` stands for
-`structured_outputs`.
+has commas, and the flag of any other list repeats. `--json-schema FILE`, `--choice` (once for each)
+and `--regex` stand for `structured_outputs`.
 
 ## Engine
 
@@ -28,8 +28,8 @@ never a result. See also [image settings](models.md#image-settings) and [GPUs](g
 
 {table(EngineSettings)}
 
-vLLM's `gpu_memory_utilization`, `enforce_eager` and `trust_remote_code=False` are accepted and have
-no effect.
+`LLM` and `serve` also take a [`seed`](vllm.md#the-engines-seed). Settings that
+[only tune vLLM](vllm.md) are accepted and have no effect.
 
 ## Sampling
 

@@ -3,6 +3,7 @@
 The names in `__all__` are public and stay working. Everything else is internal.
 """
 
+from samebits.async_llm import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine
 from samebits.errors import (
     CapacityError,
     CheckpointError,
@@ -10,6 +11,7 @@ from samebits.errors import (
     InvalidRequestError,
     SamebitsError,
 )
+from samebits.inputs import PromptType, TextPrompt, TokensPrompt
 from samebits.jobs import BatchSummary, run_batch
 from samebits.llm import LLM
 from samebits.outputs import CompletionOutput, Delta, Logprob, RequestOutput
@@ -17,6 +19,9 @@ from samebits.params import SamplingParams, StructuredOutputsParams
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
     "BatchSummary",
     "CapacityError",
     "CheckpointError",
@@ -25,9 +30,12 @@ __all__ = [
     "GenerationError",
     "InvalidRequestError",
     "Logprob",
+    "PromptType",
     "RequestOutput",
     "SamebitsError",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "run_batch",
 ]

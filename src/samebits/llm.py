@@ -1,56 +1,69 @@
 """The `LLM` class: the public door."""
 
+import asyncio
 import concurrent.futures
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
+from numbers import Integral
 from typing import Any, Self
 
+from samebits import foreign
 from samebits.engine.request import Request
 from samebits.errors import InvalidRequestError, SamebitsError
+from samebits.inputs import PromptType
 from samebits.outputs import RequestOutput
 from samebits.params import SamplingParams
 from samebits.prompts.chat import ChatOptions
 from samebits.runtime.pipeline import Pipeline
+from samebits.runtime.public_tokenizer import PublicTokenizer
 from samebits.runtime.streaming import POLL_SECONDS, Stream
-from samebits.settings import EngineSettings
+from samebits.settings import INSIDE_SAMPLING_PARAMS, EngineSettings
 from samebits.util import progress
-from samebits.util.validation import lists_keywords, take
+from samebits.util.validation import check_integer, field_error, lists_keywords
 
-RawPrompt = str | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 ParamsPerRow = SamplingParams | Sequence[SamplingParams] | None
+_Futures = Sequence[concurrent.futures.Future[RequestOutput]]
+
+# transformers takes sampling settings as keywords, so they get advice too.
+_CALL_KEYWORDS = {**foreign.SAMPLING, **INSIDE_SAMPLING_PARAMS, **foreign.CALL}
 
 
 class LLM:
     """A model from the hub, a folder of safetensors, or a GGUF file.
 
     A result depends only on its request, its seed and `fingerprint`. Any number of threads may call
-    at once, and they share one batch. The keywords are the fields of `EngineSettings`.
+    at once, and they share one batch. The keywords are the fields of `EngineSettings`. With
+    a `seed`, a request that has none gets one made from it and from the request's own prompt.
     """
 
     @lists_keywords(*fields(EngineSettings))
-    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        pipeline = Pipeline(model, EngineSettings.from_keywords("LLM", settings))
+    def __init__(
+        self, model: str | os.PathLike[str], *, seed: int | None = None, **settings: Any
+    ) -> None:
+        engine = EngineSettings.from_keywords("LLM", settings)
+        self._seed = None if seed is None else check_integer("seed", seed)
+        pipeline = Pipeline(model, engine, self._seed)
         self._open_pipeline: Pipeline | None = pipeline
+        self._tokenizer: PublicTokenizer | None = None
         self.fingerprint = pipeline.fingerprint
 
     def generate(
         self,
-        prompts: RawPrompt | Sequence[RawPrompt],
+        prompts: PromptType | Sequence[PromptType] | None = None,
         sampling_params: ParamsPerRow = None,
         *,
         use_tqdm: bool = True,
-        **unknown: object,
+        **keywords: Any,
     ) -> list[RequestOutput]:
         """Continue raw prompts, in which special tokens are control tokens.
 
         A prompt is a string, `{"prompt_token_ids": [...]}`, or
         `{"prompt": ..., "multi_modal_data": {"image": ...}}`.
         """
-        _refuse_keywords("generate", unknown)
-        rows = list(prompts) if _is_many(prompts) else [prompts]
-        return self._run(self._pipeline.prepare_raw, rows, sampling_params, use_tqdm)
+        return self._run(self._raw_requests(prompts, sampling_params, keywords), use_tqdm)
 
     @lists_keywords(*fields(ChatOptions))
     def chat(
@@ -62,16 +75,32 @@ class LLM:
         **keywords: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation or a list of them. Special tokens in a message stay text."""
-        options = ChatOptions(**take(keywords, fields(ChatOptions)))
-        _refuse_keywords("chat", keywords)
-        rows: list[Any] = list(messages) if _is_many(messages) else [messages]
-        if rows and not any(isinstance(row, list | tuple) for row in rows):
-            rows = [rows if _is_many(messages) else messages]
+        return self._run(self._chat_requests(messages, sampling_params, keywords), use_tqdm)
 
-        def prepare(conversation: object, params: SamplingParams | None) -> Request:
-            return self._pipeline.prepare_chat(conversation, params, options)
+    async def agenerate(
+        self,
+        prompts: PromptType | Sequence[PromptType] | None = None,
+        sampling_params: ParamsPerRow = None,
+        *,
+        use_tqdm: bool = False,
+        **keywords: Any,
+    ) -> list[RequestOutput]:
+        """`generate` for asyncio. Cancelling it frees its work."""
+        requests = await asyncio.to_thread(self._raw_requests, prompts, sampling_params, keywords)
+        return await self._await(requests, use_tqdm)
 
-        return self._run(prepare, rows, sampling_params, use_tqdm)
+    @lists_keywords(*fields(ChatOptions))
+    async def achat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: ParamsPerRow = None,
+        *,
+        use_tqdm: bool = False,
+        **keywords: Any,
+    ) -> list[RequestOutput]:
+        """`chat` for asyncio. Cancelling it frees its work."""
+        requests = await asyncio.to_thread(self._chat_requests, messages, sampling_params, keywords)
+        return await self._await(requests, use_tqdm)
 
     def stream(
         self, messages: Conversation, sampling_params: SamplingParams | None = None, **options: Any
@@ -94,6 +123,16 @@ class LLM:
         """The text of these ids, special tokens included."""
         return self._pipeline.tokenizer.decode(self._pipeline.prompts.check_token_ids("ids", ids))
 
+    def get_tokenizer(self) -> PublicTokenizer:
+        """With the everyday methods of transformers' tokenizers, but without that library."""
+        if self._tokenizer is None:
+            self._tokenizer = PublicTokenizer(self._pipeline)
+        return self._tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Its fields are unset, so the checkpoint's defaults apply."""
+        return SamplingParams()
+
     def close(self) -> None:
         """Stop the engine and free its memory. Requests that are still running fail."""
         pipeline, self._open_pipeline = self._open_pipeline, None
@@ -112,32 +151,75 @@ class LLM:
             raise SamebitsError("this LLM has been closed", code="closed")
         return self._open_pipeline
 
-    def _run(
+    def _raw_requests(
+        self, prompts: Any, sampling_params: ParamsPerRow, keywords: Mapping[str, Any]
+    ) -> list[Request]:
+        given = foreign.keep_known("generate()", keywords, ["prompt_token_ids"], _CALL_KEYWORDS)
+        if (token_ids := given.get("prompt_token_ids")) is not None:
+            if prompts is not None:
+                raise field_error("prompt_token_ids", "cannot go with prompts")
+            prompts = token_ids
+        rows = list(prompts) if _is_many(prompts) else [prompts]
+        if rows and isinstance(rows[0], Integral):
+            rows = [rows]
+        return self._prepare(self._pipeline.prepare_raw, rows, sampling_params)
+
+    def _chat_requests(
+        self, messages: Any, sampling_params: ParamsPerRow, keywords: Mapping[str, Any]
+    ) -> list[Request]:
+        known = ChatOptions.__dataclass_fields__
+        options = ChatOptions(**foreign.keep_known("chat()", keywords, known, _CALL_KEYWORDS))
+        rows: list[Any] = list(messages) if _is_many(messages) else [messages]
+        if rows and not any(isinstance(row, list | tuple) for row in rows):
+            rows = [rows if _is_many(messages) else messages]
+
+        def prepare(conversation: object, params: SamplingParams | None) -> Request:
+            return self._pipeline.prepare_chat(conversation, params, options)
+
+        return self._prepare(prepare, rows, sampling_params)
+
+    def _prepare(
         self,
         prepare: Callable[[Any, SamplingParams | None], Request],
         rows: Sequence[object],
         sampling_params: ParamsPerRow,
-        show_progress: bool,
-    ) -> list[RequestOutput]:
-        requests = []
+    ) -> list[Request]:
+        requests, derived_seeds = [], []
         for index, params in enumerate(_params_per_row(sampling_params, len(rows))):
             try:
-                requests.append(prepare(rows[index], params))
+                requests.append(request := prepare(rows[index], params))
             except SamebitsError as error:
                 raise _naming_row(error, index) from None
+            is_seeded = params is not None and params.seed is not None
+            if self._seed is not None and request.sampling.temperature and not is_seeded:
+                derived_seeds.append(request.sampling.seed)
+        if len(set(derived_seeds)) < len(derived_seeds):
+            warnings.warn(
+                "with LLM(seed=...), equal prompts get equal samples. For different ones, use "
+                "SamplingParams(n=...), or give each its own seed",
+                stacklevel=4,
+            )
+        return requests
+
+    def _run(self, requests: Sequence[Request], show_progress: bool) -> list[RequestOutput]:
         futures = self._pipeline.submit_all(requests)
         try:
             self._wait(futures, show_progress)
         finally:
             for future in futures:  # after Ctrl-C; finished ones are unaffected
                 future.cancel()
-        for index, future in enumerate(futures):
-            if isinstance(failure := future.exception(), SamebitsError):
-                failure.results = [None if f.exception() else f.result() for f in futures]
-                raise _naming_row(failure, index)
-        return [future.result() for future in futures]
+        return _results(futures)
 
-    def _wait(self, futures: Sequence[concurrent.futures.Future[Any]], show_progress: bool) -> None:
+    async def _await(self, requests: Sequence[Request], show_progress: bool) -> list[RequestOutput]:
+        futures = self._pipeline.submit_all(requests)
+        with progress.bar("Generating", len(futures), show=show_progress, unit="prompt") as bar:
+            waits = [asyncio.wrap_future(future) for future in futures]  # these pass a cancel on
+            for wait in waits:
+                wait.add_done_callback(lambda _: bar.update())
+            await asyncio.gather(*waits, return_exceptions=True)
+        return _results(futures)
+
+    def _wait(self, futures: _Futures, show_progress: bool) -> None:
         counters = self._pipeline.engine.counters
         tokens_before = counters.generated_tokens
         finished: list[object] = []
@@ -151,6 +233,14 @@ class LLM:
                     bar.set_postfix_str(f"{tokens:,} tokens", refresh=False)
                     bar.update(len(finished) - bar.n)
             bar.update(len(futures) - bar.n)
+
+
+def _results(futures: _Futures) -> list[RequestOutput]:
+    for index, future in enumerate(futures):
+        if isinstance(failure := future.exception(), SamebitsError):
+            failure.results = [None if f.exception() else f.result() for f in futures]
+            raise _naming_row(failure, index)
+    return [future.result() for future in futures]
 
 
 def _is_many(rows: object) -> bool:
@@ -171,13 +261,3 @@ def _params_per_row(params: Any, count: int) -> Sequence[SamplingParams | None]:
 def _naming_row(error: SamebitsError, row: int) -> SamebitsError:
     error.args = (f"row {row}: {error}",)
     return error
-
-
-def _refuse_keywords(method: str, keywords: Mapping[str, Any]) -> None:
-    """transformers takes sampling settings as keywords, so say where they go here."""
-    if keywords:
-        name = next(iter(keywords))
-        SamplingParams(**{name: keywords[name]})  # raises for names that are not ours at all
-        raise InvalidRequestError(
-            f"{method}() takes {name} inside SamplingParams({name}=...)", param=name
-        )

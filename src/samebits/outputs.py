@@ -4,7 +4,7 @@ import hashlib
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +47,9 @@ class CompletionOutput:
     stop_reason: int | str | None = field(default=None, compare=False)
     """The token id or the string, among the request's own stops, that ended the answer."""
 
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
 
 @dataclass(kw_only=True)
 class RequestOutput:
@@ -63,6 +66,9 @@ class RequestOutput:
     """Tells requests apart. It is no part of the result, so equal results may differ in it."""
     warnings: list[str] = field(default_factory=list, compare=False)
     """What the request asked for and did not get, such as tools that the model was never shown."""
+    finished: bool = True
+    """False only while `AsyncLLM.generate` is under way, when answers have just text and ids."""
+    metrics: ClassVar[None] = None  # vLLM's timings
 
 
 def result_digest(

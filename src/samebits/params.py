@@ -3,17 +3,17 @@
 import functools
 import json
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, TypeVar
 
+from samebits import foreign
 from samebits.errors import InvalidRequestError
 from samebits.util.validation import (
     Between,
     brief,
     check_fields,
     check_integer,
-    check_names,
     field_error,
     plain,
     setting,
@@ -28,31 +28,47 @@ _Share = Annotated[float, Between(0, 1)]
 _Penalty = Annotated[float, Between(-2, 2)]
 _Rivals = Annotated[int, Between(0, MAX_LOGPROBS)]
 
-_FOREIGN_NAMES = {
-    "do_sample": "use temperature=0 for greedy decoding, or a temperature above 0 to sample",
-    "max_new_tokens": "use max_tokens",
-    "max_completion_tokens": "use max_tokens",
-    "max_length": "use max_tokens, which counts generated tokens only",
-    "min_new_tokens": "use min_tokens",
-    "num_return_sequences": "use n",
-    "best_of": "use n and compare cumulative_logprob",
-    "num_beams": "there is no beam search; use n to sample several answers",
-    "eos_token_id": "use stop_token_ids",
-    "stop_strings": "use stop",
-    "pad_token_id": "nothing is ever padded, so leave it out",
-    "guided_decoding": "use structured_outputs",
-    "response_format": "use structured_outputs=StructuredOutputsParams(json=...)",
-}
 _CONSTRAINTS = ("json", "json_object", "regex", "choice", "grammar")
-_FOREIGN_CONSTRAINTS = {
-    "schema": "use json",
-    "json_schema": "use json",
-    "disable_any_whitespace": 'use whitespace_pattern=""',
-    "disable_additional_properties": 'put "additionalProperties": false in the schema',
-    "structural_tag": "use tools, or grammar",
-}
+_Class = TypeVar("_Class", bound=type)
 
 
+def _takes_foreign(
+    table: foreign.Table, translate: Callable[[dict[str, Any]], None]
+) -> Callable[[_Class], _Class]:
+    """For a dataclass. `translate` rewrites, in place, the keywords that have a form of ours."""
+
+    def decorate(cls: Any) -> Any:
+        own_init = cls.__init__
+
+        @functools.wraps(own_init)
+        def init(self: object, /, *positional: object, **keywords: Any) -> None:
+            translate(keywords)
+            known = foreign.keep_known(cls.__name__, keywords, cls.__dataclass_fields__, table)
+            own_init(self, *positional, **known)
+
+        cls.__init__ = init
+        return cls
+
+    return decorate
+
+
+def _translate_constraint(keywords: dict[str, Any]) -> None:
+    is_json = keywords.get("json") is not None or keywords.get("json_object")
+    has_pattern = keywords.get("whitespace_pattern") is not None
+    if not has_pattern and keywords.pop("disable_any_whitespace", None) and is_json:
+        keywords["whitespace_pattern"] = ""
+
+
+def _translate_sampling(keywords: dict[str, Any]) -> None:
+    if keywords.get("best_of") == keywords.get("n"):
+        keywords.pop("best_of", None)
+    if (guided := keywords.pop("guided_decoding", None)) is not None:
+        if keywords.get("structured_outputs") is not None:
+            raise field_error("guided_decoding", "is another name for structured_outputs: set one")
+        keywords["structured_outputs"] = guided
+
+
+@_takes_foreign(foreign.CONSTRAINT, _translate_constraint)
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
     """The form that an answer must take. It constrains the output and adds nothing to the prompt.
@@ -69,12 +85,6 @@ class StructuredOutputsParams:
     """In Lark or GBNF syntax."""
     whitespace_pattern: str | None = None
     """A regex for what may stand between two tokens of JSON."""
-
-    def __new__(cls, /, *_: Any, **settings: Any) -> Self:
-        check_names(
-            "StructuredOutputsParams", settings, cls.__dataclass_fields__, _FOREIGN_CONSTRAINTS
-        )
-        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         _check_schema_form(self.json)
@@ -95,6 +105,7 @@ class StructuredOutputsParams:
             )
 
 
+@_takes_foreign(foreign.SAMPLING, _translate_sampling)
 @dataclass(kw_only=True)
 class SamplingParams:
     """How to generate. A field left as None takes the checkpoint's default, or a neutral one."""
@@ -134,10 +145,20 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = setting(
         "JSON, a regex, a choice or a grammar that the answer must fit."
     )
-
-    def __new__(cls, /, *_: Any, **settings: Any) -> Self:
-        check_names("SamplingParams", settings, cls.__dataclass_fields__, _FOREIGN_NAMES)
-        return super().__new__(cls)
+    bad_words: Sequence[str] | None = setting(
+        "Never complete the tokens of any of these, with or without a space before it."
+    )
+    allowed_token_ids: Sequence[_TokenId] | None = setting(
+        "Generate only these. List an end token too, if the answer may end early."
+    )
+    include_stop_str_in_output: bool = setting("Keep the stop string in the text.", False)
+    truncate_prompt_tokens: Annotated[int, Between(-1)] | None = setting(
+        "Keep only the prompt's last this many tokens; -1 for as many as leave room for "
+        "`max_tokens`. Unset, a prompt is never cut."
+    )
+    cache_salt: str | None = setting(
+        "Share cached prefixes only with requests that have this salt. It changes no result."
+    )
 
     def __post_init__(self) -> None:
         if isinstance(self.stop, str):
@@ -153,6 +174,15 @@ class SamplingParams:
             )
         if self.stop and "" in self.stop:
             raise field_error("stop", "must not hold an empty string")
+        self.bad_words = self.bad_words or None
+        if not all(word.strip(" ") for word in self.bad_words or ()):
+            raise field_error("bad_words", "must not hold a string that is empty or only spaces")
+        if self.allowed_token_ids == []:
+            raise field_error("allowed_token_ids", "must hold at least one token id")
+        if self.truncate_prompt_tokens == 0:
+            raise field_error("truncate_prompt_tokens", "must be -1, or at least 1")
+        if self.cache_salt == "":
+            raise field_error("cache_salt", "must not be empty")
         if self.structured_outputs is not None:
             refuse_length_overrides(self, "structured_outputs")
         if self.seed == -1:
@@ -223,5 +253,5 @@ def _warn_of_fixed_seed() -> None:
     warnings.warn(
         "seed=-1 is one fixed seed here, though vLLM and llama.cpp take it to mean a random one. "
         "For a random seed, leave seed out or pass None (null in JSON)",
-        stacklevel=4,
+        stacklevel=5,
     )

@@ -1,28 +1,28 @@
 """What a caller may ask of an engine. `LLM`, the command line and docs/settings.md follow this."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
+from samebits import foreign
 from samebits.params import SamplingParams
-from samebits.util.validation import Between, check_fields, check_names, field_error, setting
+from samebits.util.validation import Between, check_fields, setting
 
-_FOREIGN_NAMES = {
-    **{
-        each.name: f"it goes inside SamplingParams({each.name}=...)"
-        for each in fields(SamplingParams)
-    },
-    "torch_dtype": "use dtype",
-    "device_map": "use device",
-    "tensor_parallel_size": "use device, which takes a list of GPUs to spread layers over",
-    "pipeline_parallel_size": "use device, which takes a list of GPUs to spread layers over",
-    "token": "log in with `hf auth login`, or set HF_TOKEN",
+INSIDE_SAMPLING_PARAMS = {
+    each.name: f"it goes inside SamplingParams({each.name}=...)" for each in fields(SamplingParams)
 }
-# vLLM scripts pass these, and they ask for nothing that changes a result here.
-_HARMLESS_NAMES = ("gpu_memory_utilization", "enforce_eager", "trust_remote_code")
+_DTYPES = {"half": "float16", "float": "float32"}
+_ROUND_COUNT = re.compile(r"(\d{1,9}(?:\.\d{1,9})?)([kKmM]?)")
+_UNITS = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
+
+TOKEN_COUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_tokens")
+"""Settings that may be text, such as 4k."""
 
 _Size = Annotated[int, Between(1)]
+_StoredMethod = Literal["awq", "bitsandbytes", "compressed-tensors", "fbgemm_fp8", "fp8", "gptq"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,15 +33,18 @@ class ModelSettings:
     tokenizer: str | None = setting(
         "A hub name or folder whose tokenizer and chat template replace the model's."
     )
-    dtype: Literal["auto", "bfloat16", "float32"] = setting(
-        "On a CPU, `auto` or `bfloat16` is weights as stored, float32 arithmetic and a float16 "
-        "cache. `float32` rounds nothing below float32.",
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
+        "On a CPU, `auto`, `bfloat16` and `float16` (or `half`) are all weights as stored, float32 "
+        "arithmetic and a float16 cache. `float32` rounds nothing below float32.",
         "auto",
     )
-    quantization: Literal["int8"] | None = setting(
-        "`int8` quantises 16- and 32-bit weights as they load. Quantised ones need no setting."
+    quantization: Literal["int8", _StoredMethod] | None = setting(
+        "`int8` quantises 16- and 32-bit weights as they load. Quantised ones need no setting: "
+        "a method such as `awq` only checks that the checkpoint has it."
     )
-    max_model_len: _Size | None = setting("The context limit; the model's by default.")
+    max_model_len: _Size | None = setting(
+        "The context limit; the model's by default. `4k` is 4,000 and `4K` is 4,096."
+    )
     mm_processor_kwargs: Mapping[str, Any] | None = setting("Image settings.")
 
 
@@ -49,6 +52,11 @@ class ModelSettings:
 class EngineSettings(ModelSettings):
     """The keyword arguments of `LLM`. Those after `device` change only speed and memory."""
 
+    arithmetic: Literal["auto", "portable", "native"] = setting(
+        "On a GPU, `portable` gives the CPU's bits and `native` that GPU's own. `auto` is "
+        "`portable` for quantised models. On a CPU it changes nothing.",
+        "auto",
+    )
     device: Any = setting("`auto`, `cpu`, `cuda`, `cuda:1`, or a list of GPUs.", "auto")
     threads: Annotated[int, Between(1, 1024)] | None = setting(
         "CPU threads; by default the physical cores, within container limits."
@@ -65,24 +73,37 @@ class EngineSettings(ModelSettings):
     speculative_tokens: Annotated[int, Between(0, 64)] | None = setting(
         "The longest draft, from repeats in the context or from a grammar; 8 by default."
     )
+    download_dir: str | None = setting("A folder for hub files, instead of the hub's own cache.")
 
     def __post_init__(self) -> None:
-        if isinstance(self.tokenizer, os.PathLike):  # a manifest holds only JSON
-            object.__setattr__(self, "tokenizer", os.fspath(self.tokenizer))
+        values = vars(self)
+        for name in ("tokenizer", "download_dir"):
+            if isinstance(values[name], os.PathLike):  # a manifest holds only JSON
+                values[name] = os.fspath(values[name])
+        values.update({name: _token_count(values[name]) for name in TOKEN_COUNTS})
+        dtype = str(self.dtype).removeprefix("torch.")
+        values["dtype"] = _DTYPES.get(dtype, dtype)
+        if isinstance(method := self.quantization, str):  # vLLM's name may also pick its kernel
+            values["quantization"] = None if method == "gguf" else method.removesuffix("_marlin")
+        if values["enable_prefix_caching"] is None:
+            values["enable_prefix_caching"] = True
         check_fields(self)
 
     @classmethod
     def from_keywords(cls, owner: str, keywords: Mapping[str, Any]) -> Self:
         """They may have been pasted from another engine's examples."""
-        own = [each.name for each in fields(cls)]
-        check_names(owner, keywords, [*own, *_HARMLESS_NAMES], _FOREIGN_NAMES)
-        if keywords.get("trust_remote_code"):
-            raise field_error(
-                "trust_remote_code", "must be False: samebits never runs code from a checkpoint"
-            )
-        return cls(**{name: keywords[name] for name in keywords.keys() & own})
+        table = {**INSIDE_SAMPLING_PARAMS, **foreign.ENGINE}
+        return cls(**foreign.keep_known(owner, keywords, cls.__dataclass_fields__, table))
 
     @property
     def full_precision(self) -> bool:
         """Whether nothing may be rounded below float32."""
         return self.dtype == "float32"
+
+
+def _token_count(given: object) -> object:
+    if given in (-1, "-1", "auto"):
+        return None
+    if isinstance(given, str) and (found := _ROUND_COUNT.fullmatch(given)):
+        return int(Decimal(found[1]) * _UNITS[found[2]])
+    return given

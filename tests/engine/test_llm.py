@@ -74,7 +74,6 @@ def test_a_bad_request_is_refused_before_anything_runs(llms, call, message):
         ({"torch_dtype": "auto"}, "use dtype"),
         ({"device_map": "auto"}, "use device"),
         ({"tensor_parallel_size": 2}, "use device"),
-        ({"trust_remote_code": True}, "never runs code"),
         ({"dtype": "int8"}, "dtype must be"),
         ({"threads": 0}, "threads must be"),
         ({"max_model_len": 9999}, "9999, but the model's limit is 4096"),
@@ -89,7 +88,7 @@ def test_a_bad_engine_setting_is_refused_by_name(tiny, settings, message):
 
 
 def test_pasted_vllm_settings_are_accepted_and_change_nothing(llms):
-    pasted = llms("llama", gpu_memory_utilization=0.9, enforce_eager=True, trust_remote_code=False)
+    pasted = llms("llama", gpu_memory_utilization=0.9, enforce_eager=True, trust_remote_code=True)
     assert pasted.fingerprint == llms("llama").fingerprint
 
 

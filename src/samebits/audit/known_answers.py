@@ -15,7 +15,8 @@ from PIL import Image
 
 from samebits.audit.tiny_model import TILE, hash_bytes, write_checkpoint
 from samebits.checkpoint.fingerprint import NUMERICS_VERSION
-from samebits.llm import LLM, RawPrompt
+from samebits.inputs import PromptType
+from samebits.llm import LLM
 from samebits.outputs import RequestOutput
 from samebits.params import SamplingParams
 
@@ -26,7 +27,7 @@ RECORDED: dict[str, str] = _STORED["digests"]
 RECORDED_VERSION: int = _STORED["numerics_version"]
 
 
-def _cases() -> dict[str, tuple[RawPrompt, SamplingParams]]:
+def _cases() -> dict[str, tuple[PromptType, SamplingParams]]:
     greedy = SamplingParams(temperature=0, max_tokens=48, ignore_eos=True)
     sampled = SamplingParams(
         seed=7,

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from samebits.cli.options import with_shared_options
+from samebits.cli.porting import PortingCommand
 from samebits.errors import GenerationError, SamebitsError
 
 # Each is a function in the module of the same name.
@@ -26,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # Only the command that was asked for pays for its imports.
     for name in [name for name in _COMMANDS if name in arguments[:1]] or _COMMANDS:
         command = getattr(importlib.import_module(f"{__name__}.{name}"), name)
-        app.command(name)(with_shared_options(command))
+        app.command(name, cls=PortingCommand)(with_shared_options(command))
     try:
         app(list(arguments), prog_name="samebits")
     except SamebitsError as error:

@@ -17,7 +17,7 @@ import typer
 
 from samebits.errors import InvalidRequestError
 from samebits.params import SamplingParams, StructuredOutputsParams
-from samebits.settings import EngineSettings
+from samebits.settings import TOKEN_COUNTS, EngineSettings
 from samebits.util.validation import brief
 
 ModelArgument = Annotated[
@@ -28,7 +28,13 @@ _PANELS = {EngineSettings: "Engine", SamplingParams: "Sampling"}
 _NAMES = {
     "n": ("--n", "-n"),
     "ignore_eos": ("--ignore-eos",),
+    "include_stop_str_in_output": ("--include-stop-str-in-output",),
     "structured_outputs": ("--json-schema",),
+}
+# The forms of `structured_outputs` besides a schema.
+_FORMS = {
+    "choice": (list[str], "Answer with exactly one of these. Repeat it for each."),
+    "regex": (str, "Answer with text that matches this regular expression."),
 }
 
 
@@ -36,10 +42,17 @@ def _flag(field: dataclasses.Field[Any], panel: str) -> inspect.Parameter:
     meaning, kind = field.metadata["help"].replace("`", ""), _as_typed(field.type)
     if kind is Path:
         meaning = "Answer as JSON that fits the schema in this file."
-    option = typer.Option(*_NAMES.get(field.name, ()), help=meaning, rich_help_panel=panel)
-    flag = Annotated[(str if kind is Mapping else kind) | None, option]  # type: ignore[valid-type]
-    keyword = inspect.Parameter.KEYWORD_ONLY
-    return inspect.Parameter(field.name, keyword, default=field.default, annotation=flag)
+    if kind is Mapping or field.name in TOKEN_COUNTS:
+        kind = str
+    return _option(field.name, kind, meaning, panel, field.default)
+
+
+def _option(
+    name: str, kind: Any, meaning: str, panel: str, default: object = None
+) -> inspect.Parameter:
+    option = typer.Option(*_NAMES.get(name, ()), help=meaning, rich_help_panel=panel)
+    flag = Annotated[kind | None, option]  # type: ignore[valid-type]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=flag)
 
 
 def _as_typed(kind: Any) -> Any:
@@ -62,6 +75,20 @@ def _value(field: dataclasses.Field[Any], typed: Any) -> Any:
     if field.name == "device" and "," in typed:
         return typed.split(",")
     return None if typed == [] else typed
+
+
+def _constraint(
+    schema: StructuredOutputsParams | None, choice: list[str] | None, regex: str | None
+) -> StructuredOutputsParams | None:
+    flags = {"--json-schema": schema, "--choice": choice or None, "--regex": regex}
+    if len(given := [flag for flag, value in flags.items() if value is not None]) > 1:
+        raise InvalidRequestError(f"give only one of {' and '.join(given)}", param=given[-1])
+    if choice and len(choice) == 1 and "," in choice[0]:
+        message = f"--choice {choice[0]} leaves nothing to choose. Repeat --choice for each answer"
+        raise InvalidRequestError(message, param="--choice")
+    if choice or regex is not None:
+        return StructuredOutputsParams(choice=choice or None, regex=regex)
+    return schema
 
 
 def _read_schema(path: Path) -> StructuredOutputsParams:
@@ -101,12 +128,17 @@ def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**values: Any) -> None:
         for name, group in groups.items():
-            own = dataclasses.fields(group)
-            values[name] = group(**{f.name: _value(f, values.pop(f.name)) for f in own})
+            own = {f.name: _value(f, values.pop(f.name)) for f in dataclasses.fields(group)}
+            if group is SamplingParams:
+                forms = {form: values.pop(form) for form in _FORMS}
+                own["structured_outputs"] = _constraint(own["structured_outputs"], **forms)
+            values[name] = group(**own)
         command(**values)
 
     parameters = [p for p in declared if p.name not in groups]
     parameters += [_flag(f, _PANELS[g]) for g in groups.values() for f in dataclasses.fields(g)]
+    if SamplingParams in groups.values():
+        parameters += [_option(name, *form, "Sampling") for name, form in _FORMS.items()]
     keywords = [p.replace(kind=inspect.Parameter.KEYWORD_ONLY) for p in parameters]
     run.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
     run.__annotations__ = {p.name: p.annotation for p in parameters}

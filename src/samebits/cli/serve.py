@@ -3,7 +3,9 @@
 import contextlib
 import logging
 from dataclasses import fields
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from samebits.cli.options import ModelArgument, template_text
 from samebits.prompts.chat import ChatOptions
@@ -17,14 +19,21 @@ from samebits.util.validation import lists_keywords
 
 
 @lists_keywords(*fields(ServerSettings), others=False)
-def serve(model: ModelArgument, engine: EngineSettings, **flags: Any) -> None:
+def serve(
+    model: ModelArgument,
+    engine: EngineSettings,
+    seed: Annotated[
+        int | None, typer.Option(help="Requests with no seed get one from this and their prompt.")
+    ] = None,
+    **flags: Any,
+) -> None:
     """Serve an OpenAI-compatible API and a chat page."""
     flags["chat_template"] = template_text(flags["chat_template"])
     flags["allow_image_dir"] = [folder.expanduser() for folder in flags["allow_image_dir"]]
     settings = ServerSettings(**flags)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     log.setLevel(logging.INFO)
-    with bind(settings) as bound, contextlib.closing(Pipeline(model, engine)) as pipeline:
+    with bind(settings) as bound, contextlib.closing(Pipeline(model, engine, seed)) as pipeline:
         if settings.chat_template is not None:  # a broken one is for the operator to hear of
             options = ChatOptions(chat_template=settings.chat_template)
             pipeline.prompts.from_chat([{"role": "user", "content": "Hello"}], options)

@@ -1,8 +1,9 @@
 """From what a caller set, and what the checkpoint suggests, to a full `Sampling`."""
 
+import hashlib
 import secrets
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from samebits.checkpoint.config import Config
 from samebits.engine.request import Prompt, Sampling
 from samebits.errors import CheckpointError, InvalidRequestError
 from samebits.params import SamplingParams
-from samebits.util.validation import brief, check_integer
+from samebits.util.validation import brief, check_integer, field_error
 
 DEFAULT_MAX_TOKENS = 4096
 
@@ -56,10 +57,25 @@ def context_exceeded(
     )
 
 
+def checked_params(params: object) -> SamplingParams:
+    if not isinstance(params, SamplingParams | None):
+        raise InvalidRequestError(
+            f"sampling_params must be a samebits.SamplingParams, not {brief(params)}",
+            param="sampling_params",
+        )
+    return replace(params or SamplingParams())  # checks fields that were assigned later
+
+
 class SamplingDefaults:
     def __init__(
-        self, generation: Config, end_tokens: Iterable[int], vocabulary: int, context: int
+        self,
+        generation: Config,
+        end_tokens: Iterable[int],
+        vocabulary: int,
+        context: int,
+        seed: int | None = None,
     ) -> None:
+        self._seed = seed
         self.end_tokens = frozenset(token for token in end_tokens if 0 <= token < vocabulary)
         self._vocabulary = vocabulary
         self._context = context
@@ -75,19 +91,16 @@ class SamplingDefaults:
         self._suppressed_first = self._token_list(generation, "begin_suppress_tokens")
         _warn_of_unapplied_fields(generation, context)
 
-    def resolve(self, params: SamplingParams | None, prompt: Prompt) -> Sampling:
-        if not isinstance(params, SamplingParams | None):
-            raise InvalidRequestError(
-                f"sampling_params must be a samebits.SamplingParams, not {brief(params)}",
-                param="sampling_params",
-            )
-        asked = replace(params or SamplingParams())  # checks fields that were assigned later
+    def resolve(
+        self, asked: SamplingParams, prompt: Prompt, encode: Callable[[str], list[int]]
+    ) -> Sampling:
+        """`asked` comes from `checked_params`. `encode` gives the tokens of a bad word."""
 
         def value(name: str, neutral: Any) -> Any:
             choices = (getattr(asked, name), getattr(self._suggested, name), neutral)
             return next(choice for choice in choices if choice is not None)
 
-        for name in ("stop_token_ids", "logit_bias"):
+        for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
             for token in getattr(asked, name) or ():
                 check_integer(name, token, 0, self._vocabulary - 1)
         knobs = (asked.top_p, asked.top_k, asked.min_p, asked.n)
@@ -100,7 +113,7 @@ class SamplingDefaults:
             top_p=value("top_p", 1.0),
             top_k=min(max(value("top_k", 0), 0), self._vocabulary),
             min_p=value("min_p", 0.0),
-            seed=secrets.randbits(53) if asked.seed is None else asked.seed % 2**64,
+            seed=self._seed_for(prompt) if asked.seed is None else asked.seed % 2**64,
             max_tokens=self._cut_to_fit(value("max_tokens", DEFAULT_MAX_TOKENS), asked, prompt),
             min_tokens=value("min_tokens", 0),
             stop=asked.stop or (),
@@ -114,7 +127,39 @@ class SamplingDefaults:
             logprobs=asked.logprobs,
             prompt_logprobs=asked.prompt_logprobs,
             skip_special_tokens=asked.skip_special_tokens,
+            bad_words=self._spellings(asked.bad_words or (), encode),
+            allowed_tokens=asked.allowed_token_ids,
+            keeps_stop=asked.include_stop_str_in_output,
+            stop_tokens=stop_tokens if asked.ignore_eos else stop_tokens - self.end_tokens,
         )
+
+    def tokens_to_keep(self, asked: SamplingParams) -> int | None:
+        """Of the prompt, if the request lets it be cut."""
+        if asked.truncate_prompt_tokens != -1:
+            return asked.truncate_prompt_tokens
+        answer = (asked.min_tokens or 1) if asked.max_tokens is None else asked.max_tokens
+        if answer >= self._context:
+            raise field_error(
+                "truncate_prompt_tokens",
+                f"of -1 would keep none of the prompt: the answer may take {answer} tokens, "
+                f"and the context holds {self._context}",
+            )
+        return self._context - answer
+
+    def _seed_for(self, prompt: Prompt) -> int:
+        """Below 2^53. A count of requests would make it depend on the other requests."""
+        if self._seed is None:
+            return secrets.randbits(53)
+        images = b"".join(span.key for span in prompt.spans)
+        key = f"{self._seed % 2**64}:{list(prompt.token_ids)}".encode() + images
+        return int.from_bytes(hashlib.sha256(key).digest()[:8], "big") >> 11
+
+    def _spellings(
+        self, words: Iterable[str], encode: Callable[[str], list[int]]
+    ) -> list[list[int]]:
+        """A word has other tokens after a space."""
+        texts = [space + word.lstrip(" ") for word in words for space in ("", " ")]
+        return [run for run in map(encode, texts) if run and max(run) < self._vocabulary]
 
     def _token_list(self, generation: Config, key: str) -> frozenset[int]:
         tokens = generation.items(key, [])

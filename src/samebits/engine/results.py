@@ -75,6 +75,7 @@ class ResultMaker:
             num_cached_tokens=first.cached_at_start or 0,
             seed=ticket.request.sampling.seed,
             fingerprint=self._fingerprint,
+            request_id=ticket.request_id,
         )
 
     def _output(self, choice: Choice, prompt_logprobs: list[float] | None) -> CompletionOutput:
@@ -90,6 +91,7 @@ class ResultMaker:
             cumulative_logprob=math.fsum(values),
             finish_reason=choice.finish_reason,
             digest=result_digest(token_ids, values, text, choice.finish_reason, prompt_logprobs),
+            stop_reason=choice.stop_reason,
         )
 
 

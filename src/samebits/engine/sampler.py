@@ -2,7 +2,7 @@
 
 import hashlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -22,7 +22,11 @@ class Sampler:
         self.matcher = request.grammar.start() if request.grammar else None
         self._settings = settings = request.sampling
         self._choice = choice
-        self._generated = 0
+        self._answer: list[int] = []
+        self._bad_words = _BadWords(settings.bad_words)
+        self._allowed = None
+        if settings.allowed_tokens is not None:
+            self._allowed = _mask(settings.allowed_tokens, vocabulary)
         self._bias = None
         if bias := settings.logit_bias:
             self._bias = (np.array(list(bias)), np.array(list(bias.values()), np.float32))
@@ -45,34 +49,57 @@ class Sampler:
                 settings.presence_penalty,
                 settings.frequency_penalty,
             )
-        banned = settings.suppressed
-        if self._generated == 0:
-            banned |= settings.suppressed_first
-        if self._generated < settings.min_tokens:
-            banned |= settings.end_tokens
-        draw.banned = sorted(banned)
+        generated = len(self._answer)
+        draw.allowed = self._allowed
         if self.matcher is not None:
-            draw.allowed = self.matcher.allowed()
-            if banned and not _allows_others(draw.allowed, draw.banned):
-                draw.banned = ()  # the request's grammar outranks the checkpoint's wishes
+            fitting = self.matcher.allowed()
+            draw.allowed = fitting if self._allowed is None else fitting & self._allowed
+        banned = self._bad_words.next_after(self._answer)
+        if generated < settings.min_tokens:
+            banned |= settings.end_tokens
+        unwanted = settings.suppressed | (frozenset() if generated else settings.suppressed_first)
+        # What the request allows outranks the checkpoint's wishes.
+        if unwanted and (draw.allowed is None or _allows_others(draw.allowed, banned | unwanted)):
+            banned |= unwanted
+        draw.banned = sorted(banned)
         if settings.temperature > 0:
             draw.temperature = settings.temperature
             draw.top_k, draw.top_p, draw.min_p = settings.top_k, settings.top_p, settings.min_p
-            draw.uniform = uniform(settings.seed, self._choice, self._generated)
+            draw.uniform = uniform(settings.seed, self._choice, generated)
         return draw
 
     def advance(self, token: int) -> None:
-        self._generated += 1
+        self._answer.append(token)
         if self._seen is not None:
             self._seen.count(token)
         if self.matcher is not None:
             self.matcher.advance(token)
 
 
-def _allows_others(allowed: IntArray, tokens: Sequence[int]) -> bool:
+def _mask(tokens: Sequence[int], vocabulary: int) -> IntArray:
+    """As `Draw.allowed`."""
+    bits = np.zeros(-(-vocabulary // 32) * 32, np.uint8)
+    bits[list(tokens)] = 1
+    return np.packbits(bits, bitorder="little").view(np.int32)
+
+
+def _allows_others(allowed: IntArray, tokens: Iterable[int]) -> bool:
     bits = np.unpackbits(allowed.view(np.uint8), bitorder="little")
     bits[list(tokens)] = 0
     return bool(bits.any())
+
+
+class _BadWords:
+    def __init__(self, words: Sequence[Sequence[int]]) -> None:
+        self._last_tokens: dict[tuple[int, ...], set[int]] = {}  # by the tokens before them
+        for *start, last in words:
+            self._last_tokens.setdefault(tuple(start), set()).add(last)
+        self._lengths = set(map(len, self._last_tokens))
+
+    def next_after(self, answer: list[int]) -> set[int]:
+        """The tokens that would complete one."""
+        tails = (tuple(answer[len(answer) - n :]) for n in self._lengths if n <= len(answer))
+        return {token for tail in tails for token in self._last_tokens.get(tail, ())}
 
 
 class _SeenTokens:

@@ -7,21 +7,31 @@ from collections.abc import Sequence
 class TextBuilder:
     """The pieces that `take` returns always join to the final `text`."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], keeps_stop: bool = False) -> None:
         self.text = ""
+        self.stopped_by: str | None = None
+        self._keeps_stop = keeps_stop
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._answer_start = 0  # stop strings are not looked for before it
         self._taken = 0
         self._closed = False
 
-    def add(self, piece: bytes, may_stop: bool) -> bool:
-        """True if this completes a stop string, which is then cut off."""
+    def add(self, piece: bytes, may_stop: bool, is_prelude: bool = False) -> bool:
+        """True if this completes a stop string, at whose start or end the text is then cut."""
         known = len(self.text)
         self.text += self._decoder.decode(piece)
-        if may_stop:
-            found = [self.text.find(stop, max(0, known - len(stop) + 1)) for stop in self._stops]
-            if (start := min((at for at in found if at >= 0), default=-1)) >= 0:
-                self.text, self._closed = self.text[:start], True
+        if is_prelude:
+            self._answer_start = len(self.text)
+        elif may_stop:
+            found = [
+                (self.text.find(s, max(self._answer_start, known - len(s) + 1)), s)
+                for s in self._stops
+            ]
+            if first := min(((at, stop) for at, stop in found if at >= 0), default=None):
+                start, self.stopped_by = first
+                end = start + len(self.stopped_by) if self._keeps_stop else start
+                self.text, self._closed = self.text[:end], True
         return self._closed
 
     def close(self) -> None:

@@ -28,6 +28,7 @@ class TokenEvent:
     pick: Pick | None  # if log-probabilities were asked for
     tokenizer: Spelling
     finished: "Choice | None"  # with its last token, for `Pipeline.result_of`
+    reasoning: str = ""  # thinking that has become final, which `text` then leaves out
 
     @property
     def logprobs(self) -> dict[int, Logprob] | None:
@@ -71,7 +72,9 @@ class Ticket:
         tokenizer: Spelling,
         vocabulary: int,
         deliver: Callable[["Ticket", list["Choice"]], None],
+        request_id: str = "",
     ) -> None:
+        self.request_id = request_id
         self.request = request
         self.listener = listener
         self.tokenizer = tokenizer
@@ -93,7 +96,8 @@ class Choice(TokenSequence):
         self.ticket, self.request, self.index = ticket, ticket.request, index
         self.drafter = Drafter()
         self.picks = Picks()
-        self.text = TextBuilder(sampling.stop)
+        self.text = TextBuilder(sampling.stop, sampling.keeps_stop)
+        self._is_prelude = ticket.request.prelude()
         self.finish_reason: str | None = None
         # One entry for each prompt token scored so far. The first choice scores for all of them.
         self.prompt_picks: Picks | None = None
@@ -119,6 +123,11 @@ class Choice(TokenSequence):
     def tokens_left(self) -> int:
         return self.request.sampling.max_tokens - len(self.picks)
 
+    @property
+    def stop_reason(self) -> int | str | None:
+        by_token = self.picks and self.tokens[-1] in self.request.sampling.stop_tokens
+        return self.tokens[-1] if by_token else self.text.stopped_by
+
     def has_score(self, position: int) -> bool:
         """Image placeholders are given, not predicted, and some ids lie past the head."""
         return position not in self._placeholders and self.tokens[position] < self.ticket.vocabulary
@@ -138,7 +147,9 @@ class Choice(TokenSequence):
         is_hidden = sampling.skip_special_tokens and tokenizer.is_special(token)
         piece = b"" if is_hidden else tokenizer.token_bytes(token)
         may_stop = len(self.picks) > sampling.min_tokens
-        if token in sampling.end_tokens or self.text.add(piece, may_stop):
+        if sampling.keeps_stop and token in sampling.stop_tokens:
+            self.text.add(piece, may_stop=False)
+        if token in sampling.end_tokens or self.text.add(piece, may_stop, self._is_prelude(token)):
             self.finish("stop")
         elif self.tokens_left == 0:
             self.finish("length")

@@ -9,57 +9,19 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError, create_model
 
+from samebits import foreign
 from samebits.errors import InvalidRequestError
 from samebits.params import SamplingParams, StructuredOutputsParams
-from samebits.util.validation import Json, brief, check_names, field_error, invalid_request
+from samebits.util.validation import Json, brief, field_error, invalid_request, plain
 
 MAX_TOP_LOGPROBS = 20
-# Stop strings are searched for on the engine's thread, where time is shared with other requests.
+# These are searched for on the engine's thread, where time is shared with other requests.
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 512
+MAX_BAD_WORDS = 1024
 
 _TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
-# Labels and hints about storage, billing or speed: no value of theirs could change an answer.
-_HARMLESS = (
-    "user",
-    "store",
-    "metadata",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "prediction",
-    "priority",
-    "request_id",
-)
-# Features that are not offered, with the value that asks for nothing.
-_NEUTRAL: Json = {
-    "best_of": 1,
-    "use_beam_search": False,
-    "length_penalty": 1,
-    "include_stop_str_in_output": False,
-    "modalities": ["text"],
-    "suffix": "",
-    "echo": False,
-    "bad_words": [],
-}
-_ADVICE = {
-    "best_of": "use n and compare the choices",
-    "use_beam_search": "there is no beam search; use n to sample several answers",
-    "chat_template": "only the operator can set a template, with --chat-template",
-    "mm_processor_kwargs": "only the operator can set it, with --mm-processor-kwargs",
-    "truncate_prompt_tokens": "prompts are never cut; shorten the prompt",
-    "functions": "use tools",
-    "function_call": "use tool_choice",
-    "guided_json": 'use structured_outputs: {"json": ...}',
-    "guided_regex": 'use structured_outputs: {"regex": ...}',
-    "guided_choice": 'use structured_outputs: {"choice": ...}',
-    "guided_grammar": 'use structured_outputs: {"grammar": ...}',
-    "max_new_tokens": "use max_tokens",
-    "do_sample": "use temperature 0 for greedy decoding, or a temperature above 0 to sample",
-}
 # The fields that a body hands on to `SamplingParams` as they are, for it to check.
 _SAMPLING_FIELDS: Json = {
     field.name: (Annotated[field.type, SkipValidation], field.default)
@@ -103,7 +65,7 @@ class ResponseFormat(_Strict):
 class Body(_Strict):
     """A null field counts as absent, as it does for OpenAI."""
 
-    neutral: ClassVar[Json] = {}
+    neutral: ClassVar[Json] = {}  # fields of other routes, with the value that asks for nothing
 
     model: str | None = None
 
@@ -111,12 +73,11 @@ class Body(_Strict):
     def read(cls, body: object) -> Self:
         if not isinstance(body, dict):
             raise InvalidRequestError(f"the body must be a JSON object, not {brief(body)}")
-        given = {
-            name: value
-            for name, value in body.items()
-            if value is not None and name not in _HARMLESS and value != cls.neutral.get(name)
-        }
-        check_names("the request", given, cls.model_fields, _ADVICE)
+        given = {name: value for name, value in body.items() if value is not None}
+        if given.get("best_of") == given.get("n"):
+            given.pop("best_of", None)
+        table = {**foreign.BODY, **{name: foreign.Only(v) for name, v in cls.neutral.items()}}
+        given = foreign.keep_known("the request", given, cls.model_fields, table)
         try:
             return cls.model_validate(given)
         except ValidationError as error:
@@ -133,20 +94,28 @@ class GenerationBody(_SamplingBody):  # type: ignore[valid-type, misc]
     prompt_logprobs: _TopCount | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: Json | None = None
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
     return_token_ids: bool = False
+    request_id: SkipValidation[str | None] = None
 
     def sampling_params(self, default_seed: int | None) -> SamplingParams:
         settings = {name: getattr(self, name) for name in _SAMPLING_FIELDS}
         settings["seed"] = default_seed if self.seed is None else self.seed
         settings |= self._logprob_settings()
+        plain("request_id", self.request_id)  # the response repeats it
         params = SamplingParams(**settings, structured_outputs=self._constraint())
         ceilings = [c for c in (params.max_tokens, self.max_completion_tokens) if c is not None]
         params.max_tokens = min(ceilings, default=None)
-        stops = params.stop or ()
-        if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
-            raise field_error(
-                "stop", f"takes up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters"
-            )
+        for name, most in (("stop", MAX_STOPS), ("bad_words", MAX_BAD_WORDS)):
+            texts = getattr(params, name) or ()
+            if len(texts) > most or any(len(text) > MAX_STOP_LENGTH for text in texts):
+                raise field_error(
+                    name, f"takes up to {most} strings of up to {MAX_STOP_LENGTH} characters"
+                )
         return params
 
     def _logprob_settings(self) -> dict[str, int | None]:
@@ -154,13 +123,18 @@ class GenerationBody(_SamplingBody):  # type: ignore[valid-type, misc]
 
     def _constraint(self) -> StructuredOutputsParams | None:
         from_format = self.response_format.constraint() if self.response_format else None
+        guided = {k: v for k, v in self if k.startswith("guided_") and v is not None}
+        ways = {"response_format": from_format, "structured_outputs": self.structured_outputs}
+        named = [name for name, way in ways.items() if way is not None] + list(guided)[:1]
+        if len(named) > 1:
+            raise InvalidRequestError(
+                f"set either {named[0]} or {named[1]}, not both", param=named[1]
+            )
+        if guided:
+            form = {name.removeprefix("guided_"): value for name, value in guided.items()}
+            return StructuredOutputsParams(**form)
         if self.structured_outputs is None:
             return from_format
-        if from_format is not None:
-            raise InvalidRequestError(
-                "set either response_format or structured_outputs, not both",
-                param="structured_outputs",
-            )
         given = {k: v for k, v in self.structured_outputs.items() if v is not None}
         return StructuredOutputsParams(**given)
 
@@ -180,7 +154,7 @@ class ConversationBody(Body):
 
 
 class ChatBody(GenerationBody, ConversationBody):
-    neutral: ClassVar[Json] = _NEUTRAL | {"add_special_tokens": False}
+    neutral: ClassVar[Json] = {"add_special_tokens": False}
 
     logprobs: bool = False
     top_logprobs: _TopCount | None = None
@@ -192,7 +166,7 @@ class ChatBody(GenerationBody, ConversationBody):
 
 
 class CompletionBody(GenerationBody):
-    neutral: ClassVar[Json] = _NEUTRAL | {"add_special_tokens": True}
+    neutral: ClassVar[Json] = {"add_special_tokens": True}
 
     prompt: SkipValidation[str | list[int] | list[str] | list[list[int]]] = Field(
         examples=["The capital of Portugal is"]

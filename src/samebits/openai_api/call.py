@@ -1,6 +1,7 @@
 """From a request body to engine requests, and from their results to a response body."""
 
 import itertools
+import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -39,6 +40,10 @@ class Call:
     @property
     def id_prefix(self) -> str:
         return "chatcmpl-" if isinstance(self.body, ChatBody) else "cmpl-"
+
+    def new_id(self) -> str:
+        given = self.body.request_id
+        return self.id_prefix + (secrets.token_hex(12) if given is None else str(given))
 
     def response(self, outputs: Sequence[RequestOutput], *, id: str, created: int) -> Json:
         response = self.lazy_response(outputs, id=id, created=created)
@@ -84,7 +89,10 @@ class Call:
                 entry and {str(token): asdict(logprob) for token, logprob in entry.items()}
                 for entry in result.prompt_logprobs or ()
             ]
-        return (writers[one.index].last_piece(result, one) | extras for one in result.outputs)
+        return (
+            writers[one.index].last_piece(result, one) | {"stop_reason": one.stop_reason} | extras
+            for one in result.outputs
+        )
 
     def _shared_seed(self) -> int | None:
         """Unseeded prompts each draw their own, which their choices then report."""
@@ -131,6 +139,8 @@ def usage(outputs: Sequence[RequestOutput]) -> Json:
         sum(len(result.prompt_token_ids) for result in outputs),
         sum(len(output.token_ids) for result in outputs for output in result.outputs),
     )
+    if thought := sum(output.reasoning_tokens for result in outputs for output in result.outputs):
+        counts["completion_tokens_details"] = {"reasoning_tokens": thought}
     cached = sum(result.num_cached_tokens for result in outputs)
     return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
 

@@ -5,18 +5,24 @@ give the same bits. Everything on a `Pipeline` is thread-safe.
 """
 
 import contextlib
+import hashlib
+import itertools
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from numbers import Integral
+
+import numpy as np
 
 from samebits.backends import open_backend
 from samebits.backends.protocol import Backend
 from samebits.checkpoint.config import Config
 from samebits.checkpoint.fingerprint import Fingerprint, hash_content, hash_weights
+from samebits.checkpoint.quantisers import is_quantised_with
 from samebits.checkpoint.source import Source, open_source, open_tokenizer_source
 from samebits.engine.core import Engine
-from samebits.engine.defaults import SamplingDefaults, end_tokens
+from samebits.engine.defaults import SamplingDefaults, checked_params, end_tokens
 from samebits.engine.image_cache import on_new_thread
 from samebits.engine.limits import Limits
 from samebits.engine.loop import EngineLoop
@@ -42,9 +48,13 @@ _NEGLIGIBLE_BYTES = 10_000_000  # not worth asking the system about
 
 
 class Pipeline:
-    def __init__(self, model: str | os.PathLike[str], settings: EngineSettings) -> None:
-        source = open_source(model, settings.revision)
-        words = source if settings.tokenizer is None else open_tokenizer_source(settings.tokenizer)
+    def __init__(
+        self, model: str | os.PathLike[str], settings: EngineSettings, seed: int | None = None
+    ) -> None:
+        """With a `seed`, a request that has none gets one made from it and from its prompt."""
+        words = source = open_source(model, settings.revision, settings.download_dir)
+        if settings.tokenizer is not None:
+            words = open_tokenizer_source(settings.tokenizer, settings.download_dir)
         self.name = source.name
         self.settings = settings
         with contextlib.ExitStack() as on_failure:
@@ -55,6 +65,7 @@ class Pipeline:
                 for filename in ("config.json", "generation_config.json")
             )
             architecture = find_architecture(config)
+            _check_stored_method(config, settings)
             self.max_model_len = _context_limit(config, settings)
             self.tokenizer = Tokenizer(words)
             image_settings = settings.mm_processor_kwargs or {}
@@ -66,10 +77,12 @@ class Pipeline:
                 templates = find_templates(source, own_settings, self.takes_images)
             self.vocabulary = text_config(config).size("vocab_size")  # the head's width
             ends = end_tokens([generation, config, text_config(config)]) | self.tokenizer.end_ids
-            self.defaults = SamplingDefaults(generation, ends, self.vocabulary, self.max_model_len)
+            self.defaults = SamplingDefaults(
+                generation, ends, self.vocabulary, self.max_model_len, seed
+            )
 
             backend = backend or _backend_for(source, settings, on_failure)
-            int8 = bool(settings.quantization)
+            int8 = settings.quantization == "int8"
             weights = Weights(source.open_tensors(), backend, int8, settings.full_precision)
             decoder = architecture.load(config, weights)
             limits = Limits.choose(settings, decoder, self.max_model_len)
@@ -83,15 +96,17 @@ class Pipeline:
                     "image_settings": hash_content(tiler and tiler.settings.values),
                     "dtype": "float32" if settings.full_precision else "auto",
                     "max_model_len": str(self.max_model_len),
-                    **({"quantization": settings.quantization} if settings.quantization else {}),
+                    **({"quantization": "int8"} if int8 else {}),
                     **backend.identity,
                 }
             )
             on_failure.pop_all()
+        self.templates = templates
         self.prompts = PromptBuilder(self.tokenizer, templates, tiler, decoder.embedding_rows)
         self.constrainer = Constrainer(self.tokenizer, self.vocabulary, self.defaults.end_tokens)
         self._tools = ToolUse(self.prompts.renderer)
         self._results = ResultMaker(self.tokenizer, self.fingerprint)
+        self._ids = map(str, itertools.count())
         self._loop = EngineLoop(self.engine, self._results)
         self._finalizer = weakref.finalize(self, self._loop.close)  # also runs at exit
 
@@ -105,14 +120,23 @@ class Pipeline:
 
     def prepare_raw(self, prompt: object, params: SamplingParams | None) -> Request:
         """Check, tokenise and compile one prompt of `LLM.generate`, on the caller's thread."""
-        request = self._request(self.prompts.from_raw(prompt, self.max_model_len), params)
+        if isinstance(prompt, Mapping) and "cache_salt" in prompt:
+            prompt, params = dict(prompt), checked_params(params)
+            params.cache_salt = prompt.pop("cache_salt") or params.cache_salt
+        elif (
+            isinstance(prompt, list | np.ndarray)
+            and len(prompt)
+            and isinstance(prompt[0], Integral)
+        ):
+            prompt = {"prompt_token_ids": prompt}
+        request = self._request(lambda limit: self.prompts.from_raw(prompt, limit), params)
         return self.constrainer.constrain(request, StructuredAnswer.asked_by(params))
 
     def prepare_chat(
         self, messages: object, params: SamplingParams | None, options: ChatOptions
     ) -> Request:
         """Check, render, tokenise and compile one conversation, on the caller's thread."""
-        request = self._request(self.chat_prompt(messages, options, self.max_model_len), params)
+        request = self._request(lambda limit: self.chat_prompt(messages, options, limit), params)
         return self.constrainer.constrain(request, self._tools.constraint(options, params))
 
     def chat_prompt(
@@ -129,7 +153,14 @@ class Pipeline:
     ) -> list[Future[RequestOutput]]:
         later = self._results.deliver_later
         tickets = [
-            Ticket(request, listener_for(request, listener), self.tokenizer, self.vocabulary, later)
+            Ticket(
+                request,
+                listener_for(request, listener),
+                self.tokenizer,
+                self.vocabulary,
+                later,
+                next(self._ids),
+            )
             for request in requests
         ]
         self._loop.submit(tickets)
@@ -143,11 +174,39 @@ class Pipeline:
         """For an engine that the caller steps. The result is there when its last step returns."""
         return Ticket(request, None, self.tokenizer, self.vocabulary, self._results.deliver)
 
-    def _request(self, prompt: Prompt, params: SamplingParams | None) -> Request:
-        request = Request(prompt, self.defaults.resolve(params, prompt))
+    def _request(self, build: Callable[[int], Prompt], params: SamplingParams | None) -> Request:
+        """`build` takes the length at which to give up on the prompt, or 0 for none."""
+        asked = checked_params(params)
+        kept = self.defaults.tokens_to_keep(asked)
+        prompt = build(self.max_model_len) if kept is None else self._last_tokens(build(0), kept)
+        sampling = self.defaults.resolve(asked, prompt, lambda w: self.prompts.tokenize(w, False))
+        salt = hashlib.sha256(asked.cache_salt.encode()).digest() if asked.cache_salt else b""
+        request = Request(prompt, sampling, salt=salt)
         self.engine.check_fits(len(prompt.token_ids))
         _check_result_fits(request)
         return request
+
+    def _last_tokens(self, prompt: Prompt, count: int) -> Prompt:
+        if len(prompt.token_ids) <= count:
+            return prompt
+        if prompt.spans:
+            raise InvalidRequestError(
+                f"truncate_prompt_tokens cannot cut a prompt that has images, and this one has "
+                f"{len(prompt.token_ids)} tokens, of which {count} may be kept",
+                param="truncate_prompt_tokens",
+            )
+        token_ids = prompt.token_ids[-count:]
+        return Prompt(prompt.text and self.tokenizer.decode(token_ids), token_ids)
+
+
+def _check_stored_method(config: Config, settings: EngineSettings) -> None:
+    method = settings.quantization
+    if method is not None and method != "int8" and not is_quantised_with(config, method):
+        raise InvalidRequestError(
+            f"quantization is {method!r}, but the checkpoint is not stored that way. Leave it "
+            "out, or use 'int8', the one method that is applied while loading",
+            param="quantization",
+        )
 
 
 def _context_limit(config: Config, settings: EngineSettings) -> int:

@@ -114,14 +114,25 @@ def plain(name: str, value: object) -> Any:
 def check_names(
     owner: str, given: Iterable[str], known: Collection[str], advice: Mapping[str, str]
 ) -> None:
-    """Refuse the first unknown name, with `advice` for it or else the nearest known name."""
-    for name in given:
-        if name in known:
-            continue
-        nearest = difflib.get_close_matches(name, known, n=1)
-        hint = advice.get(name) or (f"did you mean {nearest[0]!r}?" if nearest else "")
-        message = f"{owner} has no setting {name!r}" + (f": {hint}" if hint else "")
-        raise InvalidRequestError(message, param=name)
+    """Refuse all unknown names, each with its `advice` or else the name that it misspells."""
+    unknown = [name for name in given if name not in known]
+    refuse_all(owner, {name: unknown_name(name, known, advice.get(name, "")) for name in unknown})
+
+
+def unknown_name(
+    name: str, known: Collection[str], advice: str, spell: Callable[[str], str] = repr
+) -> str:
+    """Names that merely share words, as `max_tokens` and `min_tokens` do, are no misspellings."""
+    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.85)
+    hint = advice or (f"did you mean {spell(nearest[0])}?" if nearest else "")
+    return f"has no setting {spell(name)}" + (f": {hint}" if hint else "")
+
+
+def refuse_all(owner: str, problems: Mapping[str, str]) -> None:
+    """If there are any. Each is under its argument's name, and ends a sentence about `owner`."""
+    if problems:
+        message = f"{owner} " + "\n  and ".join(problems.values())
+        raise InvalidRequestError(message, param=next(iter(problems)))
 
 
 def check_integer(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:

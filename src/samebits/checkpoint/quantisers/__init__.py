@@ -55,6 +55,10 @@ def find_quantiser(config: Config) -> Quantiser | None:
     return None
 
 
+def is_quantised_with(config: Config, method: str) -> bool:
+    return type(find_quantiser(config)) is _METHODS[method]
+
+
 class QuantisedTensors:
     """Presents the tensors of each quantised layer as its one `weight`."""
 
