@@ -41,10 +41,13 @@ class Predictor:
         self,
         model: str | os.PathLike[str],
         sampling_params: SamplingParams | None = None,
+        *,
+        reasoning_effort: str | None = None,
         **keywords: Any,
     ) -> None:
         sampling = sampling_json(sampling_params)
-        self._settings = JobSettings(**take(keywords, _SETTINGS), sampling_params=sampling)
+        settings = JobSettings(**take(keywords, _SETTINGS), sampling_params=sampling)
+        self._settings = settings.with_effort(reasoning_effort)
         pipeline = open_pipeline(model, EngineSettings.from_keywords("Predictor", keywords))
         self._answerer = Answerer(pipeline, self._settings)
 

@@ -3,9 +3,9 @@ from dataclasses import replace
 
 import pytest
 
-from samebits.audit.comparison import Difference, Kind, compare
-from samebits.audit.replies import Reply, Token
-from samebits.audit.responses import read_answer
+from samebits.comparison.difference import Difference, Kind, compare
+from samebits.comparison.replies import Reply, Token
+from samebits.comparison.responses import read_answer
 
 
 def answer(*steps):

@@ -1,7 +1,10 @@
 import random
+from dataclasses import replace
 
 import pytest
 
+from samebits.jobs import exchanges
+from samebits.jobs.records import result_record
 from samebits.jobs.replay import Cause, replay_job
 from samebits.settings import EngineSettings
 from tests.jobs.files import SAMPLED, cli, numbered, records, run, write_rows
@@ -86,3 +89,22 @@ def test_an_added_record_and_a_changed_input_are_caught(job, replay, source, tar
     assert replay()[0] == 1
     write_rows(source, numbered(6))
     assert replay()[0] == 2
+
+
+@pytest.mark.parametrize(("answer", "found"), [("Yes", []), ("No", [(1, Cause.EDITED)])])
+def test_a_record_from_before_thinking_and_warnings_had_fields_still_matches(
+    llms, source, target, monkeypatch, answer, found
+):
+    run(llms("llama"), write_rows(source, numbered(1)), target)
+    write_rows(target, [records(target)[0] | {"text": f"<think>\nHm\n</think>\n\n{answer}"}])
+
+    def thinking(result):
+        output = replace(result.outputs[0], text="Yes", reasoning="Hm", reasoning_tokens=3)
+        return result_record(replace(result, outputs=[output], warnings=["no tools"]))
+
+    monkeypatch.setattr(exchanges, "result_record", thinking)
+    assert differences(llms("llama"), source, target) == found
+    summary = run(llms("llama"), source, new := target.with_name("new.jsonl"))
+    [record] = records(new)
+    assert (record["reasoning"], record["usage"]["reasoning_tokens"]) == ("Hm", 3)
+    assert (summary.warned_rows, summary.first_warning) == (1, "no tools")

@@ -11,8 +11,9 @@ from typing import Any
 import httpx
 
 from samebits.audit.probes import Probe
-from samebits.audit.replies import RIVALS, Failure, Outcome, Reply
-from samebits.audit.responses import read_answer, read_error, read_model_ids
+from samebits.audit.runs import RIVALS
+from samebits.comparison.replies import Failure, Outcome, Reply
+from samebits.comparison.responses import read_answer, read_error, read_model_ids
 from samebits.errors import InvalidRequestError, SamebitsError
 from samebits.util.validation import Json, brief
 

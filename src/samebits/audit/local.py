@@ -7,18 +7,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from samebits.audit.probes import Probe, Survey
-from samebits.audit.replies import (
-    RIVALS,
-    Audit,
-    Failure,
-    Outcome,
-    Outcomes,
-    Reply,
-    Run,
-    Token,
-    cached_tokens,
-)
+from samebits.audit.runs import RIVALS, Audit, Outcomes, Run, cached_tokens
 from samebits.audit.stepping import new_engine, steps
+from samebits.comparison.replies import Failure, Outcome, Reply, Token
 from samebits.engine.request import Request
 from samebits.errors import CapacityError, GenerationError, SamebitsError
 from samebits.models.vision import blocks_for

@@ -7,7 +7,8 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from samebits.audit.client import Client, ServerError, Target
 from samebits.audit.probes import Probe, Survey, filler_probe, picture_probe
-from samebits.audit.replies import Audit, Failure, Outcome, Outcomes, Reply, Run, cached_tokens
+from samebits.audit.runs import Audit, Outcomes, Run, cached_tokens
+from samebits.comparison.replies import Failure, Outcome, Reply
 from samebits.util import progress
 
 _FILLERS = 4

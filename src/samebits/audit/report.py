@@ -8,8 +8,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from samebits.audit.comparison import Difference, Kind, compare, first_difference
-from samebits.audit.replies import Audit, Failure, Outcome, Reply, Run
+from samebits.audit.runs import Audit, Run
+from samebits.comparison.difference import Difference, Kind, compare, excerpt, first_difference
+from samebits.comparison.replies import Failure, Outcome, Reply
+from samebits.util.progress import counted
 
 _LABELS = {Kind.UNEXPLAINED: "differs", Kind.FAILED: "errors"}  # the others go by their names
 _DIAGNOSES = {
@@ -35,7 +37,6 @@ _DIAGNOSES = {
         "positions or the cache, or of requests getting each other's data.",
     ),
 }
-_BEFORE, _AFTER = 20, 36  # characters of an excerpt, around the first that differs
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,8 @@ class Report:
     def show(self, console: Console) -> None:
         audit = self._audit
         tokens = sum(len(answer.tokens or ()) for answer in audit.alone)
-        size = _counted(len(audit.probes), "prompt")
-        size += f", {_counted(tokens, 'generated token')}" if tokens else ""
+        size = counted(len(audit.probes), "prompt")
+        size += f", {counted(tokens, 'generated token')}" if tokens else ""
         say(console, f"{audit.subject}\n{size}. Each run is compared with the prompts run alone.\n")
         console.print(self._table())
         for paragraph in [*map(self._diagnosis, self.kinds), *self._caveats(), *audit.notes]:
@@ -106,7 +107,7 @@ class Report:
         findings = [f for f in self._findings if f.difference.kind is kind]
         title, explanation = _DIAGNOSES[kind]
         runs = ", ".join(dict.fromkeys(finding.run.name for finding in findings))
-        heading = f"{title} in {_counted(len(findings), 'answer')} ({runs}). {explanation}"
+        heading = f"{title} in {counted(len(findings), 'answer')} ({runs}). {explanation}"
         example = max(
             findings, key=lambda f: (f.difference.token is not None, f.difference.gap or 0)
         )
@@ -121,8 +122,8 @@ class Report:
             token = finding.difference.token
             place = f"character {at + 1}" if token is None else f"token {token + 1}"
             yield f"For example {name}, from {place}:"
-            yield f"{'alone':>10}  {_excerpt(alone.text, at)}"
-            yield f"{run:>10}  {_excerpt(other.text, at)}"
+            yield f"{'alone':>10}  {excerpt(alone.text, at)}"
+            yield f"{run:>10}  {excerpt(other.text, at)}"
         else:
             yield f"For example {name}, {run}: the text is the same, but {_unseen(alone, finding)}."
 
@@ -157,12 +158,3 @@ def _unseen(alone: Reply, finding: _Finding) -> str:
     if alone.finish_reason != other.finish_reason:
         return f"it ended with {other.finish_reason!r}, not {alone.finish_reason!r}"
     return "its digest is not"
-
-
-def _excerpt(text: str, at: int) -> str:
-    start, stop = max(at - _BEFORE, 0), at + _AFTER
-    return "..." * (start > 0) + repr(text[start:stop]) + "..." * (stop < len(text))
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

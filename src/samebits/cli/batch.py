@@ -26,7 +26,9 @@ def batch(
         Path,
         typer.Option("--input", "-i", help="JSONL, JSON, CSV, TSV, Parquet, or a prompt a line."),
     ],
-    target: Annotated[Path, typer.Option("--output", "-o", help="JSONL, in the input's order.")],
+    target: Annotated[
+        Path, typer.Option("--output", "-o", help="JSONL, or a table: .csv, .tsv or .parquet.")
+    ],
     sampling: SamplingParams,
     engine: EngineSettings,
     id_column: Annotated[str | None, _rows("Instead of id.")] = None,
@@ -38,6 +40,9 @@ def batch(
     encoding: Annotated[str | None, _rows("Of the input, where it cannot be told.")] = None,
     chat_template: Annotated[str | None, _rows("Your own, as a Jinja file or text.")] = None,
     chat_template_kwargs: Annotated[str | None, _rows("Its variables, as JSON.")] = None,
+    reasoning_effort: Annotated[
+        str | None, _rows("How long to think; none for not at all.")
+    ] = None,
     limit: Annotated[int | None, _run("Stop after the input's first N rows.")] = None,
     retry_errors: Annotated[bool, _run("Run failed rows again.", "--retry-errors")] = False,
     allow_new_fingerprint: Annotated[
@@ -58,7 +63,7 @@ def batch(
         chat_template=template_text(chat_template),
         chat_template_kwargs=parse_json("--chat-template-kwargs", chat_template_kwargs),
         sampling_params=sampling_json(sampling),
-    )
+    ).with_effort(reasoning_effort)
     options = RunOptions(limit, retry_errors, allow_new_fingerprint, ray, ray_actors)
     summary = run_job(model, engine, source, target, settings, options)
     raise typer.Exit(1 if summary.failed_rows else 0)

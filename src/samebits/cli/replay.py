@@ -9,6 +9,7 @@ from tqdm import tqdm
 from samebits.cli.options import ModelArgument
 from samebits.jobs.replay import replay_job
 from samebits.settings import EngineSettings
+from samebits.util.progress import counted
 
 
 def replay(
@@ -27,6 +28,8 @@ def replay(
         print(f"This engine is not the job's: {summary.engine_changes}.")
     if summary.finished_rows < summary.total_rows:
         print(f"The output has only {summary.finished_rows:,} of {summary.total_rows:,} rows.")
+    if summary.edited_table_rows:
+        print(f"The table differs from the records in {counted(summary.edited_table_rows, 'row')}.")
     verdict = f"{summary.differing_rows:,} differ" if summary.differing_rows else "all match"
     print(f"Replayed {summary.replayed_rows:,} of {summary.finished_rows:,} rows: {verdict}.")
-    raise typer.Exit(1 if summary.differing_rows else 0)
+    raise typer.Exit(1 if summary.differing_rows or summary.edited_table_rows else 0)

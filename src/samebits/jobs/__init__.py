@@ -21,10 +21,13 @@ def run_batch(
     input: str | os.PathLike[str],
     output: str | os.PathLike[str],
     sampling_params: SamplingParams | None = None,
+    *,
+    reasoning_effort: str | None = None,
     **keywords: Any,
 ) -> BatchSummary:
     """Answer each row of `input` with one JSON line of `output`. Call it again to resume.
 
+    An `output` named .csv, .tsv or .parquet is a table, made from such lines in `output`.jsonl.
     `model` is a loaded `LLM`, or a name to load. A bad row becomes an error record, which the
     summary counts. The keywords are the flags of `samebits batch`, those of `LLM` among them.
     """
@@ -33,6 +36,7 @@ def run_batch(
 
     sampling = sampling_json(sampling_params)
     settings = JobSettings(**take(keywords, fields(JobSettings)), sampling_params=sampling)
+    settings = settings.with_effort(reasoning_effort)
     options = RunOptions(**take(keywords, fields(RunOptions)))
     engine = EngineSettings.from_keywords("run_batch", keywords)
     return run_job(model, engine, Path(input), Path(output), settings, options)

@@ -104,6 +104,8 @@ class OpenAiExchange(Exchange):
         del body["usage"]["prompt_tokens_details"]  # cache hits depend on scheduling
         for name in ABOUT_THE_PROMPT:  # each choice has them, and stored lines must replay
             body.pop(name, None)
+        for choice in body["choices"]:  # stored lines lack it
+            choice.pop("stop_reason", None)
         body["model"] = self._call.body.model or PurePath(self.pipeline.name).name
         return self._line(tag, 200, body, None)
 

@@ -1,8 +1,9 @@
 """The file beside a job's output that ties it to its input, settings and engines."""
 
+import contextlib
 import json
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -46,6 +47,7 @@ class Manifest:
     input: InputEntry
     settings: JobSettings
     engines: Annotated[list[EngineEntry], Field(min_length=1)]  # the last one writes new rows
+    table_sha256: str | None = None  # of the table that was last made from the records
 
     @classmethod
     def read(cls, output: Path) -> Self | None:
@@ -67,18 +69,11 @@ class Manifest:
         )
 
     def write(self, output: Path) -> None:
-        """Whole or not at all."""
-        path = manifest_path(output)
-        draft = path.with_name(f".{path.name}.samebits-draft")
         content = _Header(format="samebits-batch", version=VERSION).model_dump() | asdict(self)
-        try:
-            with draft.open("wb") as stream:
-                stream.write(json.dumps(content, indent=2).encode() + b"\n")
-                stream.flush()
-                os.fsync(stream.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        if self.table_sha256 is None:
+            del content["table_sha256"]
+        with drafted(manifest_path(output)) as draft:
+            draft.write_bytes(json.dumps(content, indent=2).encode() + b"\n")
 
     def check_input(self, dataset: Dataset, output: Path) -> None:
         if dataset.sha256 != self.input.sha256:
@@ -90,7 +85,7 @@ class Manifest:
             )
 
     def check_settings(self, settings: JobSettings, output: Path) -> None:
-        if changes := _changes(self.settings.given(), settings.given()):
+        if changes := "; ".join(changed_values(self.settings.given(), settings.given())):
             raise refusal(
                 f"the settings have changed since {output.name} was begun: {changes}. "
                 "Use the same ones, or choose another output",
@@ -127,27 +122,41 @@ def manifest_path(output: Path) -> Path:
     return output.with_name(f"{output.name}.manifest.json")
 
 
+@contextlib.contextmanager
+def drafted(path: Path) -> Iterator[Path]:
+    """Where to write a file that is to appear whole or not at all."""
+    draft = path.with_name(f".{path.name}.samebits-draft")
+    try:
+        yield draft
+        with draft.open("ab") as stream:
+            os.fsync(stream.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def engine_changes(
     before: Mapping[str, str], now: Mapping[str, str], unused: Collection[str] = ()
 ) -> str:
     """Empty if the parts of two fingerprints agree, apart from the `unused` ones."""
-    return _changes(*({k: v for k, v in p.items() if k not in unused} for p in (before, now)))
+    used = ({k: v for k, v in parts.items() if k not in unused} for parts in (before, now))
+    return "; ".join(changed_values(*used))
 
 
 def refusal(message: str, code: str = "invalid_output") -> InvalidRequestError:
     return InvalidRequestError(message, param="output", code=code)
 
 
-def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+def changed_values(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """Compared as JSON text, because the order of a schema's properties shapes the answer."""
 
     def shown(values: Mapping[str, Any], name: str) -> str:
         return brief(values[name]) if name in values else "unset"
 
     names = [n for n in {**before, **now} if json.dumps(before.get(n)) != json.dumps(now.get(n))]
-    return "; ".join(
+    return [
         f"{name} differs"
         if shown(before, name) == shown(now, name)
         else f"{name} was {shown(before, name)} and is {shown(now, name)}"
         for name in names
-    )
+    ]

@@ -18,6 +18,7 @@ from samebits.errors import CapacityError
 from samebits.jobs.answers import Answer
 from samebits.jobs.dataset import Dataset
 from samebits.jobs.manifest import InputEntry, Manifest, manifest_path, refusal
+from samebits.jobs.openai_lines import as_record
 from samebits.jobs.rows import Row
 from samebits.util.validation import Json
 
@@ -32,12 +33,18 @@ class Finished:
     rows: int = 0
     size: int = 0
     failures: Counter[str] = field(default_factory=Counter)  # by error code
+    warned: int = 0
+    first_warning: str | None = None
 
     def add(self, line: bytes, error: Json | None) -> None:
         self.rows += 1
         self.size += len(line)
         if error:
             self.failures[error["code"]] += 1
+        # Few rows have any, so the others are not parsed again.
+        if b'"warnings": ["' in line and (found := as_record(json.loads(line)).get("warnings")):
+            self.warned += 1
+            self.first_warning = self.first_warning or found[0]
 
 
 class Output:
@@ -167,8 +174,10 @@ def check_output_path(output: Path, source: Path) -> None:
             raise refusal(f"the output {path} is the input. Choose another output")
     if output.exists() and not output.is_file():
         raise refusal(f"the output {output} is not a file. A job reads its output to resume")
-    if output.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx", ".gz"):
-        raise refusal(f"the output is JSON Lines, so name it {output.stem}.jsonl")
+    if output.suffix.lower() in (".xlsx", ".gz"):
+        raise refusal(
+            f"the output is JSON Lines or a table, so name it {output.stem}.jsonl, .csv or .parquet"
+        )
 
 
 def earlier_path(output: Path) -> Path:

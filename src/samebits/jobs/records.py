@@ -32,11 +32,15 @@ def result_record(result: RequestOutput) -> dict[str, Any]:
         "prompt_tokens": len(result.prompt_token_ids),
         "completion_tokens": sum(len(output.token_ids) for output in result.outputs),
     }
+    if reasoning_tokens := sum(output.reasoning_tokens for output in result.outputs):
+        record["usage"]["reasoning_tokens"] = reasoning_tokens
     record |= {"seed": result.seed, "fingerprint": str(result.fingerprint)}
     if len(result.outputs) > 1:
         record["choices"] = [{"index": o.index, **_choice_record(o)} for o in result.outputs]
     if result.prompt_logprobs is not None:
         record["prompt_logprobs"] = _logprob_records(result.prompt_logprobs)
+    if result.warnings:
+        record["warnings"] = result.warnings
     return record
 
 
@@ -48,6 +52,8 @@ def _choice_record(output: CompletionOutput) -> dict[str, Any]:
         "parsed": json.loads(output.text) if is_model else output.parsed,
         "digest": output.digest,
     }
+    if output.reasoning is not None:
+        record["reasoning"] = output.reasoning
     if output.logprobs is not None:
         record["logprobs"] = _logprob_records(output.logprobs)
     if output.tool_calls:

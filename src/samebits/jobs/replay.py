@@ -1,5 +1,6 @@
 """Recomputing a job's rows, to prove that its output is what the engine gives."""
 
+import contextlib
 import itertools
 import json
 import random
@@ -11,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from samebits.jobs.dataset import Dataset
+from samebits.jobs.diff.changes import compare_results
+from samebits.jobs.diff.results import read_result
 from samebits.jobs.manifest import Manifest, engine_changes, manifest_path, refusal
 from samebits.jobs.meter import Meter
 from samebits.jobs.output import read_record
@@ -18,15 +21,18 @@ from samebits.jobs.reliance import unused_parts
 from samebits.jobs.rows import Row, RowId
 from samebits.jobs.run import Model, open_engines
 from samebits.jobs.settings import RunOptions
+from samebits.jobs.table import Table
 from samebits.jobs.window import answers_in_order
 from samebits.settings import EngineSettings, ModelSettings
 from samebits.util.validation import Json, brief, check_integer
 
 _ABSENT = object()
+_LATER_KEYS = ("warnings", "reasoning_tokens", "completion_tokens_details")
 
 
 class Cause(Enum):
     EDITED = "the record was edited"
+    TABLE = "the table was edited"
     IMAGE = "an image changed"
     ENGINE = "the engine changed"
     UNEXPLAINED = "the record was edited, or the engine broke its promise"
@@ -51,6 +57,7 @@ class ReplaySummary:
     replayed_rows: int = 0
     differing_rows: int = 0
     engine_changes: str = ""  # against the engine that wrote last, in what the rows rely on
+    edited_table_rows: int = 0
 
 
 def replay_job(
@@ -64,7 +71,10 @@ def replay_job(
     show_progress: bool = True,
 ) -> ReplaySummary:
     """The job's settings come from its manifest, as do engine settings that are left unset."""
-    target = target.expanduser().resolve()
+    table = Table.named(target.expanduser())
+    target = table.records if table else target.expanduser().resolve()
+    if table and not target.exists():
+        raise refusal(f"{table.path.name} has no {target.name} beside it, which holds its records")
     lines = _count_lines(target)
     if (manifest := Manifest.read(target)) is None:
         raise refusal(
@@ -95,6 +105,7 @@ def replay_job(
     ):
         known = {engine.fingerprint: engine.parts for engine in manifest.engines}
         parts, never_used = engines.fingerprint.parts, unused_parts([])
+        same_tokenizer = all(then.get("tokenizer") == parts["tokenizer"] for then in known.values())
         for answer in answers_in_order(rows(), engines, dataset.path.parent, meter.count):
             number, row_id, line, unused = stored.popleft()
             summary.replayed_rows += 1
@@ -102,13 +113,16 @@ def replay_job(
             if line == answer.line:
                 continue
             differs = {name: engine_changes(then, parts, unused) for name, then in known.items()}
-            if found := _explain(line, answer.line, differs):
+            if found := _explain(line, answer.line, differs, same_tokenizer):
                 summary.differing_rows += 1
                 report(Mismatch(number, row_id, *found))
     summary.engine_changes = engine_changes(manifest.engines[-1].parts, parts, never_used)
     if lines > dataset.count:
         summary.differing_rows += lines - dataset.count
         report(Mismatch(dataset.count + 1, None, Cause.EDITED, "the input has no row for it"))
+    for number, detail in table.edits(manifest) if table else ():
+        summary.edited_table_rows += 1
+        report(Mismatch(number, None, Cause.TABLE, detail))
     return summary
 
 
@@ -132,7 +146,7 @@ def _with_recorded(settings: EngineSettings, manifest: Manifest, model: Model) -
 
 
 def _explain(
-    line: bytes, fresh_line: bytes, engine_differs: Mapping[str, str]
+    line: bytes, fresh_line: bytes, engine_differs: Mapping[str, str], same_tokenizer: bool
 ) -> tuple[Cause, str] | None:
     """None if only the fingerprint differs: another engine has then given the same bits.
 
@@ -159,6 +173,9 @@ def _explain(
     detail = _describe(*(telling or changes)[0])
     if not any(path.endswith(("digest", "error", "error.message")) for path, _, _ in changes):
         return Cause.EDITED, detail
+    with contextlib.suppress(ValueError):  # an edit can leave a record in any shape
+        change = compare_results(read_result(stored), read_result(fresh), same_tokenizer)
+        detail = str(change) if change.differs else detail
     return Cause.ENGINE if engine_differs[fingerprint] else Cause.UNEXPLAINED, detail
 
 
@@ -177,6 +194,8 @@ def _image_change(stored: Json, fresh: Json) -> str | None:
 
 def _changes(before: Any, now: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
     if isinstance(before, dict) and isinstance(now, dict):
+        if not path.startswith(("input", "parsed")):  # whose keys are the user's
+            now = _as_stored_earlier(before, now)
         for key in {**before, **now}:
             inner = f"{path}.{key}" if path else key
             yield from _changes(before.get(key, _ABSENT), now.get(key, _ABSENT), inner)
@@ -185,6 +204,19 @@ def _changes(before: Any, now: Any, path: str = "") -> Iterator[tuple[str, Any, 
             yield from _changes(*pair, f"{path}[{place}]")
     elif repr(before) != repr(now):  # 1, 1.0 and true are equal, but not the same
         yield path, before, now
+
+
+def _as_stored_earlier(stored: Json, fresh: Json) -> Json:
+    """Records of earlier releases have no warnings, and their thinking is part of their text."""
+    fresh = {key: value for key, value in fresh.items() if key in stored or key not in _LATER_KEYS}
+    name, thinking = "content" if "content" in fresh else "text", fresh.get("reasoning")
+    if "reasoning" in stored or not isinstance(thinking, str):
+        return fresh
+    whole, answer = str(stored.get(name)).rstrip(), (fresh.get(name) or "").strip()
+    if thinking.strip() not in whole or not whole.endswith(answer):
+        return fresh
+    unsplit = {key: value for key, value in fresh.items() if not key.startswith("reasoning")}
+    return unsplit | {name: stored.get(name)}
 
 
 def _describe(path: str, before: Any, now: Any) -> str:

@@ -14,6 +14,7 @@ from samebits.jobs.output import Output, check_output_path, locked, writing
 from samebits.jobs.rows import Row
 from samebits.jobs.settings import JobSettings, RunOptions
 from samebits.jobs.summary import BatchSummary
+from samebits.jobs.table import Table
 from samebits.jobs.window import Engines, answers_in_order
 from samebits.llm import LLM
 from samebits.runtime.pipeline import Pipeline
@@ -40,7 +41,11 @@ def run_job(
         name = os.fspath(model)
     source, target = source.expanduser(), target.expanduser()
     check_output_path(target, source)
-    target = target.resolve()  # so that a link and its file share one lock and one manifest
+    # Links are resolved, so that a link and its file share one lock and one manifest.
+    table = Table.named(target)
+    target = table.records if table else target.resolve()
+    if table:
+        check_output_path(target, source)
     dataset = Dataset(source, settings)
     note(dataset.describe())
     with writing(target):
@@ -48,6 +53,8 @@ def run_job(
     with locked(target):
         with writing(target):
             output = Output(target, dataset)
+            if table:
+                table.check_replaceable(output.manifest)
         if output.finished.rows:
             note(f"resuming {target.name}, which has {output.finished.rows:,} of them")
         with open_engines(model, engine_settings, dataset, options) as engines:
@@ -62,6 +69,9 @@ def run_job(
             except (SamebitsError, KeyboardInterrupt):
                 note(f"stopped with {output.finished.rows:,} rows written. Run it again to resume")
                 raise
+        if table:
+            with writing(table.path):
+                table.write(output.manifest, note)
     summary = BatchSummary(
         rows=output.finished.rows,
         total_rows=dataset.count,
@@ -70,6 +80,8 @@ def run_job(
         generated_tokens=meter.tokens,
         seconds=meter.seconds,
         fingerprint=str(fingerprint),
+        warned_rows=output.finished.warned,
+        first_warning=output.finished.first_warning,
     )
     note(str(summary))
     return summary

@@ -4,9 +4,9 @@ import hashlib
 import json
 import string
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 from samebits.errors import InvalidRequestError
 from samebits.jobs.entry import column_key
@@ -89,6 +89,13 @@ class JobSettings:
         if self.template and not self.named_columns:
             return bool(keys & {"id", "image", "images", "sampling_params", SCHEMA_FIELD})
         return self.missing_column(keys) is None
+
+    def with_effort(self, reasoning_effort: str | None) -> Self:
+        """It is one of the template's variables, and a manifest records it among them."""
+        if reasoning_effort is None:
+            return self
+        variables = {**(self.chat_template_kwargs or {}), "reasoning_effort": reasoning_effort}
+        return replace(self, chat_template_kwargs=variables)
 
     def chat_options(self, **of_row: Any) -> ChatOptions:
         return ChatOptions(

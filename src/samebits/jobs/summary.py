@@ -17,6 +17,9 @@ class BatchSummary:
     generated_tokens: int
     seconds: float
     fingerprint: str
+    warned_rows: int = 0
+    """Rows of the whole file that did not get all that they asked for, such as their tools."""
+    first_warning: str | None = None
 
     @property
     def failed_rows(self) -> int:
@@ -29,6 +32,8 @@ class BatchSummary:
         )
         if self.errors:
             text += f" ({', '.join(f'{n:,} {code}' for code, n in self.errors.items())})"
+        if self.warned_rows:
+            text += f". Rows with warnings: {self.warned_rows:,}, first {self.first_warning!r}"
         if not self.computed_rows:
             return f"{text}. Nothing was left to compute"
         rate = self.generated_tokens / max(self.seconds, 1e-3)

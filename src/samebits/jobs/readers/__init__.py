@@ -31,17 +31,17 @@ class InputFile:
                 "unpack the archive, or list the image in a table"
             )
         self._header: tables.Header | None = None
-        self._format = _FORMAT_OF_SUFFIX.get(path.suffix.lower(), "text")
-        if head.startswith(b"PAR1\x15") or self._format == "Parquet":
-            self._format, self._encoding = "Parquet", ""
+        self.format = _FORMAT_OF_SUFFIX.get(path.suffix.lower(), "text")
+        if head.startswith(b"PAR1\x15") or self.format == "Parquet":
+            self.format, self._encoding = "Parquet", ""
             return
         self._encoding = encoding or detect_encoding(path, head)
-        if self._format != "JSON":
+        if self.format != "JSON":
             self._inspect(suits)
 
     def describe(self) -> str:
         """What was decided about the file, for the user to check."""
-        facts = [self._format]
+        facts = [self.format]
         if header := self._header:
             facts[0] += f" separated by {header.separator!r}" if len(header.names) > 1 else ""
             facts += [f"header on line {header.line}"] if header.line > 1 else []
@@ -49,16 +49,16 @@ class InputFile:
         return ", ".join(facts)
 
     def entries(self) -> Iterator[Entry]:
-        if self._format == "Parquet":
+        if self.format == "Parquet":
             try:
                 from samebits.jobs.readers.arrow import read_parquet
             except ImportError:
                 raise bad_input("Parquet needs an extra: pip install '.[parquet]'") from None
             return read_parquet(self.path)
-        if self._format == "JSON":
+        if self.format == "JSON":
             return read_json(self.path, self._encoding)
         lines = read_text(self.path, self._encoding)
-        if self._format == "text":
+        if self.format == "text":
             return _read_prompts(lines)
         return tables.read_table(lines, self._header) if self._header else iter(())
 
@@ -66,15 +66,15 @@ class InputFile:
         lines = read_text(self.path, self._encoding)
         head = list(itertools.islice(lines, tables.HEADER_SEARCH_LINES))
         header = tables.find_header(head, suits)
-        if self._format == "text":
+        if self.format == "text":
             first = next((line.strip() for line in head if line.strip()), "")
             if first.startswith(('{"', "[{")) and first.endswith(("}", "]")):
-                self._format = "JSON"
+                self.format = "JSON"
             elif header and header.width > 1 and header.separator == "\t" and suits(header.keys):
                 # Excel saves a table under .txt, with tabs. One such line among prompts is none.
                 is_table = header.line == 1 or any("\t" in line for line in head[header.line :])
-                self._format = "table" if is_table else "text"
-        if self._format == "table" and header:
+                self.format = "table" if is_table else "text"
+        if self.format == "table" and header:
             tables.check_header(header, head, suits, self.path.name)
             self._header = header
 

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from samebits.audit.replies import Failure, Outcome, Reply, Token, TokenKey
+from samebits.comparison.replies import Failure, Outcome, Reply, Token, TokenKey
 
 # Rounding to bfloat16 moves a likely token's log-probability by tenths. Attending to a few tokens
 # of padding already moves it by more than 1.
@@ -19,6 +19,7 @@ _GROSS_GAP = 1.0
 _GROSS_LEAD = 4.0
 _LIKELY = math.log(0.02)
 _LEAST_CHANCE = 1e-7  # what float32 can leave unseen beside a token that looks certain
+_BEFORE, _AFTER = 20, 36  # characters of an excerpt, around the first that differs
 
 
 class Kind(enum.IntEnum):
@@ -70,6 +71,11 @@ def compare(alone: Reply, other: Outcome, greedy: bool) -> Difference:
 def first_difference(first: Iterable[object], second: Iterable[object]) -> int | None:
     pairs = enumerate(itertools.zip_longest(first, second))
     return next((index for index, (a, b) in pairs if a != b), None)
+
+
+def excerpt(text: str, at: int) -> str:
+    start, stop = max(at - _BEFORE, 0), at + _AFTER
+    return "..." * (start > 0) + repr(text[start:stop]) + "..." * (stop < len(text))
 
 
 def _cause_of_fork(

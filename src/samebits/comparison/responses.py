@@ -4,7 +4,7 @@ import json
 
 from pydantic import AliasPath, BaseModel, Field
 
-from samebits.audit.replies import Reply, Token, TokenKey
+from samebits.comparison.replies import Reply, Token, TokenKey
 from samebits.util.validation import Json
 
 _NO_VALUE = -9999.0  # OpenAI's mark for a token too unlikely to be scored
@@ -94,17 +94,22 @@ def read_answer(body: object) -> Reply:
     completion = _Completion.model_validate(body)
     choice = completion.choice
     text = choice.message.whole_text() if choice.message else choice.text or ""
-    tokens = [_token(entry) for entry in choice.logprobs.entries()] if choice.logprobs else []
-    # Some servers score after applying the temperature, which at 0 leaves only certainties.
-    informative = any(v not in (0, _NO_VALUE) for t in tokens for v in t.logprobs.values())
     return Reply(
         text,
-        tokens if informative or not (tokens or text) else None,
+        read_tokens(choice.logprobs or {}, text),
         choice.finish_reason,
         choice.digest,
         completion.system_fingerprint,
         completion.cached_tokens,
     )
+
+
+def read_tokens(logprobs: object, text: str) -> list[Token] | None:
+    """Those of a choice with this text. None if they say nothing about it."""
+    tokens = [_token(entry) for entry in _Logprobs.model_validate(logprobs).entries()]
+    # Some servers score after applying the temperature, which at 0 leaves only certainties.
+    informative = any(v not in (0, _NO_VALUE) for t in tokens for v in t.logprobs.values())
+    return tokens if informative or not (tokens or text) else None
 
 
 def read_error(body: object) -> str | None:

@@ -1,38 +1,13 @@
-"""What a check collects, in one form for this engine and for any server."""
+"""What a check collects."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from samebits.audit.probes import Probe
+from samebits.comparison.replies import Outcome, Reply
 
 RIVALS = 20  # the most alternatives that servers commonly list for a token
 
-TokenKey = int | bytes  # an id, or the token's bytes where a server gives no ids
-
-
-@dataclass(frozen=True)
-class Token:
-    key: TokenKey
-    text: str
-    logprobs: Mapping[TokenKey, float]  # its own, and those of the likeliest tokens if known
-
-
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    tokens: Sequence[Token] | None  # None if no log-probabilities came with it
-    finish_reason: str | None = None
-    digest: str | None = None
-    fingerprint: str | None = None
-    cached_tokens: int | None = None
-
-
-@dataclass(frozen=True)
-class Failure:
-    message: str
-
-
-Outcome = Reply | Failure
 Outcomes = Sequence[tuple[int, Outcome]]  # by the index of the probe, which may repeat
 
 

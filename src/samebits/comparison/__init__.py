@@ -1,0 +1,1 @@
+"""How two answers to one request differ, whichever engines gave them."""

@@ -1,0 +1,133 @@
+"""Result files of every format, as one stream of results."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from samebits.jobs.entry import Entry, bad_input, column_key
+from samebits.jobs.manifest import Manifest
+from samebits.jobs.openai_lines import as_record, json_object
+from samebits.jobs.readers import InputFile
+from samebits.jobs.readers.json_rows import read_json
+from samebits.jobs.rows import as_json, given_id
+from samebits.jobs.table import Table
+from samebits.jobs.table.cells import as_text, unguarded
+from samebits.jobs.table.columns import OWN_NAMES, flatten
+from samebits.util.validation import Json, invalid_request
+
+_JSON_CELLS = ("tool_calls", "logprobs", "image_hashes")
+
+
+class Choice(BaseModel):
+    text: str | None
+    reasoning: str | None = None
+    tool_calls: list[Json] | None = None
+    finish_reason: str | None = None
+    digest: str | None = None
+    logprobs: Any = None  # in a record's shape or in OpenAI's; read only for answers that differ
+
+    @property
+    def whole_text(self) -> str:
+        calls = [as_text(call.get("function")) for call in self.tool_calls or []]  # ids vary
+        return "\n\n".join(filter(None, [self.reasoning, self.text, *calls]))
+
+
+class _Error(BaseModel):
+    code: str = ""
+    message: str = ""
+
+
+class _Usage(BaseModel):
+    prompt_tokens: int | None = None
+
+
+class Result(Choice):
+    """A record, less what a comparison has no use for."""
+
+    choices: list[Choice] = []  # if there are several
+    choice: int | None = None  # in a table, where each of several has its own row
+    error: _Error | None = None
+    usage: _Usage | None = None
+    seed: int | None = None
+    fingerprint: str | None = None
+    model: str | None = None
+    image_hashes: list[str] | None = None
+    input: Json | None = None
+
+    @property
+    def answers(self) -> list[Choice]:
+        return self.choices or [self]
+
+
+def read_result(record: Json) -> Result:
+    """Of a job's record or a line of OpenAI's Batch output. Raises `ValueError` with the cause."""
+    try:
+        return Result.model_validate(as_record(record))
+    except ValidationError as error:
+        raise ValueError(str(invalid_request(error))) from None
+
+
+class ResultFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not path.is_file():
+            raise bad_input(f"cannot read {path}: it is not a file")
+        try:
+            table = Table.named(path)
+            self.manifest = Manifest.read(table.records if table else path.resolve())
+            self._file = InputFile(path, None, lambda keys: {"id", "text"} <= keys)
+        except OSError as error:
+            raise bad_input(f"cannot read {path}: {error.strerror}") from None
+        self._is_table = self._file.format in ("table", "Parquet")
+        self._is_misnamed = self._is_table and self.manifest is not None and table is None
+
+    def results(self) -> Iterator[tuple[int, str, Result | str]]:
+        """Each row's line, id and result. In place of a result stands why it cannot be read."""
+        entries = read_json(self.path, "utf-8") if self._is_misnamed else self._file.entries()
+        for number, entry in enumerate(entries, 1):
+            try:
+                record = self._record(entry)
+                column = "custom_id" if "custom_id" in record else "id"
+                row_id = given_id(record, column) if column in record else number
+                if row_id is None:
+                    raise ValueError(f"it has no usable {column}")
+                yield entry.line, str(row_id), read_result(record)
+            except ValueError as error:
+                yield entry.line, "", str(error)
+
+    def _record(self, entry: Entry) -> Json:
+        if entry.problem:
+            raise ValueError(entry.problem)
+        if not self._is_table or self._is_misnamed:
+            return entry.fields
+        cells = entry.fields
+        if self._file.format == "table":
+            cells = {unguarded(name): unguarded(cell) for name, cell in cells.items()}
+        return _from_cells(cells) if "response" not in cells or "custom_id" not in cells else cells
+
+
+def _from_cells(cells: Json) -> Json:
+    own = {column_key(name): cell for name, cell in cells.items() if column_key(name) in OWN_NAMES}
+    record = {name: None if cell == "" else cell for name, cell in own.items()}
+    for name in _JSON_CELLS:
+        if isinstance(record.get(name), str):
+            try:
+                record[name] = json.loads(record[name])
+            except (ValueError, RecursionError):
+                raise ValueError(f"its {name} is not valid JSON") from None
+    error = {"code": record.get("error_code") or "", "message": record.get("error") or ""}
+    answered = {".".join(place) for place, _ in flatten(json_object(str(own.get("text"))))}
+    given = {
+        name.removeprefix("input."): as_json(cell)
+        for name, cell in cells.items()
+        if column_key(name) not in OWN_NAMES and name.partition(".")[0] != "parsed"
+        if name not in answered and cell not in (None, "")
+    }
+    return record | {
+        "error": error if any(error.values()) else None,
+        "usage": {"prompt_tokens": record.get("prompt_tokens")},
+        "input": given,
+    }

@@ -1,0 +1,182 @@
+"""`samebits diff`, on real jobs and on files as other engines write them."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+from playwright.sync_api import expect
+
+from samebits import SamplingParams
+from samebits.jobs.diff import diff_files
+from samebits.jobs.replay import replay_job
+from samebits.settings import EngineSettings
+from tests.jobs.files import cli, numbered, records, run, write_rows
+from tests.server.test_page import browser
+
+__all__ = ["browser"]
+
+SCORED = SamplingParams(temperature=1.0, max_tokens=6, logprobs=2)
+
+
+def ours(row_id, text="Hi", tokens=None, **fields):
+    """`tokens` has each one's text and log-probability."""
+    record = {"id": row_id, "text": text, "digest": repr((text, tokens)), "error": None}
+    if tokens:
+        record["logprobs"] = [
+            [{"token_id": sum(t.encode()), "logprob": value, "decoded_token": t}]
+            for t, value in tokens
+        ]
+    return record | fields
+
+
+def theirs(row_id, text="Hi", tokens=None):
+    scored = [{"token": t, "logprob": v, "bytes": list(t.encode())} for t, v in tokens or []]
+    choice = {"message": {"content": text}, "logprobs": tokens and {"content": scored}}
+    response = {"status_code": 200, "body": {"model": "other", "choices": [choice]}}
+    return {"id": f"batch-{id(choice)}", "custom_id": row_id, "response": response, "error": None}
+
+
+@pytest.fixture
+def diff(tmp_path, capsys):
+    def status_and_summary(a, b, *flags):
+        files = write_rows(tmp_path / "a.jsonl", a), write_rows(tmp_path / "b.jsonl", b)
+        return cli("diff", *files, *flags), "".join(capsys.readouterr())
+
+    return status_and_summary
+
+
+def counts(summary):
+    found = re.findall(r"^ +([1-9][\d,]*)  (.+)$", summary, re.MULTILINE)
+    return {verdict: int(count.replace(",", "")) for count, verdict in found}
+
+
+def test_every_row_is_counted_once(diff):
+    failed = {"text": None, "error": {"code": "invalid_row", "message": "empty"}}
+    a = [*map(ours, "123456"), ours("7", **failed), ours("8", **failed), ours("a")]
+    b = [ours(1), ours("2", digest="other"), ours("3", "Ho"), ours("4", **failed), ours("5")]
+    b += [ours("5"), ours("6", digest=None), ours("7"), ours("8", **failed), ours("b"), '{"id": "c']
+    status, summary = diff(a, b[::-1])
+    assert status == 1
+    assert list(counts(summary).values()) == [1] * 11
+    assert "id '5': repeated id; on lines 6, 7 of B" in summary
+    assert "unreadable; line 1 of B: the line is not valid JSON" in summary
+
+
+def test_the_exit_status(diff):
+    assert diff([ours(1), ours(2)], [ours(2), ours(1)])[0] == 0
+    assert diff([ours(1)], [ours(1, digest="other")])[0] == 1
+    assert diff([ours(1)], [ours(1, digest="other")], "--text-only")[0] == 0
+    assert diff([ours(1)], [ours(1, "edited", digest=ours(1)["digest"])], "--text-only")[0] == 1
+    assert diff([ours(1)], [ours(1), ours(2)], "--text-only")[0] == 1
+    status, message = diff([ours(1)], numbered(2))
+    assert status == 2 and "holds no results" in message and "text is required" in message
+    assert diff([ours(1)], [ours(1)], "--html", "a.jsonl")[0] == 2
+
+
+def test_changed_labels_are_tallied(diff):
+    def label(i, mood):
+        return ours(i, json.dumps({"id": i, "of": {"mood": mood}}))
+
+    a = [label(1, "good"), label(2, "good"), label(3, "bad"), ours(4, "yes", input={"q": 1})]
+    b = [label(1, "bad"), label(2, "bad"), label(3, "bad"), ours(4, "no", input={"q": 2})]
+    summary = diff(a, b)[1]
+    assert "of.mood: 2 rows\n    'good' became 'bad': 2\n" in summary
+    assert "the answer: 1 row\n    'yes' became 'no': 1\n" in summary
+    assert "the input's 'q' differs in 1 changed row" in summary
+
+
+@pytest.mark.parametrize("first", [ours, theirs])
+@pytest.mark.parametrize("second", [ours, theirs])
+def test_the_gap_stops_at_the_first_differing_token(diff, first, second):
+    a = first("1", "A cat!", [("A", -0.5), (" cat", -0.75), ("!", -0.1)])
+    b = second("1", "A dog!", [("A", -0.625), (" dog", -0.75), ("!", -9.0)])
+    summary = diff([a], [b])[1]
+    assert "token 2 was ' cat' and is ' dog'; log-probability gap 0.125" in summary
+
+
+def test_other_engines_batch_output(diff):
+    hi = [("Hi", -0.5)]
+    refused = {"status_code": 400, "body": {"error": {"message": "too long"}}}
+    b = [theirs("1", tokens=hi), theirs("2"), theirs("3", tokens=[("Hi", -0.25)])]
+    b += [{"custom_id": "4", "response": refused, "error": None}]
+    b += [{"custom_id": "5", "response": None, "error": "expired"}]
+    summary = diff([ours(i, tokens=[*hi, ("<end>", -1)]) for i in range(1, 6)], b)[1]
+    assert counts(summary) == {
+        **{"same bits": 1, "same text, bits unknown": 1},
+        **{"same text, other bits": 1, "failed only in B": 2},
+    }
+    assert "'too long'" in summary and "'expired'" in summary
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"text": 5},
+        {"id": [1]},
+        {"choices": [1]},
+        {"logprobs": [[1]]},
+        {"logprobs": "x"},
+        {"error": 1},
+    ],
+)
+def test_a_malformed_row_spoils_only_itself(diff, fields):
+    summary = diff([ours(1), ours(2, "Ho")], [ours(1), ours(2) | fields])[1]
+    assert counts(summary)["same bits"] == counts(summary)["unreadable"] == 1
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.tsv", "out.parquet"])
+def test_a_table_is_the_same_as_its_records(llms, source, tmp_path, name):
+    rows = [*numbered(4), {"id": "=1", "prompt": "-\r\n", "text": "mine"}, {"prompt": ""}]
+    rows[1]["sampling_params"] = {"n": 3, "seed": 2**64 - 1}
+    table, other = tmp_path / name, tmp_path / "other.jsonl"
+    run(llms("llama"), write_rows(source, rows), table, SCORED)
+    same = diff_files(table, tmp_path / f"{name}.jsonl")
+    assert counts(str(same)) == {"same bits": 5, "failed in both": 1} and not same.differs()
+    run(llms("llama"), source, other, replace(SCORED, seed=1))
+    from_table, from_records = (
+        diff_files(table, other),
+        diff_files(table.with_name(f"{name}.jsonl"), other),
+    )
+    assert (from_table.counts, from_table.sections) == (from_records.counts, from_records.sections)
+    assert from_table.sections["What differs between the runs"] == [
+        *["seed was unset and is 1", "the seed differs in 4 changed rows"]
+    ]
+
+
+def test_replay_and_diff_explain_another_engine_in_the_same_words(llms, source, target):
+    exact, other, found = llms("llama", dtype="float32"), target.with_name("b.jsonl"), []
+    run(llms("llama"), write_rows(source, numbered(2)), target, SCORED)
+    run(exact, source, other, SCORED)
+    summary = str(diff_files(target, other))
+    assert "the fingerprint's dtype was 'auto' and is 'float32'" in summary
+    replay_job(exact, EngineSettings(), source, target, found.append, show_progress=False)
+    assert len(found) == 2
+    for mismatch in found:
+        assert f"id {mismatch.id!r}: {mismatch.detail}" in summary
+    a, b = ([t[0]["logprob"] for t in records(path)[0]["logprobs"]] for path in (target, other))
+    gap = float(re.search(r"gap ([\d.e-]+)", found[0].detail)[1])
+    assert gap >= 0.99 * max(abs(x - y) for x, y in zip(a, b, strict=True)) > 0
+
+
+def test_the_page_shows_text_as_text_a_screenful_at_a_time(diff, browser, tmp_path):
+    markup = "</script><img src=x onerror=alert(1)><!-- REPORT \x1b[2J\ud800"
+    a = [ours(markup[:-1], markup, input={markup: markup}), *(ours(i, "A cat") for i in range(120))]
+    b = [ours(markup[:-1], "Hi"), *(ours(i, "A dog") for i in range(119))]
+    assert "\x1b" not in diff(a, b, "--html", tmp_path / "diff.html")[1]
+    page, events = browser.new_page(viewport={"width": 360, "height": 700}), []
+    page.goto((tmp_path / "diff.html").as_uri())
+    for event in ("request", "pageerror", "dialog"):
+        page.on(event, lambda found: events.append(found))
+    expect(page.get_by_role("status")).to_have_text("1\u201350 of 120")
+    expect(page.locator("pre").first).to_contain_text(markup[:45])
+    expect(page.locator("article").nth(1).locator("mark")).to_have_text(["cat", "dog"])
+    assert page.locator("img").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    page.get_by_role("button", name="Next").first.click()
+    expect(page.get_by_role("status")).to_have_text("51\u2013100 of 120")
+    page.get_by_role("button", name="only in A").click()
+    expect(page.locator("article")).to_contain_text(["No such row"])
+    page.get_by_role("searchbox").fill("118")
+    expect(page.locator("article bdi")).to_have_text(["118"])
+    assert events == []
