@@ -53,6 +53,10 @@ class Config:
         """A nested object, which is empty if absent."""
         return Config(self._get(key, dict, "an object", {}), f"{key} in {self.where}")
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        absent = {key: value for key, value in defaults.items() if key not in self}
+        return Config({**self.values, **absent}, self.where)
+
     def fault(self, key: str, problem: str) -> CheckpointError:
         return CheckpointError(
             f"{self.where}: {key} is {brief(self.values.get(key))}, but {problem}"

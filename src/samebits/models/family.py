@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from samebits.checkpoint.config import Config
 from samebits.models.decoder import Decoder
@@ -14,6 +14,11 @@ from samebits.models.weights import Weights
 class Architecture:
     load: Callable[[Config, Weights], Decoder]
     tiler: type[Tiler] | None = None
+    text_defaults: Mapping[str, Any] = field(default_factory=dict)
+
+    def text_config(self, config: Config) -> Config:
+        own = config.section("text_config") if "text_config" in config else config
+        return own.with_defaults(self.text_defaults)
 
 
 @dataclass(frozen=True)

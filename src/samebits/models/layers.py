@@ -1,8 +1,10 @@
 """The parts of a decoder layer."""
 
+import itertools
 from typing import Protocol
 
-from samebits.backends.protocol import Cache, Matrix, Recurrence, Tensor
+from samebits.backends.protocol import Activation, Backend, Cache, Matrix, Recurrence, Tensor
+from samebits.checkpoint.config import Config
 from samebits.models.decoder import RmsNorm, TextShape
 from samebits.models.footprint import Keys
 from samebits.models.rope import RopeTable
@@ -12,22 +14,45 @@ from samebits.models.weights import Weights
 UNLIMITED = Reach()
 
 
+def layer_types(config: Config, other: str, interval: int) -> list[str]:
+    """Each layer's kind. Unless the config lists them, every `interval`th is full attention."""
+    kinds, count = ("full_attention", other), config.size("num_hidden_layers")
+    pattern = [other if (index + 1) % interval else kinds[0] for index in range(count)]
+    listed = config.items("layer_types", pattern)
+    if len(listed) != count or any(kind not in kinds for kind in listed):
+        raise config.fault("layer_types", f"must give {count} layers {' or '.join(kinds)}")
+    return listed
+
+
+def split_columns(ops: Backend, x: Tensor, *widths: int) -> list[Tensor]:
+    edges = itertools.accumulate(widths, initial=0)
+    return [ops.columns(x, start, stop) for start, stop in itertools.pairwise(edges)]
+
+
 class FeedForward(Protocol):
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor: ...
 
 
 class GatedMlp:
     def __init__(
-        self, weights: Weights, width: int, inner: int, *, bias: bool = False, scale: float = 1.0
+        self,
+        weights: Weights,
+        width: int,
+        inner: int,
+        *,
+        bias: bool = False,
+        scale: float = 1.0,
+        activation: Activation | None = None,
     ) -> None:
+        """The gate's `activation` is silu unless named."""
         self._backend = weights.backend
         gate_and_up = {"gate_proj": inner, "up_proj": inner}
         self._gate_up = weights.linear(gate_and_up, width, bias=bias, gated=True)
         self._down = weights.linear({"down_proj": width}, inner, bias=bias)
-        self._scale = scale
+        self._scale, self._activation = scale, activation
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
-        inner = self._backend.linear(x, self._gate_up)
+        inner = self._backend.linear(x, self._gate_up, activation=self._activation)
         return self._backend.linear(inner, self._down, residual=residual, scale=self._scale)
 
 
@@ -81,9 +106,9 @@ class SelfAttention:
         return self.backend.linear(mixed, self._output, residual=residual)
 
     def mix(self, qkv: Tensor, step: Step, cache: Cache, last: bool) -> Tensor:
-        ops, values_start = self.backend, self.query_width + self.key_width
-        queries, keys = self.mark_positions(ops.columns(qkv, 0, values_start), step)
-        values = ops.columns(qkv, values_start, values_start + self.key_width)
+        ops = self.backend
+        both, values = split_columns(ops, qkv, self.query_width + self.key_width, self.key_width)
+        queries, keys = self.mark_positions(both, step)
         ops.store(cache, keys, values, step.slots(self._reach))
         return ops.attend(step.kept_rows(queries, last), cache, step.causal_plan(self._reach, last))
 

@@ -30,7 +30,7 @@ from samebits.engine.request import Prompt, Request
 from samebits.engine.results import ResultMaker
 from samebits.engine.ticket import Choice, Listener, Ticket
 from samebits.errors import CapacityError, InvalidRequestError
-from samebits.models.families import find_architecture, text_config
+from samebits.models.families import find_architecture
 from samebits.models.tiling import open_tiler
 from samebits.models.weights import Weights
 from samebits.outputs import RequestOutput
@@ -66,7 +66,8 @@ class Pipeline:
             )
             architecture = find_architecture(config)
             _check_stored_method(config, settings)
-            self.max_model_len = _context_limit(config, settings)
+            text = architecture.text_config(config)
+            self.max_model_len = _context_limit(text, settings)
             self.tokenizer = Tokenizer(words)
             image_settings = settings.mm_processor_kwargs or {}
             tiler = open_tiler(architecture.tiler, source, config, image_settings)
@@ -75,8 +76,8 @@ class Pipeline:
             if not templates and words is not source:
                 own_settings = source.read_json("tokenizer_config.json")
                 templates = find_templates(source, own_settings, self.takes_images)
-            self.vocabulary = text_config(config).size("vocab_size")  # the head's width
-            ends = end_tokens([generation, config, text_config(config)]) | self.tokenizer.end_ids
+            self.vocabulary = text.size("vocab_size")  # the head's width
+            ends = end_tokens([generation, config, text]) | self.tokenizer.end_ids
             self.defaults = SamplingDefaults(
                 generation, ends, self.vocabulary, self.max_model_len, seed
             )
@@ -209,8 +210,8 @@ def _check_stored_method(config: Config, settings: EngineSettings) -> None:
         )
 
 
-def _context_limit(config: Config, settings: EngineSettings) -> int:
-    limit = text_config(config).size("max_position_embeddings")
+def _context_limit(text: Config, settings: EngineSettings) -> int:
+    limit = text.size("max_position_embeddings")
     if (settings.max_model_len or 0) > limit:
         raise InvalidRequestError(
             f"max_model_len is {settings.max_model_len}, but the model's limit is {limit}",

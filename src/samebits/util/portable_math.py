@@ -23,6 +23,10 @@ def log(x: float) -> float:
     return float(_DECIMAL.ln(Decimal(x)))
 
 
+def exp(x: float) -> float:
+    return float(_DECIMAL.exp(Decimal(x)))
+
+
 def power(base: float, exponent: float) -> float:
     return float(_DECIMAL.exp(_DECIMAL.multiply(_DECIMAL.ln(Decimal(base)), Decimal(exponent))))
 

@@ -6,20 +6,18 @@ from typing import Any, NoReturn
 from samebits.checkpoint.config import Config
 from samebits.checkpoint.quantisers import find_quantiser
 from samebits.errors import CheckpointError
-from samebits.models.families import idefics3, llama, llama4, mllama, qwen2
+from samebits.models.families import gemma3, idefics3, llama, llama4, mllama, qwen2, qwen3_5
 from samebits.models.family import Architecture, Family
 from samebits.models.weights import Weights
 
 # Where a template shows the call formats of several, the first of these counts.
-_FAMILIES: list[Family] = [each.FAMILY for each in (qwen2, llama4, llama, mllama, idefics3)]
+_FAMILIES: list[Family] = [
+    each.FAMILY for each in (qwen2, llama4, llama, mllama, idefics3, gemma3, qwen3_5)
+]
 
 ARCHITECTURES = {name: each for family in _FAMILIES for name, each in family.architectures.items()}
 END_TOKENS = frozenset(token for family in _FAMILIES for token in family.end_tokens)
 CALL_FORMATS = {sign: each for family in _FAMILIES for sign, each in family.call_formats.items()}
-
-
-def text_config(config: Config) -> Config:
-    return config.section("text_config") if "text_config" in config else config
 
 
 def find_architecture(config: Config) -> Architecture:
