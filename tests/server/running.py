@@ -13,6 +13,7 @@ from samebits.server.settings import ServerSettings
 
 CHAT = "/v1/chat/completions"
 TEXT = "/v1/completions"
+RESPONSES = "/v1/responses"
 PATIENCE = 120  # seconds; only a failing test waits this long
 
 

@@ -1,6 +1,12 @@
 """Other people's clients, unchanged, with the arguments that docs/clients.md gives."""
 
+import json
+import os
 import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 from typing import Literal
 
 import openai
@@ -162,3 +168,42 @@ def test_the_evaluation_harness_scores_alike_at_any_batch_size_and_as_hf_does(ll
     hf = harness_results("hf", f"pretrained={tiny('llama')},dtype=float32,device=cpu")
     assert len(scores) == 54 and scores == pytest.approx(hf[2], abs=1e-4)
     assert (metrics, texts, is_greedy) == (hf[0], hf[1], hf[3])
+
+
+@pytest.mark.skipif(not shutil.which("sh"), reason="needs a POSIX shell")
+def test_the_harnesss_shell_line_in_the_docs(llms, tiny, tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "clients.md").read_text(encoding="utf-8")
+    (lines,) = (one for one in re.findall(r"```sh\n(.*?)```", page, re.DOTALL) if "lm_eval" in one)
+    text, colours = "the colour of the square is", ["red", "blue"]
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"text": text, "label": 0}))
+    task = {
+        "task": "colours",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": "rows.jsonl"}},
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "text",
+        "doc_to_choice": colours,
+        "doc_to_target": "label",
+    }
+    (tmp_path / "colours.yaml").write_text(json.dumps(task))
+    llm = llms("llama", dtype="float32")
+    with running(llm) as server:
+        for written, local in {
+            "HuggingFaceTB/SmolLM2-135M-Instruct": str(tiny("llama")),
+            "http://127.0.0.1:8000": server.url,
+            "arc_easy": "colours.yaml --log_samples --output_path results",
+        }.items():
+            assert lines.count(written) == 1
+            lines = lines.replace(written, local)
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        env = os.environ | {"PATH": path, "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hf")}
+        subprocess.run(["sh", "-ec", lines], cwd=tmp_path, env=env, check=True)
+
+    (samples,) = tmp_path.glob("results/*/samples_colours*.jsonl")
+    scores = [float(score) for score, _ in json.loads(samples.read_text())["filtered_resps"]]
+    params, start = SamplingParams(max_tokens=1, prompt_logprobs=0), len(llm.tokenize(text))
+    for colour, score in zip(colours, scores, strict=True):
+        (result,) = llm.generate(f"{text} {colour}", params, use_tqdm=False)
+        pairs = list(zip(result.prompt_token_ids, result.prompt_logprobs, strict=True))[start:]
+        assert score == sum(entry[token].logprob for token, entry in pairs) < 0

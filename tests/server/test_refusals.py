@@ -12,9 +12,20 @@ from schemathesis.checks import not_a_server_error
 
 from samebits import InvalidRequestError
 from samebits.openai_api.bodies import ChatBody, CompletionBody
+from samebits.openai_api.responses import ResponsesBody
 from samebits.prompts import images
 from samebits.server import delivery, http_server, wire
-from tests.server.running import CHAT, TEXT, held, image, refusal, running, turn, wait_for
+from tests.server.running import (
+    CHAT,
+    RESPONSES,
+    TEXT,
+    held,
+    image,
+    refusal,
+    running,
+    turn,
+    wait_for,
+)
 from tests.support.pictures import data_url, encoded, shape
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -102,7 +113,7 @@ def test_a_wrong_body(small, content, words):
 
 
 def test_wrong_routes_and_methods(small):
-    assert CHAT in refusal(small.client.post("/v1/responses"), 404)["message"]
+    assert CHAT in refusal(small.client.post("/v1/embeddings"), 404)["message"]
     for name in ("..%2Fapp.py", "vendor", "", "%00", "a" * 999):
         refusal(small.client.get(f"/page/{name}"), 404)
     response = small.client.get(CHAT)
@@ -305,7 +316,7 @@ def test_schemathesis_finds_no_server_error(small):
             answered.add((case.path, response.status_code))
 
         call()
-    assert len(operations) == 8 and {(TEXT, 200), (TEXT, 400), (CHAT, 400)} <= answered
+    assert len(operations) == 9 and {(TEXT, 200), (TEXT, 400), (CHAT, 400)} <= answered
 
 
 _WORDS = "type text image_url url role user assistant content function name parameters arguments"
@@ -332,6 +343,21 @@ _VALID = [
             "tool_choice": {"type": "function", "function": {"name": "f"}},
         },
     ),
+    (RESPONSES, dict.fromkeys([*ResponsesBody.model_fields, "metadata"]) | {"input": "a"}),
+    (
+        RESPONSES,
+        {
+            "input": [
+                {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
+                {"type": "reasoning", "content": [{"text": "a"}]},
+                {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+                {"type": "function_call_output", "call_id": "1", "output": "a"},
+            ],
+            "tools": [{"type": "function", "name": "f", "parameters": {}}],
+            "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": []},
+            "text": {"format": {"type": "json_schema", "schema": _SCHEMA}},
+        },
+    ),
 ]
 
 
@@ -343,11 +369,12 @@ def places(value):
             yield from places(value[key])
 
 
-@settings(max_examples=600, **FUZZING)
+@settings(max_examples=800, **FUZZING)
 @given(st.sampled_from(_VALID), st.data())
 def test_no_change_to_a_valid_body_gives_a_server_error(small, valid, data):
     """The spec leaves messages, tools and schemas open, so schemathesis seldom gets inside them."""
-    path, body = valid[0], json.loads(json.dumps(valid[1] | {"max_tokens": 3}))
+    path, limit = valid[0], "max_output_tokens" if valid[0] == RESPONSES else "max_tokens"
+    body = json.loads(json.dumps(valid[1] | {limit: 3}))
     container, key = data.draw(st.sampled_from(list(places(body))))
     container[key] = data.draw(_JSON)
     response = small.post(path, **body)

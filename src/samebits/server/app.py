@@ -14,6 +14,7 @@ from starlette.staticfiles import StaticFiles
 
 from samebits.errors import SamebitsError
 from samebits.openai_api import CHAT_URL, COMPLETIONS_URL, bodies
+from samebits.openai_api.responses import NOTHING_IS_STORED, RESPONSES_URL, ResponsesBody
 from samebits.server.access import SiteCheck, key_check
 from samebits.server.metrics import Metrics
 from samebits.server.observation import ErrorsAsJson, Observer, refuse
@@ -24,6 +25,7 @@ from samebits.util.validation import Json, brief
 _BODIES = (
     bodies.ChatBody,
     bodies.CompletionBody,
+    ResponsesBody,
     bodies.ConversationBody,
     bodies.TokenizeBody,
     bodies.DetokenizeBody,
@@ -95,6 +97,11 @@ def _api_routes(service: Service, metrics: Metrics) -> APIRouter:
         """Continue or score raw prompts."""
         return service.generate(request, COMPLETIONS_URL)
 
+    @router.post(RESPONSES_URL, openapi_extra=_takes(ResponsesBody))
+    async def responses(request: Request) -> Response:
+        """Answer a conversation, in the form of OpenAI's Responses API. Nothing is stored."""
+        return service.generate(request, RESPONSES_URL)
+
     @router.post("/tokenize", openapi_extra=_takes(bodies.TokenizeBody, bodies.ConversationBody))
     async def tokenize(request: Request) -> Response:
         """The token ids that the model would see for a text or a conversation."""
@@ -151,7 +158,10 @@ async def _no_such_route(request: Request, refusal: HTTPException) -> Response:
         message = f"{brief(path)} does not take {brief(request.method)}"
         error = SamebitsError(message, code="method_not_allowed")
     else:
-        message = f"there is no route {brief(path)}. Use {CHAT_URL} or {COMPLETIONS_URL}"
+        advice = f". Use {CHAT_URL}, {RESPONSES_URL} or {COMPLETIONS_URL}"
+        if path.startswith((f"{RESPONSES_URL}/", "/v1/conversations")):
+            advice = f": {NOTHING_IS_STORED}"
+        message = f"there is no route {brief(path)}{advice}"
         error = SamebitsError(message, code="not_found")
     response = refuse(request.scope, error)
     response.headers.update(refusal.headers or {})

@@ -12,6 +12,7 @@ from starlette.types import Send
 from samebits.openai_api import Call, error_body
 from samebits.openai_api.call import usage
 from samebits.openai_api.chunks import Chunks
+from samebits.openai_api.responses import Events, ResponsesCall
 from samebits.outputs import RequestOutput
 from samebits.server.observation import Visit
 from samebits.server.running_call import RunningCall
@@ -48,6 +49,8 @@ def _timed(chunk: Json, stopwatch: Stopwatch) -> Json:
     match chunk:
         case {"choices": [] | [{"finish_reason": str()}]}:
             return chunk | {"timing": stopwatch.read()}
+        case {"type": "response.completed" | "response.incomplete", "response": response}:
+            return chunk | {"response": response | {"timing": stopwatch.read()}}
     return chunk
 
 
@@ -87,7 +90,10 @@ class Delivery:
             await self._write_block(block, is_last=count == len(blocks))
 
     async def _write_stream(self, running: RunningCall) -> None:
-        chunks = Chunks(self._call, id=self._id, created=self._created)
+        if isinstance(self._call, ResponsesCall):
+            chunks: Chunks = Events(self._call, id=self._id, created=self._created)
+        else:
+            chunks = Chunks(self._call, id=self._id, created=self._created)
         await self._start(_STREAM_HEADERS)
         await self._write_events(chunks.opening())
         try:
@@ -109,12 +115,18 @@ class Delivery:
             raise
         except Exception as error:  # the status has gone out, so the error must go as an event
             self._visit.note_error(error)
-            await self._write_events([error_body(error)])
-        await self._write_block(b"data: [DONE]\n\n", is_last=True)
+            await self._write_events(
+                chunks.failure(error) if isinstance(chunks, Events) else [error_body(error)]
+            )
+        ending = b"" if isinstance(chunks, Events) else b"data: [DONE]\n\n"
+        await self._write_block(ending, is_last=True)
 
-    async def _write_events(self, events: Iterable[object]) -> None:
-        pieces = (f"data: {''.join(self._encode(event))}\n\n" for event in events)
-        async for block in self._blocks(pieces):
+    async def _write_events(self, events: Iterable[Json]) -> None:
+        def framed(event: Json) -> str:
+            name = f"event: {event['type']}\n" if "type" in event else ""
+            return f"{name}data: {''.join(self._encode(event))}\n\n"
+
+        async for block in self._blocks(map(framed, events)):
             await self._write_block(block)
 
     async def _blocks(self, pieces: Iterator[str]) -> AsyncIterator[bytes]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -11,11 +12,12 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from samebits.errors import InvalidRequestError, SamebitsError
-from samebits.openai_api import Call, prepare
+from samebits.openai_api import CHAT_URL, Call, prepare
 from samebits.openai_api.bodies import ConversationBody, DetokenizeBody, TokenizeBody
 from samebits.openai_api.call import served_fingerprint
 from samebits.openai_api.conversation import ImageLoader, read_conversation
 from samebits.openai_api.request_limits import RequestLimits
+from samebits.openai_api.responses import RESPONSES_URL, ResponsesCall
 from samebits.prompts.fetch import AddressPolicy, Fetcher
 from samebits.prompts.images import FETCH_SECONDS, decoding_bytes
 from samebits.runtime.pipeline import Pipeline
@@ -73,9 +75,7 @@ class Service:
             )
 
     def generate(self, request: Request, url: str) -> Response:
-        def prepare_call(body: Json, load_image: ImageLoader) -> Call:
-            body, template = body | {"model": self.model}, self.settings.chat_template
-            return prepare(self.pipeline, url, body, load_image, template, limits=self._limits)
+        prepare_call = functools.partial(self._prepare_call, url)
 
         async def respond(send: Send) -> None:
             async with self._admitted(request, prepare_call) as (call, hold_places):
@@ -113,6 +113,13 @@ class Service:
     def close(self) -> None:
         self._workers.shutdown(wait=False, cancel_futures=True)
         self._renderer.shutdown(wait=False, cancel_futures=True)
+
+    def _prepare_call(self, url: str, body: Json, load_image: ImageLoader) -> Call:
+        if url == RESPONSES_URL:
+            prepare_chat = functools.partial(self._prepare_call, CHAT_URL, load_image=load_image)
+            return ResponsesCall.prepare(body, prepare_chat, self._limits)
+        body, template = body | {"model": self.model}, self.settings.chat_template
+        return prepare(self.pipeline, url, body, load_image, template, limits=self._limits)
 
     @contextlib.asynccontextmanager
     async def _admitted(

@@ -43,7 +43,9 @@ def json_in_pieces(content: object) -> Iterator[str]:
     if isinstance(content, dict) and content:
         for index, (key, value) in enumerate(content.items()):
             yield f"{',' if index else '{'}{_ENCODER.encode(key)}:"
-            yield from json_in_pieces(iter(value) if key == "choices" else value)
+            is_parts = key == "content" and "status" in content  # of an output item
+            is_nested = isinstance(value, list) and (key in ("choices", "output") or is_parts)
+            yield from json_in_pieces(iter(value) if is_nested else value)
         yield "}"
     elif isinstance(content, Iterator):  # of items that may each be large
         yield "["

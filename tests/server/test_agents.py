@@ -1,0 +1,205 @@
+"""Clients of /v1/responses on their defaults, used as docs/clients.md says.
+
+A tiny model is made to say each turn. Its digest still depends on every token of its prompt.
+"""
+
+import asyncio
+import itertools
+import json
+from typing import Literal
+
+import openai
+import pytest
+from pydantic import BaseModel
+
+from tests.server.running import CHAT, running
+from tests.structured.helpers import insisting
+
+RED_CIRCLE = {"kind": "circle", "colour": "red"}
+QUESTION = "What is in box 7?"
+STREAMED_OR_NOT = pytest.mark.parametrize("streams", [False, True])
+
+
+class Shape(BaseModel):
+    kind: Literal["circle", "square"]
+    colour: Literal["red", "green", "blue"]
+
+
+def look(box: int) -> str:
+    """Look into a box."""
+    return f"box {box} holds a red circle"
+
+
+def calling(name, **arguments):
+    return json.dumps({"name": name, "parameters": arguments})
+
+
+@pytest.fixture(scope="module")
+def server(llms):
+    """Its model's name has a slash, as a hub id has."""
+    serving = running(llms("mllama"), served_model_name="org/tiny")
+    with serving as started, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OPENAI_BASE_URL", f"{started.url}/v1")
+        patch.setenv("OPENAI_API_KEY", "unused")
+        patch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+        for name in ("LANGSMITH", "LANGCHAIN"):
+            patch.setenv(f"{name}_TRACING", "false")
+            patch.setenv(f"{name}_TRACING_V2", "false")
+        yield started
+
+
+@pytest.fixture(scope="module")
+def run():
+    """One loop for all, since the clients keep their connections."""
+    with asyncio.Runner() as runner:
+        yield runner.run
+
+
+@pytest.fixture
+def script(server, monkeypatch):
+    """`script(*texts)` has the model say them in turn, and gives the list of prompts it sees."""
+    constrainer = server.llm._pipeline.constrainer
+    real = constrainer.constrain
+
+    def start(*texts):
+        turns, prompts = itertools.cycle(texts), []
+
+        def constrain(request, constraint):
+            prompts.append(server.llm.detokenize(request.prompt.token_ids))
+            return insisting(server.llm, real(request, constraint), next(turns))
+
+        monkeypatch.setattr(constrainer, "constrain", constrain)
+        return prompts
+
+    return start
+
+
+def chat_digest(server, **body):
+    messages = [{"role": "user", "content": QUESTION}]
+    return server.answer(CHAT, messages=messages, **body)["choices"][0]["digest"]
+
+
+SAMPLED = {"temperature": 1.0, "seed": 3, "stop": ["e"]}
+
+
+@STREAMED_OR_NOT
+def test_openai(server, script, streams):
+    def respond(**body):
+        if not streams:
+            return client.responses.parse(model=server.model, **body)
+        with client.responses.stream(model=server.model, **body) as stream:
+            return stream.get_final_response()
+
+    with openai.OpenAI() as client:
+        response = respond(input=QUESTION, extra_body=SAMPLED)
+        assert (response.digest, response.seed) == (chat_digest(server, **SAMPLED), 3)
+
+        prompts = script(calling("Shape", **RED_CIRCLE), json.dumps(RED_CIRCLE))
+        body = {"tools": [openai.pydantic_function_tool(Shape)], "text_format": Shape}
+        (call,) = respond(input=QUESTION, **body).output
+        result = {"type": "function_call_output", "call_id": call.call_id, "output": "drawn"}
+        answer = respond(input=[{"role": "user", "content": QUESTION}, call, result], **body)
+    assert call.parsed_arguments == answer.output_parsed == Shape(**RED_CIRCLE)
+    assert calling("Shape", **RED_CIRCLE) in prompts[1] and "drawn" in prompts[1]
+
+
+def test_openai_raises_an_error_that_comes_in_a_stream(server, script):
+    script("0.99999999999999999")
+    asked = {"structured_outputs": {"json": {"type": "number", "exclusiveMaximum": 1}}}
+    with openai.OpenAI() as client, pytest.raises(openai.APIError, match="does not fit"):
+        list(client.responses.create(input=QUESTION, stream=True, extra_body=asked))
+
+
+@STREAMED_OR_NOT
+def test_pydantic_ai(server, script, run, streams):
+    from pydantic_ai import Agent, NativeOutput
+    from pydantic_ai.models.openai import OpenAIResponsesModel
+
+    class Model(OpenAIResponsesModel):
+        def _process_provider_details(self, response):
+            return response.metadata
+
+    async def ask(agent):
+        if not streams:
+            result = await agent.run(QUESTION)
+            return result.output, result.response
+        async with agent.run_stream(QUESTION) as result:
+            return await result.get_output(), result.response
+
+    _, response = run(ask(Agent(Model(server.model), model_settings={"extra_body": SAMPLED})))
+    assert response.provider_details["samebits_digest"] == chat_digest(server, **SAMPLED)
+
+    for output_type, last_turn, expected in [
+        (str, "A circle.", "A circle."),
+        (Shape, calling("final_result", **RED_CIRCLE), Shape(**RED_CIRCLE)),
+        (NativeOutput(Shape), json.dumps(RED_CIRCLE), Shape(**RED_CIRCLE)),
+    ]:
+        prompts = script(calling("look", box=7), last_turn)
+        agent = Agent(
+            f"openai:{server.model}",
+            instructions="Be brief.",
+            tools=[look],
+            output_type=output_type,
+        )
+        output, response = run(ask(agent))
+        assert output == expected and response.provider_response_id.startswith("resp_")
+        assert len(prompts) == 2 and look(7) in prompts[1] and "Be brief." in prompts[1]
+
+
+@STREAMED_OR_NOT
+def test_agents_sdk(server, script, run, streams):
+    from agents import Agent, ModelSettings, Runner, function_tool
+
+    async def ask(**settings):
+        agent = Agent(name="Assistant", model=f"openai/{server.model}", **settings)
+        if not streams:
+            return await Runner.run(agent, QUESTION)
+        result = Runner.run_streamed(agent, QUESTION)
+        async for _ in result.stream_events():
+            pass
+        return result
+
+    item = run(ask(model_settings=ModelSettings(extra_body=SAMPLED))).raw_responses[-1].output[-1]
+    assert (item.digest, item.seed) == (chat_digest(server, **SAMPLED), 3)
+
+    for output_type, last_turn, expected in [
+        (None, "A circle.", "A circle."),
+        (Shape, json.dumps(RED_CIRCLE), Shape(**RED_CIRCLE)),
+    ]:
+        prompts = script(calling("look", box=7), last_turn)
+        tools = [function_tool(look)]
+        result = run(ask(instructions="Be brief.", tools=tools, output_type=output_type))
+        assert result.final_output == expected
+        assert len(prompts) == 2 and look(7) in prompts[1] and "Be brief." in prompts[1]
+
+
+@STREAMED_OR_NOT
+@pytest.mark.parametrize("use_responses_api", [False, True])
+def test_langchain(server, script, streams, use_responses_api):
+    from langchain_core.messages import ToolMessage
+    from langchain_openai import ChatOpenAI
+
+    def ask(model, messages):
+        if not streams:
+            return model.invoke(messages)
+        first, *others = model.stream(messages)
+        return sum(others, first)
+
+    model = ChatOpenAI(model=server.model, use_responses_api=use_responses_api)
+    message = ask(model.bind(extra_body=SAMPLED), QUESTION)
+    chat = server.answer(CHAT, messages=[{"role": "user", "content": QUESTION}], **SAMPLED)
+    assert message.text == chat["choices"][0]["message"]["content"]
+    if use_responses_api:
+        assert message.response_metadata["metadata"] == {
+            "samebits_digest": chat["choices"][0]["digest"],
+            "samebits_seed": "3",
+            "samebits_fingerprint": chat["system_fingerprint"],
+        }
+
+    prompts = script(calling("look", box=7), "A circle.", json.dumps(RED_CIRCLE))
+    message = ask(model.bind_tools([look]), QUESTION)
+    (call,) = message.tool_calls
+    result = ToolMessage(look(**call["args"]), tool_call_id=call["id"])
+    assert ask(model.bind_tools([look]), [QUESTION, message, result]).text == "A circle."
+    assert calling("look", box=7) in prompts[1] and look(7) in prompts[1]
+    assert ask(model.with_structured_output(Shape), QUESTION) == Shape(**RED_CIRCLE)
