@@ -144,7 +144,8 @@ def test_a_request_gives_the_same_digest_by_either_route(server, asked, as_chat)
 
 def test_an_unseeded_response_tells_its_seed_and_keeps_the_callers_metadata(server):
     body = {"input": "Hello", "temperature": 1, "max_output_tokens": 9}
-    first = server.answer(RESPONSES, metadata={"seed": "mine"}, **body)
+    first = server.answer(RESPONSES, metadata={"seed": "mine"}, request_id="7", **body)
+    assert first["id"] == "resp_7"
     assert server.answer(RESPONSES, seed=first["seed"], **body)["digest"] == first["digest"]
     assert first["store"] is False and first["metadata"] == {
         "seed": "mine",

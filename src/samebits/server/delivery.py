@@ -1,7 +1,6 @@
 """A call's results on their way to its client, whole or as a stream of events."""
 
 import asyncio
-import secrets
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator
 from concurrent.futures import Executor
@@ -66,7 +65,7 @@ class Delivery:
         self._visit = visit
         self._send = send
         self._renderer = renderer
-        self._id, self._created = call.id_prefix + secrets.token_hex(12), int(time.time())
+        self._id, self._created = call.new_id(), int(time.time())
         self._is_large = _has_logprobs(call)
         self._encode = json_in_pieces if self._is_large else whole_json
 

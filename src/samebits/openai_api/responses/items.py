@@ -82,7 +82,7 @@ class Items:
         if kind := self._open:
             self._open, text = None, "".join(self._texts)
             part = self._part(kind, text, self._logprobs)
-            whole = {name: part[name] for name in ("text", "logprobs") if name in part}
+            whole: Json = {name: part[name] for name in ("text", "logprobs") if name in part}
             yield self._about_part(kind, f"{kind.text_event}.done", whole)
             yield self._about_part(kind, f"{kind.part_event}.done", {"part": part})
             yield self._keep(self._text_item(kind, [part]) | ending)
@@ -108,7 +108,7 @@ class Items:
         return {"id": identifier, "type": kind, "status": "in_progress"}
 
     def _text_item(self, kind: _Kind, parts: list[Json]) -> Json:
-        own = {"role": "assistant"} if kind is _ANSWER else {"summary": []}
+        own: Json = {"role": "assistant"} if kind is _ANSWER else {"summary": []}
         return self._item(kind.item) | own | {kind.holder: parts}
 
     def _part(self, kind: _Kind, text: str, logprobs: list[Json]) -> Json:

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from samebits.errors import InvalidRequestError
 from samebits.openai_api.responses.body import SHARED_FIELDS, ResponsesBody, needs_storage
@@ -58,13 +59,12 @@ class Translation:
                     error.args = (error.param + str(error).removeprefix(param),)
             raise
 
-    def _add_item(self, item: object, where: str) -> None:
+    def _add_item(self, item: Any, where: str) -> None:
         match item:
             case {"role": role, "content": content} if item.get("type") in (None, "message"):
                 content = _content(content, f"{where}.content")
                 if role == "assistant" and "content" not in self._open_answer():
-                    turn = self._answer(where)
-                    turn["content"] = content
+                    self._answer(where)["content"] = content
                     self._note(".content", f"{where}.content")
                 else:
                     self._add(where, role=role, content=content)
@@ -143,7 +143,7 @@ def _thinking(parts: object, where: str) -> str:
     return "\n\n".join(check_text(where, part.get("text")) for part in parts)
 
 
-def _function(tool: object, where: str) -> Json:
+def _function(tool: Any, where: str) -> Json:
     """Keys keep their order, since a template prints them in it."""
     match tool:
         case {"type": "function", "name": _}:
