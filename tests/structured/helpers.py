@@ -53,18 +53,23 @@ def say(llm, text, params=None, **options):
 
 
 def insisting(llm, request, text):
-    tokens = _speller(llm._pipeline).spell(request, text)
+    """Without a constraint, `text` may also be a list of token ids."""
+    if request.grammar is None:
+        tokens = llm._pipeline.prompts.tokenize(text, False) if isinstance(text, str) else text
+        tokens = [*tokens, min(llm._pipeline.defaults.end_tokens)]
+    else:
+        tokens = _speller(llm._pipeline).spell(request, text)
     assert tokens is not None, f"the masks do not allow {text!r}"
     return dataclasses.replace(request, grammar=_Script(tokens, llm._pipeline.vocabulary))
 
 
-def make_it_say(monkeypatch, llm, text):
-    """For constrained requests that come in by any door."""
+def make_it_say(monkeypatch, llm, text, always=False):
+    """For requests that come in by any door: the constrained ones, unless `always`."""
     constrainer = llm._pipeline.constrainer
     real = constrainer.constrain
 
     def constrain(request, constraint):
-        return insisting(llm, real(request, constraint), text) if constraint else request
+        return insisting(llm, real(request, constraint), text) if constraint or always else request
 
     monkeypatch.setattr(constrainer, "constrain", constrain)
 

@@ -5,7 +5,16 @@ import importlib
 import sys
 from typing import Any
 
-from samebits.cli.conversation import ImagesOption, SystemOption, opening, user_message
+from samebits.cli.conversation import (
+    ImagesOption,
+    ReasoningEffortOption,
+    SystemOption,
+    TemplateKwargsOption,
+    opening,
+    show_thinking,
+    template_options,
+    user_message,
+)
 from samebits.cli.options import ModelArgument
 from samebits.errors import InvalidRequestError, SamebitsError
 from samebits.llm import LLM
@@ -23,12 +32,15 @@ def chat(
     params: SamplingParams,
     system: SystemOption = None,
     image: ImagesOption = None,
+    reasoning_effort: ReasoningEffortOption = None,
+    chat_template_kwargs: TemplateKwargsOption = None,
 ) -> None:
     """Chat in the terminal."""
     if (params.n or 1) > 1 or params.logprobs is not None or params.prompt_logprobs is not None:
         raise InvalidRequestError(
             "chat shows one answer as text; use generate for --n or --logprobs"
         )
+    options = template_options(reasoning_effort, chat_template_kwargs)
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):  # line editing, where the platform has it
@@ -36,7 +48,7 @@ def chat(
     attached = [open_picture(source) for source in image or []]
     failed = False
     with LLM(model, **vars(settings)) as llm:
-        conversation = _Conversation(llm, params, opening(system), attached)
+        conversation = _Conversation(llm, params, options, opening(system), attached)
         progress.note(_HELP)
         while (line := _read("\n> " if interactive else "")) not in (None, "/exit", "/quit"):
             try:
@@ -59,9 +71,14 @@ class _Conversation:
     """A message that fails leaves the history as it was."""
 
     def __init__(
-        self, llm: LLM, params: SamplingParams, start: list[dict[str, Any]], attached: list[Picture]
+        self,
+        llm: LLM,
+        params: SamplingParams,
+        options: dict[str, Any],
+        start: list[dict[str, Any]],
+        attached: list[Picture],
     ) -> None:
-        self._llm, self._params, self._start = llm, params, start
+        self._llm, self._params, self._options, self._start = llm, params, options, start
         self._history = start
         self._attached = attached
 
@@ -81,17 +98,26 @@ class _Conversation:
             self._answer(line)
 
     def _answer(self, text: str) -> None:
-        messages, answer = [*self._history, user_message(text, self._attached)], ""
-        with self._llm.stream(messages, self._params) as stream:
+        messages, thought, answer = [*self._history, user_message(text, self._attached)], "", ""
+        with self._llm.stream(messages, self._params, **self._options) as stream:
             with contextlib.suppress(KeyboardInterrupt):
                 for delta in stream:
                     piece = delta.text if answer else delta.text.lstrip()
+                    if delta.reasoning:
+                        show_thinking(delta.reasoning)
+                    thought += delta.reasoning
+                    if thought and piece and not answer:
+                        show_thinking("\n\n")
                     answer += piece
                     print(piece, end="", flush=True)
             print(flush=True)
         if (result := stream.result) is None:
             progress.note("stopped")
         elif result.outputs[0].finish_reason == "length":
-            progress.note("the answer was cut off by the token limit")
-        self._history = [*messages, {"role": "assistant", "content": answer}]
+            part = "thinking" if thought and not answer else "answer"
+            progress.note(f"the {part} was cut off by the token limit")
+        for warning in result.warnings if result else ():
+            progress.note(warning)
+        turn = {"role": "assistant", "content": answer, "reasoning": thought or None}
+        self._history = [*messages, turn]
         self._attached = []

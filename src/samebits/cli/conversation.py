@@ -4,13 +4,35 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
+from rich.console import Console
 
+from samebits.cli.options import parse_json
+from samebits.prompts.chat import ChatOptions
 from samebits.prompts.images import Picture
 
 SystemOption = Annotated[str | None, typer.Option(help="A system message.")]
 ImagesOption = Annotated[
     list[str] | None, typer.Option(help="A path or URL to show the model first. Repeatable.")
 ]
+ReasoningEffortOption = Annotated[
+    str | None, typer.Option(help="none switches thinking off; low, medium or high switch it on.")
+]
+TemplateKwargsOption = Annotated[
+    str | None, typer.Option(help="Variables for the chat template, as JSON.")
+]
+
+
+def template_options(reasoning_effort: str | None, kwargs: str | None) -> dict[str, Any]:
+    """Keywords for `LLM.chat`, checked before a model is loaded."""
+    variables = parse_json("--chat-template-kwargs", kwargs)
+    options = {"reasoning_effort": reasoning_effort, "chat_template_kwargs": variables}
+    ChatOptions(**options)
+    return options
+
+
+def show_thinking(text: str) -> None:
+    """On standard error, so that a pipe gets only the answer."""
+    Console(stderr=True).out(text, style="dim", end="", highlight=False)
 
 
 def opening(system: str | None) -> list[dict[str, Any]]:

@@ -9,12 +9,21 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from samebits.cli.conversation import ImagesOption, SystemOption, opening, user_message
+from samebits.cli.conversation import (
+    ImagesOption,
+    ReasoningEffortOption,
+    SystemOption,
+    TemplateKwargsOption,
+    opening,
+    show_thinking,
+    template_options,
+    user_message,
+)
 from samebits.cli.options import ModelArgument
 from samebits.errors import InvalidRequestError, SamebitsError
 from samebits.jobs.records import result_record
 from samebits.llm import LLM
-from samebits.outputs import RequestOutput
+from samebits.outputs import CompletionOutput, RequestOutput
 from samebits.params import SamplingParams
 from samebits.prompts.images import open_picture
 from samebits.settings import EngineSettings
@@ -32,10 +41,15 @@ def generate(
     system: SystemOption = None,
     image: ImagesOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one record a line.")] = False,
+    reasoning_effort: ReasoningEffortOption = None,
+    chat_template_kwargs: TemplateKwargsOption = None,
 ) -> None:
     """Answer each prompt as a chat message, in one batch."""
-    if raw and system is not None:
-        raise InvalidRequestError("--system needs the chat template, so it cannot go with --raw")
+    options = template_options(reasoning_effort, chat_template_kwargs)
+    for name, value in {"system": system, **options}.items():
+        if raw and value is not None:
+            flag = "--" + name.replace("_", "-")
+            raise InvalidRequestError(f"{flag} needs the chat template, so it cannot go with --raw")
     if not as_json and (params.logprobs is not None or params.prompt_logprobs is not None):
         raise InvalidRequestError("log-probabilities are printed only with --json")
     piped = sys.stdin.read() if "-" in prompts else ""
@@ -52,7 +66,7 @@ def generate(
                 results = llm.generate(rows, params)
             else:
                 chats = [[*opening(system), user_message(prompt, images)] for prompt in prompts]
-                results = llm.chat(chats, params)
+                results = llm.chat(chats, params, **options)
         except SamebitsError as error:
             _show(prompts, error.results, as_json)  # the rows that did finish
             raise
@@ -67,13 +81,22 @@ def _show(prompts: Sequence[str], results: Sequence[RequestOutput | None], as_js
         if as_json:
             print(json.dumps({"prompt": prompt, **result_record(result)}, ensure_ascii=False))
         elif len(prompts) == len(result.outputs) == 1:  # the bare answer, for pipes
+            _show_thought(result.outputs[0])
             print(result.outputs[0].text, flush=True)
             progress.note(_summary(result, 0))
         else:
             for output in result.outputs:
                 console.print(Text(f"> {prompt}", style="bold"))
+                _show_thought(output)
                 print(output.text.strip())
                 console.print(Text(f"[{_summary(result, output.index)}]\n", style="dim"))
+    for warning in dict.fromkeys(each for r in results if r for each in r.warnings):
+        progress.note(warning)
+
+
+def _show_thought(output: CompletionOutput) -> None:
+    if output.reasoning:
+        show_thinking(f"{output.reasoning}\n\n")
 
 
 def _summary(result: RequestOutput, index: int) -> str:

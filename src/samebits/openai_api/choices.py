@@ -47,6 +47,8 @@ class ChoiceWriter:
             output.text[self.characters :], output.token_ids[self.tokens :], entries
         )
         choice |= {"finish_reason": output.finish_reason, "digest": output.digest}
+        if result.warnings:
+            choice["warnings"] = result.warnings
         if self.with_ids:
             choice["prompt_token_ids"] = result.prompt_token_ids
         return choice
@@ -81,12 +83,21 @@ class ChoiceWriter:
 @dataclass
 class ChatWriter(ChoiceWriter):
     streams: bool
+    thought: int = field(default=0, init=False)  # characters written so far
 
     def opening(self) -> Json:
         return self._delta({"role": "assistant", "content": ""})
 
+    def piece(self, event: TokenEvent) -> Json | None:
+        choice = super().piece(event)
+        if not event.reasoning:
+            return choice
+        return self._with_reasoning(choice or self._delta({}), event.reasoning)
+
     def last_piece(self, result: RequestOutput, output: CompletionOutput) -> Json:
         choice = super().last_piece(result, output)
+        if rest := (output.reasoning or "")[self.thought :]:
+            choice = self._with_reasoning(choice, rest)
         if output.tool_calls and not self.streams:
             choice["message"] |= {"content": output.text or None, "tool_calls": output.tool_calls}
         return choice
@@ -94,6 +105,12 @@ class ChatWriter(ChoiceWriter):
     def call_pieces(self, output: CompletionOutput) -> list[Json]:
         calls = enumerate(output.tool_calls)
         return [self._delta({"tool_calls": [{"index": index, **call}]}) for index, call in calls]
+
+    def _with_reasoning(self, choice: Json, text: str) -> Json:
+        """Under both names, since each client reads only one."""
+        self.thought += len(text)
+        key = "delta" if self.streams else "message"
+        return choice | {key: choice[key] | {"reasoning_content": text, "reasoning": text}}
 
     def _delta(self, delta: Json) -> Json:
         return {"index": self.index, "delta": delta, "logprobs": None, "finish_reason": None}

@@ -32,10 +32,9 @@ def read_conversation(
                 for place, part in enumerate(message.parts)
             ]
             messages[row] = {**messages[row], "content": content}
-    hints = {"reasoning_effort": body.reasoning_effort, "verbosity": body.verbosity}
-    variables: dict[str, Any] = {name: value for name, value in hints.items() if value}
+    variables: dict[str, Any] = {"verbosity": body.verbosity} if body.verbosity else {}
     variables |= body.chat_template_kwargs or {}
-    limits.check_text("messages", [messages, body.tools, variables])
+    limits.check_text("messages", [messages, body.tools, variables, body.reasoning_effort])
     given = {"tools": body.tools or None, "chat_template_kwargs": variables}
     options = take(dict(body) | given, fields(ChatOptions))
     return messages, ChatOptions(**options, chat_template=chat_template)

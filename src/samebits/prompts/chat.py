@@ -18,6 +18,10 @@ Mark = Callable[[str], str]
 _CUT_HERE = "CONTINUE\ufdd2HERE "  # its trailing space shows whether the template trims
 _PROBES = ("user", "system user", "user assistant user", "user assistant tool", "user tool user")
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
+_REASONING_KEYS = ("reasoning_content", "reasoning")  # templates and clients each know one
+
+FOLLOW_TEMPLATE = "follow_template"
+"""Among `chat_template_kwargs`, so that every way in can set it and a batch job records it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +35,7 @@ class ChatOptions:
     chat_template_kwargs: Mapping[str, Any] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False  # implies no generation prompt
+    reasoning_effort: str | None = None  # "none" switches thinking off, and any other on
 
     @classmethod
     def from_keywords(cls, method: str, keywords: Mapping[str, Any]) -> Self:
@@ -43,6 +48,22 @@ class ChatOptions:
         if any(name in extras for name in _RESERVED_VARIABLES):
             rule = f"must be a dict without {', '.join(_RESERVED_VARIABLES)}"
             raise field_error("chat_template_kwargs", f"{rule}, not {brief(extras)}")
+        if not isinstance(value := extras.get(FOLLOW_TEMPLATE, True), bool):
+            problem = f"must be true or false, not {brief(value)}"
+            raise field_error(f"chat_template_kwargs.{FOLLOW_TEMPLATE}", problem)
+
+    @property
+    def follows_template(self) -> bool:
+        return bool((self.chat_template_kwargs or {}).get(FOLLOW_TEMPLATE))
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """The caller's own, for the template. `chat_template_kwargs` has the last word."""
+        given = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        variables: dict[str, Any] = {**given, **(self.chat_template_kwargs or {})}
+        if self.follows_template and (effort := variables.get("reasoning_effort")):
+            variables.setdefault("enable_thinking", effort != "none")
+        return variables
 
 
 class ChatRenderer:
@@ -53,6 +74,11 @@ class ChatRenderer:
         self._templates = templates
         self._placeholder = image_placeholder
         self._marker_for = functools.lru_cache(16)(self._plain_text_marker)
+        self._takes_thinking_parts = functools.lru_cache(16)(self._probe_thinking_parts)
+
+    @property
+    def own_templates(self) -> list[str]:
+        return list(self._templates.values())
 
     def template_for(self, options: ChatOptions) -> str:
         if (given := options.chat_template) is not None:
@@ -110,10 +136,12 @@ class ChatRenderer:
             }
             for message in messages
         ]
+        if options.follows_template:
+            shown = [self._with_reasoning(turn, template) for turn in shown]
         variables = {
             **self._tokenizer.named_tokens,
             "documents": None,
-            **_marked(options.chat_template_kwargs or {}, mark),
+            **_marked(options.variables, mark),
             "messages": shown,
             "tools": _marked(options.tools or None, mark),
             "add_generation_prompt": options.add_generation_prompt
@@ -134,6 +162,23 @@ class ChatRenderer:
             return parts
         return "".join(part.get("text", self._placeholder or "") for part in parts)
 
+    def _with_reasoning(self, turn: dict[str, Any], template: str) -> dict[str, Any]:
+        """An earlier thought, in every place where a template may look for it."""
+        thought = next((turn[key] for key in _REASONING_KEYS if turn.get(key)), None)
+        if turn["role"] != "assistant" or not isinstance(thought, str):
+            return turn
+        if not self._takes_thinking_parts(template):
+            return turn | dict.fromkeys(_REASONING_KEYS, thought)
+        content = turn["content"]
+        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        others = {key: value for key, value in turn.items() if key not in _REASONING_KEYS}
+        return others | {"content": [{"type": "thinking", "thinking": thought}, *parts]}
+
+    def _probe_thinking_parts(self, template: str) -> bool:
+        """Mistral's do. Others refuse such a part, skip it, or print it as Python would."""
+        text = self._probe(template, "user", "x", [{"type": "thinking", "thinking": _CUT_HERE}])
+        return _CUT_HERE.strip() in text and '"thinking":' not in text
+
     def _takes_strings(self, template: str) -> bool:
         """Some vision templates loop over the content, and print nothing of a plain string."""
         return _CUT_HERE.strip() in self._probe(template, "user", _CUT_HERE.strip())
@@ -151,9 +196,10 @@ class ChatRenderer:
         ]
         return self._tokenizer.plain_text_marker("\0".join(frames))
 
-    def _probe(self, template: str, roles: str, content: object) -> str:
+    def _probe(self, template: str, roles: str, content: object, answer: object = None) -> str:
         """A made-up conversation as the template prints it, or nothing if it refuses."""
         messages = [{"role": role, "content": content} for role in roles.split()]
+        messages += [{"role": "assistant", "content": answer}] if answer else []
         variables = {"messages": messages, "tools": None, "add_generation_prompt": True}
         with contextlib.suppress(InvalidRequestError):
             return render(template, self._tokenizer.named_tokens | variables)

@@ -82,6 +82,10 @@ def _read_part(part: object, where: str) -> str | ImagePart:
             | {"type": "image", "path": source}
         ):
             return ImagePart(source)
+        case {"type": "video" | "video_url"}:
+            raise field_error(
+                where, "is a video, which is not supported. Send its frames as images"
+            )
         case {"type": "image" | "image_url" | "image_pil"}:
             raise field_error(
                 where, f"holds no image. An image goes inside its part: {_IMAGE_FORM}"

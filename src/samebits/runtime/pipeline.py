@@ -40,8 +40,8 @@ from samebits.prompts.chat import ChatOptions
 from samebits.prompts.template import find_templates
 from samebits.prompts.tokenizer import Tokenizer
 from samebits.settings import EngineSettings
+from samebits.structured.chats import Chats
 from samebits.structured.constraint import Constrainer, StructuredAnswer, listener_for
-from samebits.structured.tools.use import ToolUse
 from samebits.util.machine import free_memory, gigabytes
 
 _NEGLIGIBLE_BYTES = 10_000_000  # not worth asking the system about
@@ -105,7 +105,8 @@ class Pipeline:
         self.templates = templates
         self.prompts = PromptBuilder(self.tokenizer, templates, tiler, decoder.embedding_rows)
         self.constrainer = Constrainer(self.tokenizer, self.vocabulary, self.defaults.end_tokens)
-        self._tools = ToolUse(self.prompts.renderer)
+        model_type = config.text("model_type")
+        self._chats = Chats(model_type, self.prompts.renderer, self.tokenizer, self.constrainer)
         self._results = ResultMaker(self.tokenizer, self.fingerprint)
         self._ids = map(str, itertools.count())
         self._loop = EngineLoop(self.engine, self._results)
@@ -138,12 +139,12 @@ class Pipeline:
     ) -> Request:
         """Check, render, tokenise and compile one conversation, on the caller's thread."""
         request = self._request(lambda limit: self.chat_prompt(messages, options, limit), params)
-        return self.constrainer.constrain(request, self._tools.constraint(options, params))
+        return self._chats.request(request, params, options)
 
     def chat_prompt(
         self, messages: object, options: ChatOptions, context: int | None = None
     ) -> Prompt:
-        return self.prompts.from_chat(*self._tools.for_template(messages, options), context)
+        return self.prompts.from_chat(*self._chats.for_template(messages, options), context)
 
     def submit(self, request: Request, listener: Listener | None = None) -> Future[RequestOutput]:
         """Join the running batch. Cancelling the future frees the request's work."""

@@ -35,8 +35,8 @@ class Stream(Iterator[Delta]):
             if event is None:
                 self._ended = True
                 self._future.result()  # raises what the request failed with
-            elif event.text:
-                return Delta(event.index, event.text)
+            elif event.text or event.reasoning:
+                return Delta(event.index, event.text, event.reasoning)
         raise StopIteration
 
     @property

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
@@ -17,6 +17,7 @@ from samebits.errors import GenerationError
 from samebits.outputs import CompletionOutput, RequestOutput
 from samebits.params import SamplingParams, StructuredOutputsParams
 from samebits.prompts.tokenizer import Tokenizer
+from samebits.structured.thinking import Thinking
 
 if TYPE_CHECKING:
     from samebits.structured.compiler import Compiler
@@ -73,11 +74,41 @@ class StructuredAnswer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConstrainedRequest(Request):
+class ChatRequest(Request):
+    thinking: Thinking | None = None
+    stops_in_thinking: bool = False
+    warnings: Sequence[str] = ()
+    if_it_thinks: Sequence[str] = ()  # more of them
+
+    def prelude(self) -> Callable[[int], bool]:
+        if self.thinking is None or self.stops_in_thinking:
+            return super().prelude()
+        return self.thinking.prelude()
+
+    def watch(self, listener: Listener) -> Listener:
+        hides_special = self.sampling.skip_special_tokens
+        return self.thinking.watch(listener, hides_special) if self.thinking else listener
+
+    def read(self, result: RequestOutput) -> RequestOutput:
+        outputs, hides_special = result.outputs, self.sampling.skip_special_tokens
+        if self.thinking:
+            outputs = [self.thinking.read(output, hides_special) for output in outputs]
+        more = self.if_it_thinks if any(output.reasoning for output in outputs) else ()
+        return replace(result, outputs=outputs, warnings=[*self.warnings, *more])
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConstrainedRequest(ChatRequest):
+    """The constraint sees only the answer. A raw prompt has no thinking and no warnings."""
+
     constraint: Constraint
     grammar_ends: Collection[int]  # the tokens that the grammar allows only after a whole answer
 
+    def watch(self, listener: Listener) -> Listener:
+        return super().watch(self.constraint.watch(listener))
+
     def read(self, result: RequestOutput) -> RequestOutput:
+        result = super().read(result)
         outputs = [self.constraint.read(one, self.is_whole(one)) for one in result.outputs]
         return replace(result, outputs=outputs)
 
@@ -115,16 +146,15 @@ class Constrainer:
     def constrain(self, request: Request, constraint: Constraint | None) -> Request:
         if constraint is None:
             return request
-        return ConstrainedRequest(
-            request.prompt,
-            replace(request.sampling, min_tokens=0),  # which can only be the checkpoint's default
-            constraint.compile(self.compiler()),
-            constraint=constraint,
-            grammar_ends=self._end_tokens,
-        )
+        grammar = constraint.compile(self.compiler())
+        if isinstance(request, ChatRequest) and request.thinking:
+            grammar = request.thinking.before(grammar, self._head_width, self._end_tokens)
+        sampling = replace(request.sampling, min_tokens=0)  # which only the checkpoint can have set
+        kept = vars(replace(request, sampling=sampling, grammar=grammar))
+        return ConstrainedRequest(**kept, constraint=constraint, grammar_ends=self._end_tokens)
 
 
 def listener_for(request: Request, listener: Listener | None) -> Listener | None:
-    if listener is not None and isinstance(request, ConstrainedRequest):
-        return request.constraint.watch(listener)
+    if listener is not None and isinstance(request, ChatRequest):
+        return request.watch(listener)
     return listener

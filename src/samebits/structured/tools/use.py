@@ -10,6 +10,15 @@ from samebits.structured.constraint import Constraint, StructuredAnswer
 from samebits.structured.tools.declarations import read_tool_choice
 from samebits.structured.tools.history import TemplateSupport, has_tool_turns, replayable
 
+_UNSEEN_UNDER_AUTO = (
+    "this model's chat template has no place for tools, so with tool_choice 'auto' it "
+    "answers in text. To get a call, use tool_choice 'required' or name a tool"
+)
+_UNSEEN = (
+    "this model's chat template has no place for tools, so it made its call without seeing them. "
+    "Describe them in a message to get better arguments"
+)
+
 
 class ToolUse:
     def __init__(self, renderer: ChatRenderer) -> None:
@@ -30,11 +39,7 @@ class ToolUse:
             return answer
         support = self._support(options)
         if not choice.is_required and not support.shows_tools:
-            warnings.warn(
-                "this model's chat template has no place for tools, so with tool_choice 'auto' it "
-                "answers in text. To get a call, use tool_choice 'required' or name a tool",
-                stacklevel=1,
-            )
+            warnings.warn(_UNSEEN_UNDER_AUTO, stacklevel=1)
             return answer
         if not support.shows_tools:  # such a model would repeat its call up to the token limit
             choice = replace(choice, is_parallel=False)
@@ -43,6 +48,11 @@ class ToolUse:
         from samebits.structured.tools.calling import ToolCalling
 
         return ToolCalling(choice, support.format, answer)
+
+    def warnings(self, options: ChatOptions, how_to_follow: str) -> list[str]:
+        if (choice := read_tool_choice(options)) is None or self._support(options).shows_tools:
+            return []
+        return [_UNSEEN if choice.is_required else _UNSEEN_UNDER_AUTO]
 
     def _support(self, options: ChatOptions) -> TemplateSupport:
         return self._probe(self._renderer.template_for(options))

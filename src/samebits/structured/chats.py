@@ -1,0 +1,81 @@
+"""A conversation's way to a request: its tools, its thinking, and what its caller is told."""
+
+import functools
+from dataclasses import replace
+
+from samebits.engine.request import Request
+from samebits.params import SamplingParams
+from samebits.prompts.chat import FOLLOW_TEMPLATE, ChatOptions, ChatRenderer
+from samebits.prompts.tokenizer import Tokenizer
+from samebits.structured.constraint import ChatRequest, Constrainer
+from samebits.structured.thinking import Thinking
+from samebits.structured.tools.use import ToolUse
+
+# These ran before thinking and most call formats were understood, whatever their templates, and
+# their answers must keep their digests. So whatever would change a token has to be asked for.
+_FIRST_ARCHITECTURES = frozenset({"llama", "llama4", "llama4_text", "mllama", "idefics3", "qwen2"})
+
+_HOW_TO_FOLLOW = f'chat_template_kwargs={{"{FOLLOW_TEMPLATE}": true}}'
+
+
+class Chats:
+    def __init__(
+        self,
+        model_type: str,
+        renderer: ChatRenderer,
+        tokenizer: Tokenizer,
+        constrainer: Constrainer,
+    ) -> None:
+        self._follows_templates = model_type not in _FIRST_ARCHITECTURES
+        self._renderer = renderer
+        self._constrainer = constrainer
+        self._tools = ToolUse(renderer)
+        # A model thinks as its own templates taught it to, whichever one a request brings.
+        self._thinking_with = functools.lru_cache(16)(
+            lambda template: Thinking.shown_by([template, *renderer.own_templates], tokenizer)
+        )
+
+    def for_template(self, messages: object, options: ChatOptions) -> tuple[object, ChatOptions]:
+        return self._tools.for_template(messages, self._settled(options))
+
+    def request(
+        self, plain: Request, params: SamplingParams | None, options: ChatOptions
+    ) -> Request:
+        """`plain` holds the prompt that was made of what `for_template` gave."""
+        options = self._settled(options)
+        constraint = self._tools.constraint(options, params)
+        warnings = self._tools.warnings(options, _HOW_TO_FOLLOW)
+        thinking = self._thinking_with(self._renderer.template_for(options))
+        thinking = thinking and thinking.after(
+            plain.prompt.token_ids, options.continue_final_message
+        )
+        if thinking and constraint and not options.follows_template:
+            thinking = None
+            warnings.append(
+                "the answer is constrained from its first token, so the model cannot think. "
+                f"To let it, pass {_HOW_TO_FOLLOW}"
+            )
+        request = ChatRequest(
+            **vars(plain),
+            thinking=thinking,
+            stops_in_thinking=not options.follows_template,
+            warnings=warnings,
+            if_it_thinks=_unwanted_thinking(options),
+        )
+        return self._constrainer.constrain(request, constraint)
+
+    def _settled(self, options: ChatOptions) -> ChatOptions:
+        variables = {
+            FOLLOW_TEMPLATE: self._follows_templates,
+            **(options.chat_template_kwargs or {}),
+        }
+        return replace(options, chat_template_kwargs=variables)
+
+
+def _unwanted_thinking(options: ChatOptions) -> list[str]:
+    variables = options.variables
+    if variables.get("enable_thinking") is False:
+        return ["the model thought all the same, since its chat template has no such switch"]
+    if variables.get("reasoning_effort") == "none" and "enable_thinking" not in variables:
+        return [f"the model thought all the same. For reasoning_effort, pass {_HOW_TO_FOLLOW}"]
+    return []
