@@ -184,6 +184,58 @@ class KernelSuite:
         expected = twins.experts(x, logits, stored, top_k, residual)
         self.check_rows(backend, run, expected, x, logits, residual)
 
+    @pytest.mark.parametrize(
+        ("weighting", "top_k"),
+        [("sigmoid", 1), ("sigmoid", 2), ("softmax", 3), ("renormalised", 3)],
+    )
+    def test_routed_experts(self, backend, weighting, top_k):
+        shapes = [(21, 40), (21, 40), (40, 21)]
+        stored = [[weight(*s, seed=3 * e + i) for i, s in enumerate(shapes)] for e in range(19)]
+        stored[3] = [np.full(shape, np.nan, np.float32) for shape in shapes]  # nobody chooses it
+        gate_up = backend.load_experts([backend.load_matrix(s[:2], gated=True) for s in stored])
+        down = backend.load_experts([backend.load_matrix(s[2:]) for s in stored])
+        x, residual, logits = normal(11, 40), normal(11, 40, seed=1), normal(11, 19)
+        logits[0], logits[1], logits[1, ::2] = 0.5, 0.0, -0.0  # ties go to the lower index
+        logits[:, 3], before = -9, weighting == "sigmoid"
+
+        def run(x, logits, residual):
+            routes = backend.route(logits, top_k, weighting)
+            inner = backend.grouped_linear(x, gate_up, routes, weighted=before)
+            y = backend.grouped_linear(inner, down, routes)
+            return backend.add_routed(residual, y, routes, weighted=not before)
+
+        expected = twins.routed_mlp(x, logits, stored, top_k, weighting, residual, before)
+        self.check_rows(backend, run, expected, x, logits, residual)
+
+    def test_each_choice_has_the_bits_of_linear_whatever_the_formats(self, backend):
+        gate, up = weight(37, 64), weight(37, 64, seed=1)
+        reordered = replace(to_int8(up), input_order=np.random.default_rng(0).permutation(64))
+        stored = [[gate, up], [to_int8(up), to_int8(gate)], [to_int8(gate), reordered]]
+        matrices = [backend.load_matrix(parts, normal(74), gated=True) for parts in stored]
+        x, logits = backend.tensor(normal(9, 64)), normal(9, 3)
+        routes = backend.route(backend.tensor(logits), 2, "softmax")
+        grouped = backend.grouped_linear(x, backend.load_experts(matrices), routes)
+        each = np.stack([backend.to_host(backend.linear(x, matrix)) for matrix in matrices], 1)
+        expected = each[np.arange(9)[:, None], twins.route(logits, 2, "softmax")[0]]
+        assert_same_bits(backend.to_host(grouped), expected.reshape(18, 37))
+
+    def test_a_row_of_nan_harms_no_other_rows_experts(self, backend):
+        experts = backend.load_experts(
+            [backend.load_matrix([weight(8, 8, seed=e)]) for e in (0, 1)]
+        )
+        x, logits = backend.tensor(normal(4, 8)), normal(4, 2)
+
+        def run():
+            routes = backend.route(backend.tensor(logits), 2, "renormalised")
+            y = backend.grouped_linear(x, experts, routes)
+            return backend.to_host(backend.add_routed(x, y, routes, weighted=True))
+
+        clean = run()
+        logits[1], logits[2, 0] = np.nan, np.nan
+        dirty = run()
+        assert np.isnan(dirty[1:3]).all()
+        assert_same_bits(dirty[::3], clean[::3])
+
     @pytest.mark.parametrize("reach", ["causal", "chunk", "window", "all"])
     def test_attention(self, backend, reach):
         for heads, kv_heads, head_dim, length in self.attention_cases:

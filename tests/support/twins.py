@@ -67,6 +67,26 @@ def experts(x, router_logits, weights, top_k, residual):
     return out
 
 
+def route(logits, top_k, weighting):
+    """Each row's experts and their weights, [rows, top_k]."""
+    chosen = np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
+    wide = logits.astype(np.float64)
+    shares = sigmoid(wide) if weighting == "sigmoid" else np.exp(log_softmax(wide))
+    weights = np.take_along_axis(shares, chosen, axis=1)
+    return chosen, weights / (weights.sum(1, keepdims=True) if weighting == "renormalised" else 1)
+
+
+def routed_mlp(x, logits, stored, top_k, weighting, residual, weighs_inputs):
+    """`stored` holds (gate, up, down) for each expert."""
+    out = residual.astype(np.float64)
+    for row, choices in enumerate(zip(*route(logits, top_k, weighting), strict=True)):
+        for expert, weight in zip(*choices, strict=True):
+            before, after = (weight, 1) if weighs_inputs else (1, weight)
+            inner = linear(before * x[row, None], stored[expert][:2], gated=True)
+            out[row] += after * linear(inner, stored[expert][2:])[0]
+    return out
+
+
 def attention(queries, keys, values, first_keys, end_keys, head_dim):
     """One sequence. `keys` and `values` are [positions, kv_heads * head_dim]."""
     q, k, v = (a.astype(np.float64).reshape(len(a), -1, head_dim) for a in (queries, keys, values))

@@ -24,11 +24,15 @@ def blocks_for(tokens: int) -> int:
 
 # Each back end has its own classes for these, and nothing above it looks inside them.
 Tensor: TypeAlias = Any
-"""Activations, [rows, width]."""
+"""Activations, [rows, width]. `len` gives the rows."""
 Indices: TypeAlias = Any
 """A list of integers on the device."""
 Matrix: TypeAlias = Any
 """A weight, [outputs, inputs], with its bias."""
+Experts: TypeAlias = Any
+"""One matrix of each expert of a layer."""
+Routes: TypeAlias = Any
+"""Each row's chosen experts, best first, and their weights."""
 Cache: TypeAlias = Any
 """One layer's keys and values, in blocks."""
 States: TypeAlias = Any
@@ -40,6 +44,7 @@ Input: TypeAlias = Any
 
 Activation = Literal["gelu", "gelu_tanh"]
 Gate = Literal["silu", "sigmoid"]
+Weighting = Literal["sigmoid", "softmax", "renormalised"]
 
 
 @dataclass(frozen=True)
@@ -128,12 +133,14 @@ class Capacity:
     batched_tokens: int
     spare_rows: int  # a step with up to this many rows costs little more than a step with one
     recordings: int  # shapes of batch whose forward pass is kept to run again
+    padding_rows: int = 0  # if any, a recording also serves fewer rows; this many more cost little
 
 
 class Recording(Protocol):
     def rerun(self, inputs: Sequence[Input]) -> Tensor | None:
-        """Do the recorded work on other inputs, for as many rows. None if they do not fit.
+        """Do the recorded work on other inputs, or give None if they do not fit.
 
+        They are for as many rows, or with `padding_rows` for fewer.
         The next rerun of any recording may overwrite the result.
         """
 
@@ -262,6 +269,36 @@ class Backend(Protocol):
 
         They are added best first, and ties go to the lower index. `experts` holds (gate_up, down).
         """
+
+    # Experts. Choice `r * top_k + j` is row r's j-th best expert.
+
+    def load_experts(self, matrices: Sequence[Matrix]) -> Experts:
+        """They have one shape and one depth, and all or none are gated. Formats may differ."""
+
+    def route(self, logits: Tensor, top_k: int, weighting: Weighting) -> Routes:
+        """Choose each row's `top_k` largest logits. Ties go to the lower index.
+
+        With `e = exp(logit - best logit)`, a choice's weight is
+
+            sigmoid       sigmoid(logit)
+            softmax       e / (the sum of e over all experts)
+            renormalised  e / (the sum of e over the chosen, best first)
+        """
+
+    def grouped_linear(
+        self, x: Tensor, experts: Experts, routes: Routes, *, weighted: bool = False
+    ) -> Tensor:
+        """A row for each choice, with the bits that `linear` gives with its expert.
+
+        `x` has a row for each choice, or one that each routed row's choices share.
+        If `weighted`, a choice's input is first multiplied by its weight.
+        """
+
+    def add_routed(
+        self, residual: Tensor, y: Tensor, routes: Routes, *, weighted: bool = False
+    ) -> Tensor:
+        """From a row of `residual`, `out = fma(y[choice], weight, out)` for its choices, best
+        first. The weight is 1 unless `weighted`."""
 
     # Attention
 

@@ -16,7 +16,6 @@ import numpy as np
 from samebits.backends.cpu.compiler import Kernel, inline, routine
 from samebits.backends.cpu.functions import (
     INFINITY,
-    LOG2_E,
     copy_vectors,
     exp2,
     first_lanes,
@@ -30,10 +29,9 @@ from samebits.backends.cpu.native import Floats, Ints, Stored, address_of, as_in
 from samebits.backends.cpu.simd import LANES, lane, load, splat, store
 from samebits.backends.cpu.target import PANEL, TILE_ROWS
 from samebits.backends.cpu.tile import STRIDE, multiply
+from samebits.backends.numerics import LOG2_E, PARTITION
 from samebits.backends.protocol import BLOCK_SIZE, Visibility
 
-PARTITION = 256
-"""Part of the numerics: changing it changes bits."""
 MAX_HEAD_DIM = 256
 
 # A task keeps one row of scratch for each of its queries, with these fields.

@@ -4,14 +4,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from samebits.backends.cpu import attention, matmul, quantised, rowwise, sampling, weights
+from samebits.backends.cpu import attention, matmul, quantised, routing, rowwise, sampling, weights
 from samebits.backends.cpu.compiler import Kernel
+from samebits.backends.cpu.experts import Experts, grouped_linear, load_experts
 from samebits.backends.cpu.functions import FUNCTIONS, PLAIN, SIGMOID
 from samebits.backends.cpu.launcher import Launcher
 from samebits.backends.cpu.linear import Linear
 from samebits.backends.cpu.memory import Buffer, Memory, Tensor
 from samebits.backends.cpu.recording import Input, Recording, arrays_of
 from samebits.backends.cpu.recurrence import States, slot_width
+from samebits.backends.cpu.routing import Routes
 from samebits.backends.cpu.target import TILE_ROWS, check_processor
 from samebits.backends.cpu.weights import Joined, Matrix
 from samebits.backends.protocol import (
@@ -23,6 +25,7 @@ from samebits.backends.protocol import (
     Pick,
     Recurrence,
     Visibility,
+    Weighting,
 )
 from samebits.errors import CheckpointError
 from samebits.quantised.formats import Format
@@ -184,6 +187,24 @@ class CpuBackend:
                     out, rows, self.linear(inner, down, residual=self.take_rows(out, rows))
                 )
         return out
+
+    # Experts
+
+    def load_experts(self, matrices: Sequence[Matrix | Joined]) -> Experts:
+        return load_experts(self._launcher, self._memory, matrices, self._full_precision)
+
+    def route(self, logits: Tensor, top_k: int, weighting: Weighting) -> Routes:
+        return routing.route(self._launcher, self._memory, logits, top_k, weighting)
+
+    def grouped_linear(
+        self, x: Tensor, experts: Experts, routes: Routes, *, weighted: bool = False
+    ) -> Tensor:
+        return grouped_linear(self._launcher, self._memory, x, experts, routes, weighted)
+
+    def add_routed(
+        self, residual: Tensor, y: Tensor, routes: Routes, *, weighted: bool = False
+    ) -> Tensor:
+        return routing.add_routed(self._launcher, self._memory, residual, y, routes, weighted)
 
     # Attention
 

@@ -145,7 +145,8 @@ def kernel_folder(sources: Path = Path(__file__).parent) -> Path:
     target = [llvmlite.binding.get_process_triple(), processor, *sorted(FEATURES)]
     tools = [sys.version_info[:2], numba.__version__, llvmlite.__version__]
     key = hashlib.sha256(repr([target, tools]).encode())
-    shared = [sources.parent / "protocol.py", sources.parents[1] / "quantised" / "formats.py"]
+    shared = [sources.parent / "protocol.py", sources.parent / "numerics.py"]
+    shared.append(sources.parents[1] / "quantised" / "formats.py")
     for path in [*sorted(sources.glob("*.py")), *shared]:
         key.update(path.read_bytes())
     return cache_folder(f"kernels/{key.hexdigest()[:16]}")

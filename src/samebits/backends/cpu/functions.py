@@ -2,6 +2,7 @@
 
 import math
 
+from samebits.backends import numerics
 from samebits.backends.cpu.compiler import inline
 from samebits.backends.cpu.native import Floats, Pointer
 from samebits.backends.cpu.simd import (
@@ -13,68 +14,72 @@ from samebits.backends.cpu.simd import (
     lane,
     load,
     low_bits_as_exponent,
+    splat,
     store,
     swap_lanes,
 )
+from samebits.backends.numerics import (
+    ERF,
+    ERF_SLOPE,
+    EXP2,
+    EXP2_CUTOFF,
+    EXP2_ROUNDER,
+    LN_2,
+    LOG2_E,
+    ROOT_2,
+)
 
 INFINITY = math.inf
-LOG2_E = 1.4426950408889634
-_LN_2 = 0.6931471805599453
-# Added to a float32, this rounds it to an integer n and leaves n + 127 in the lowest bits.
-_ROUNDER = float(3 << 22) + 127
-# Below e^-60 the result is exactly 0, because subnormal products are many times slower.
-_EXP2_CUTOFF = -86.5
 
 PLAIN, SILU, SIGMOID, GELU, GELU_TANH = range(5)
 FUNCTIONS = {None: PLAIN, "silu": SILU, "sigmoid": SIGMOID, "gelu": GELU, "gelu_tanh": GELU_TANH}
 
 
 @inline
+def _polynomial(x: Vector, coefficients: tuple[float, ...]) -> Vector:
+    series = splat(coefficients[0])
+    for coefficient in coefficients[1:]:
+        series = fma(x, series, coefficient)
+    return series
+
+
+@inline
 def exp2(x: Vector) -> Vector:
     """2^x within 2e-7, for x up to 127. NaN stays NaN."""
-    rounded = x + _ROUNDER
-    f = x - (rounded - _ROUNDER)
-    series = fma(f, 1.5453163e-04, 1.3390863e-03)
-    series = fma(f, series, 9.6180826e-03)
-    series = fma(f, series, 5.5503571e-02)
-    series = fma(f, series, 2.4022651e-01)
-    series = fma(f, series, 6.9314719e-01)
-    return if_less(x, _EXP2_CUTOFF, 0.0, fma(f, series, 1.0) * low_bits_as_exponent(rounded))
+    rounded = x + EXP2_ROUNDER
+    series = _polynomial(x - (rounded - EXP2_ROUNDER), EXP2)
+    return if_less(x, EXP2_CUTOFF, 0.0, series * low_bits_as_exponent(rounded))
 
 
 @inline
 def log(x: float) -> float:
     """In float64, for finite x of at least 1."""
     halvings = 0
-    while x > 1.4142135623730951:
+    while x > ROOT_2:
         x, halvings = x * 0.5, halvings + 1
     s = (x - 1.0) / (x + 1.0)
     series = 0.0
     for odd in range(15, 0, -2):  # log(x) = 2 atanh(s)
         series = series * s * s + 1.0 / odd
-    return 2.0 * s * series + halvings * _LN_2
+    return 2.0 * s * series + halvings * LN_2
 
 
 @inline
 def sigmoid(x: Vector) -> Vector:
     power = x * -LOG2_E
-    return if_less(-_EXP2_CUTOFF, power, 0.0, 1.0 / (1.0 + exp2(power)))
+    return if_less(-EXP2_CUTOFF, power, 0.0, 1.0 / (1.0 + exp2(power)))
 
 
 @inline
 def gelu_tanh(x: Vector) -> Vector:
-    return x * sigmoid(x * fma(x * x, 0.07135481627260025, 1.5957691216057308))
+    return x * sigmoid(x * _polynomial(x * x, numerics.GELU_TANH))
 
 
 @inline
 def gelu(x: Vector) -> Vector:
     """With erf from Abramowitz and Stegun's formula 7.1.26, good to 1.5e-7."""
-    t = 1.0 / fma(if_less(x, 0.0, 0.0 - x, x), 0.3275911 * 0.7071067811865476, 1.0)
-    series = fma(t, 1.061405429, -1.453152027)
-    series = fma(t, series, 1.421413741)
-    series = fma(t, series, -0.284496736)
-    series = fma(t, series, 0.254829592)
-    tail = t * series * 0.5 * exp2(x * x * (-0.5 * LOG2_E))
+    t = 1.0 / fma(if_less(x, 0.0, 0.0 - x, x), ERF_SLOPE, 1.0)
+    tail = t * _polynomial(t, ERF) * 0.5 * exp2(x * x * (-0.5 * LOG2_E))
     return x * if_less(x, 0.0, tail, 1.0 - tail)
 
 

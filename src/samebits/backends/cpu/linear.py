@@ -51,8 +51,8 @@ class Linear:
         ending = (
             matrix.bias.address if matrix.bias else 0,
             function + matmul.GATED * matrix.gated,
-            residual.address if residual else 0,
-            residual.stride if residual else 0,
+            0 if residual is None else residual.address,
+            0 if residual is None else residual.stride,
             scale,
         )
         self._multiply(out, x, matrix, ending)

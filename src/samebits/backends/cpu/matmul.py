@@ -19,7 +19,7 @@ Ending = tuple[int, int, int, int, float]
 """A product's last arguments, for `finish`: bias, activation, residual and its stride, scale."""
 
 BLOCK_ROWS = 96  # with ROW inputs each, they stay in the second-level cache
-_MAX_GROUPS = 16  # finer slices of columns stage the same inputs more often, and lose 3 to 5%
+MAX_GROUPS = 16  # finer slices of columns stage the same inputs more often, and lose 3 to 5%
 _MAX_GROUPS_IN_TURNS = 4
 _STREAMING_DISTANCE = 4096  # bytes to prefetch ahead, where one tile uses each weight only once
 
@@ -30,11 +30,15 @@ SCRATCH_BYTES = 3 * BLOCK_ROWS * STRIDE * 4  # inputs, sums, and widened weights
 def split(rows: int, groups: int, threads: int, takes_turns: bool) -> tuple[int, int]:
     """How many blocks of rows, and slices of columns, to make. Each pair is one task."""
     blocks = -(-rows // BLOCK_ROWS)
-    most = _MAX_GROUPS_IN_TURNS if takes_turns and rows <= FEW_ROWS else _MAX_GROUPS
+    return blocks, slices_for(blocks, groups, threads, takes_turns and rows <= FEW_ROWS)
+
+
+def slices_for(blocks: int, groups: int, threads: int, in_turns: bool) -> int:
+    most = _MAX_GROUPS_IN_TURNS if in_turns else MAX_GROUPS
     slices = max(-(-groups // most), -(-threads // max(blocks, 1)))
     while blocks * slices % threads and slices < groups and blocks * slices < 8 * threads:
         slices += 1
-    return blocks, min(slices, groups)
+    return min(slices, groups)
 
 
 @Kernel

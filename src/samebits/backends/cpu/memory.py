@@ -112,6 +112,9 @@ class Tensor:
         self.buffer, self.address = buffer, address
         self.rows, self.width, self.stride = rows, width, stride
 
+    def __len__(self) -> int:
+        return self.rows
+
     def columns(self, start: int, stop: int) -> "Tensor":
         return Tensor(self.buffer, self.address + 4 * start, self.rows, stop - start, self.stride)
 

@@ -10,7 +10,7 @@ from samebits.backends.cpu.block_loops import (
     multiply_panel,
     widen_block,
 )
-from samebits.backends.cpu.compiler import Kernel, routine
+from samebits.backends.cpu.compiler import Kernel, inline, routine
 from samebits.backends.cpu.functions import first_lanes, lane_max, lane_sum, larger
 from samebits.backends.cpu.matmul import BLOCK_ROWS, finish, own_rows, own_tile, stage
 from samebits.backends.cpu.native import Floats, Ints, Stored, address_of, as_words
@@ -44,29 +44,31 @@ def quantise_rows(
     for run in range(first, end):
         for row in range(height):
             source, count = x + (top + row) * x_stride + run * RUN, inputs - run * RUN
-            low = first_lanes(load(source), count, 0.0) if count > 0 else splat(0.0)
-            high = (
-                first_lanes(load(source + LANES), count - LANES, 0.0)
-                if count > LANES
-                else splat(0.0)
-            )
-            peak = splat(lane_max(larger(larger(low, 0.0 - low), larger(high, 0.0 - high))))
-            inverse = if_less(peak, SMALLEST_PEAK, 0.0, 127.0 / peak)
-            low, high = low * inverse + _ROUNDER, high * inverse + _ROUNDER
             record = records + (top * runs + run * height + row) * RECORD
-            store_low_bytes(record, low)
-            store_low_bytes(record + LANES // 4, high)
-            low, high = low - _ROUNDER, high - _ROUNDER
-            if group == RUN:
-                totals = (lane_sum(low + high), lane_sum(splat(0.0)))
-            else:
-                totals = (lane_sum(low), lane_sum(high))
-            # A NaN or an infinity among the inputs is a NaN in their total, and so in the scale.
-            scale = lane(peak / 127.0 + splat(totals[0] + totals[1]) * 0.0, 0)
-            record[SCALE] = scale
-            for half in range(2):
-                as_words(record)[START + half] = -bias * int(totals[half])
-                record[TOTAL + half] = totals[half] * scale
+            quantise_run(record, source, count, group, bias)
+
+
+@inline
+def quantise_run(record: Floats, source: Floats, count: int, group: int, bias: int) -> None:
+    """Inputs from `count` on are padding."""
+    low = first_lanes(load(source), count, 0.0) if count > 0 else splat(0.0)
+    high = first_lanes(load(source + LANES), count - LANES, 0.0) if count > LANES else splat(0.0)
+    peak = splat(lane_max(larger(larger(low, 0.0 - low), larger(high, 0.0 - high))))
+    inverse = if_less(peak, SMALLEST_PEAK, 0.0, 127.0 / peak)
+    low, high = low * inverse + _ROUNDER, high * inverse + _ROUNDER
+    store_low_bytes(record, low)
+    store_low_bytes(record + LANES // 4, high)
+    low, high = low - _ROUNDER, high - _ROUNDER
+    if group == RUN:
+        totals = (lane_sum(low + high), lane_sum(splat(0.0)))
+    else:
+        totals = (lane_sum(low), lane_sum(high))
+    # A NaN or an infinity among the inputs is a NaN in their total, and so in the scale.
+    scale = lane(peak / 127.0 + splat(totals[0] + totals[1]) * 0.0, 0)
+    record[SCALE] = scale
+    for half in range(2):
+        as_words(record)[START + half] = -bias * int(totals[half])
+        record[TOTAL + half] = totals[half] * scale
 
 
 @Kernel

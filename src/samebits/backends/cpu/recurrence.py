@@ -7,11 +7,12 @@ strips of columns, as [strip][key channel][column]. Columns never meet, so each 
 from dataclasses import dataclass
 
 from samebits.backends.cpu.compiler import Kernel, inline
-from samebits.backends.cpu.functions import LOG2_E, exp2, first_lanes, sigmoid, store_first
+from samebits.backends.cpu.functions import exp2, first_lanes, sigmoid, store_first
 from samebits.backends.cpu.launcher import Launcher
 from samebits.backends.cpu.memory import Buffer, Tensor
 from samebits.backends.cpu.native import Floats, Ints
 from samebits.backends.cpu.simd import LANES, Vector, fma, if_less, load, splat, store
+from samebits.backends.numerics import LOG2_E
 from samebits.backends.protocol import Recurrence
 
 _STRIP = 4 * LANES  # four chains at once hide a multiply-add's latency

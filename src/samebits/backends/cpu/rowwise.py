@@ -35,7 +35,7 @@ def join_columns(launcher: Launcher, memory: Memory, parts: Sequence[Tensor]) ->
 
 
 @inline
-def _own_rows(task: int, rows: int, per_task: int) -> range:
+def own_rows(task: int, rows: int, per_task: int) -> range:
     return range(task * per_task, min((task + 1) * per_task, rows))
 
 
@@ -64,7 +64,7 @@ def rms_norm(
     span: int,
     eps: float,
 ) -> None:
-    for row in _own_rows(task, rows, per_task):
+    for row in own_rows(task, rows, per_task):
         for left in range(0, width, span):
             source, result = x + row * x_stride + left, out + row * out_stride + left
             inverse = _inverse_deviation(source, span, 0.0, eps)
@@ -87,7 +87,7 @@ def layer_norm(
     bias: Floats,
     eps: float,
 ) -> None:
-    for row in _own_rows(task, rows, per_task):
+    for row in own_rows(task, rows, per_task):
         source, total = x + row * x_stride, splat(0.0)
         for at in range(0, width, LANES):
             total = total + first_lanes(load(source + at), width - at, 0.0)
@@ -113,7 +113,7 @@ def rope(
     rotation_stride: int,
     half: int,
 ) -> None:
-    for row in _own_rows(task, rows, per_task):
+    for row in own_rows(task, rows, per_task):
         own = rotation + row * rotation_stride
         for left in range(0, width, 2 * half):
             source, result = x + row * x_stride + left, out + row * out_stride + left
@@ -139,7 +139,7 @@ def add(
     y_stride: int,
     scale: float,
 ) -> None:
-    for row in _own_rows(task, rows, per_task):
+    for row in own_rows(task, rows, per_task):
         for at in range(0, width, LANES):
             total = fma(load(y + row * y_stride + at), scale, load(x + row * x_stride + at))
             store(out + row * out_stride + at, total)
@@ -160,7 +160,7 @@ def gate(
     gate_stride: int,
     function: int,
 ) -> None:
-    for row in _own_rows(task, rows, per_task):
+    for row in own_rows(task, rows, per_task):
         for at in range(0, width, LANES):
             factor = activate(load(gates + row * gate_stride + at), function)
             store(out + row * out_stride + at, factor * load(x + row * x_stride + at))
@@ -181,7 +181,7 @@ def scale_rows(
     factor_stride: int,
     function: int,
 ) -> None:
-    for row in _own_rows(task, rows, per_task):
+    for row in own_rows(task, rows, per_task):
         factor = activate(splat(factors[row * factor_stride]), function)
         for at in range(0, width, LANES):
             store(out + row * out_stride + at, load(x + row * x_stride + at) * factor)
@@ -202,7 +202,7 @@ def copy_rows(
     sources: Ints,
 ) -> None:
     """out[targets[i]] = x[sources[i]], where a null list stands for i itself."""
-    for row in _own_rows(task, rows, per_task):
+    for row in own_rows(task, rows, per_task):
         result = out + (targets[row] if address_of(targets) else row) * out_stride
         source = x + (sources[row] if address_of(sources) else row) * x_stride
         for at in range(0, width, LANES):

@@ -11,7 +11,6 @@ import numpy as np
 from samebits.backends.cpu.compiler import Kernel, inline, routine
 from samebits.backends.cpu.functions import (
     INFINITY,
-    LOG2_E,
     copy_vectors,
     exp2,
     first_lanes,
@@ -24,9 +23,9 @@ from samebits.backends.cpu.launcher import Launcher
 from samebits.backends.cpu.memory import Memory, Tensor
 from samebits.backends.cpu.native import Floats, Ints, Pointer, address_of, as_ints, as_words
 from samebits.backends.cpu.simd import LANES, fma, keep_lanes, load, splat, store
+from samebits.backends.numerics import FULL_WEIGHT, LARGEST_PENALISED, LOG2_E, SHARPEST
 from samebits.backends.protocol import NON_FINITE, NOTHING_ALLOWED, Draw, Penalties, Pick
 
-_FULL_WEIGHT = float(1 << 40)  # the likeliest token's; tokens 2^40 times rarer are never drawn
 _DIGIT_BITS = 11
 _BUCKETS = 1 << _DIGIT_BITS
 _RUN = 256  # tokens that the draw passes over at once
@@ -123,7 +122,7 @@ def _pick(
             value = np.float64(edited[seen[index]])
             value = value * repetition if value < 0 else value / repetition
             loss = presence + frequency * counts[index] if counts[index] else 0.0
-            edited[seen[index]] = min(value - loss, 1e37)
+            edited[seen[index]] = min(value - loss, LARGEST_PENALISED)
         for index in range(num_banned):
             edited[banned[index]] = -INFINITY
         if address_of(allowed):
@@ -195,7 +194,7 @@ def _choose(
 
     room = -(-size // LANES) * LANES
     ratios, weights = logits + room, as_ints(logits + 2 * room)
-    sharpness = min(LOG2_E / temperature, 1e30)
+    sharpness = min(LOG2_E / temperature, SHARPEST)
     for at in range(0, size, LANES):
         gap = peak - load(logits + at)
         store(logits + at, gap)
@@ -204,7 +203,7 @@ def _choose(
     gaps, total = as_words(logits), 0
     for token in range(size):
         gaps[token] &= 0x7FFFFFFF
-        weights[token] = int(ratios[token] * _FULL_WEIGHT)
+        weights[token] = int(ratios[token] * FULL_WEIGHT)
         total += weights[token]
 
     spare, buckets = as_words(ratios), weights + room
@@ -213,7 +212,7 @@ def _choose(
     if top_p < 1:
         mass = max(1, int(np.ceil(top_p * total)))
         total = _keep_likeliest(gaps, weights, size, spare, buckets, mass, True)
-    least = int(min_p * _FULL_WEIGHT)
+    least = int(min_p * FULL_WEIGHT)
     if least:
         for token in range(size):
             weights[token] *= weights[token] >= least
