@@ -29,7 +29,7 @@ class Ignored:
 
 
 Table = Mapping[str, Only | Ignored | str]
-"""A string is the advice for a name that is refused whatever its value."""
+"""A string is the advice for a name that is refused with any value but None."""
 
 
 def _each(names: str, rule: Only | Ignored | str) -> dict[str, Only | Ignored | str]:
@@ -88,7 +88,7 @@ ENGINE: Table = {
     "code_revision": Ignored(),
     "logprobs_mode": Only("raw_logprobs", advice="log-probabilities are always the model's own"),
     "logits_processors": Only([], advice=_NO_CODE),
-    **_each("hf_token token", Only(True, advice="log in with `hf auth login`, or set HF_TOKEN")),
+    **_each("hf_token token", "log in with `hf auth login`, or set HF_TOKEN"),
     "torch_dtype": "use dtype",
     "device_map": "use device",
 }
@@ -182,11 +182,11 @@ def keep_known(
         if len(problems) == _MOST_NAMED:
             break
         rule = table.get(name, "")
-        if name in known or isinstance(rule, Ignored):
+        if name in known or isinstance(rule, Ignored) or (value is None and name in table):
             continue
         if isinstance(rule, str):
             problems[name] = unknown_name(name, known, rule, spell)
-        elif value is not None and value not in rule.idle:
+        elif value not in rule.idle:
             advice = f": {rule.advice}" if rule.advice else ""
             problems[name] = f"cannot honour {spell(name)} set to {brief(value)}{advice}"
     refuse_all(owner, problems)

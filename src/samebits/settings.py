@@ -83,7 +83,7 @@ class EngineSettings(ModelSettings):
         values.update({name: _token_count(values[name]) for name in TOKEN_COUNTS})
         dtype = str(self.dtype).removeprefix("torch.")
         values["dtype"] = _DTYPES.get(dtype, dtype)
-        if isinstance(method := self.quantization, str):  # vLLM's name may also pick its kernel
+        if isinstance(method := values["quantization"], str):  # vLLM's may also name a kernel
             values["quantization"] = None if method == "gguf" else method.removesuffix("_marlin")
         if values["enable_prefix_caching"] is None:
             values["enable_prefix_caching"] = True

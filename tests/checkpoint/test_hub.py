@@ -321,3 +321,12 @@ def test_a_gguf_file_is_fetched_only_if_it_will_fit(hub, ggufs, monkeypatch):
     monkeypatch.setattr(machine, "free_memory", lambda: size - 1)
     refused("of weights, but only", name, error=CapacityError)
     assert not hub.downloads
+
+
+def test_download_dir_replaces_the_cache(hub, folder, tmp_path, monkeypatch):
+    settings = {"download_dir": tmp_path / "own", "tokenizer": NAME}
+    assert parts(**settings) == parts(folder)
+    assert list((tmp_path / "own").rglob("*.safetensors")) and not (tmp_path / "cache").exists()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert parts(**settings) == parts(folder)
+    refused("not in the cache")

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from samebits import LLM
+from samebits import LLM, SamplingParams
 from tests.quantised.writers import awq, compressed, fp8, gptq, nf4, quantise_checkpoint
 from tests.support import checkpoints, conformance
 from tests.support.recipes import llamas
@@ -84,6 +84,14 @@ def folders(tmp_path_factory):
 def test_float32_matches_the_reference_on_the_dequantised_weights(folders, kind):
     quantised, dequantised = folders(kind)
     conformance.check_truth(quantised, Reference(dequantised), count=3, max_tokens=20)
+
+
+def test_naming_the_stored_method_changes_nothing(folders):
+    folder = folders("awq")[0]
+    with LLM(folder, device="cpu") as plain, LLM(folder, device="cpu", quantization="awq") as named:
+        assert named.fingerprint == plain.fingerprint
+        params = SamplingParams(seed=1, max_tokens=2)
+        assert named.generate("Hi", params) == plain.generate("Hi", params)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -51,7 +51,7 @@ def _option(
     name: str, kind: Any, meaning: str, panel: str, default: object = None
 ) -> inspect.Parameter:
     option = typer.Option(*_NAMES.get(name, ()), help=meaning, rich_help_panel=panel)
-    flag = Annotated[kind | None, option]  # type: ignore[valid-type]
+    flag = Annotated[kind | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=flag)
 
 
