@@ -19,6 +19,7 @@ class Hub(ThreadingHTTPServer):
         self.commits, self.branches = {}, {}
         self.full = False  # whether it has listings and error codes, as huggingface.co does
         self.serves_commits = True
+        self.ranges = True  # whether it serves the start of a file alone
         self.lacking = 404  # the status for a file that it lacks
         self.token = None  # which a gated model asks for
         self.failing = {}  # a status by file name, or None to hang up
@@ -66,6 +67,9 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {"X-Repo-Commit": commit}
         if filename not in files:
             return self.refuse(hub.lacking, "EntryNotFound", headers)
+        if head := re.fullmatch(r"bytes=0-(\d+)", self.headers["Range"] or ""):
+            whole = files[filename]
+            return self.answer(*((206, whole[: int(head[1]) + 1]) if hub.ranges else (200, whole)))
         if self.command == "GET":
             hub.downloads.append(filename)
         headers["ETag"] = f'"{hashlib.sha256(files[filename]).hexdigest()}"'

@@ -106,10 +106,10 @@ def test_safetensors_come_first_and_a_file_needs_no_suffix(tiny, model, tmp_path
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("general.architecture", "gemma3"),
+        ("general.architecture", "phi3"),
         ("general.architecture", "clip"),
         ("general.type", "adapter"),
-        ("llama.rope.scaling.type", "yarn"),
+        ("llama.rope.scaling.type", "longrope"),
         ("llama.rope.dimension_count", 12),
         ("llama.rope.freq_base", 0.0),
         ("llama.expert_count", 8),

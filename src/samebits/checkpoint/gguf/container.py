@@ -46,9 +46,13 @@ class Header:
     tensors: dict[str, Stored]
 
 
-def read_header(files: Sequence[Path]) -> Header:
+class DamagedFileError(CheckpointError):
+    pass
+
+
+def read_header(files: Sequence[Path], *, only_heads: bool = False) -> Header:
     """The first of a split set has the keys, and each has some of the tensors."""
-    parts = [_read_part(file) for file in files]
+    parts = [_read_part(file, only_heads) for file in files]
     for index, (file, part) in enumerate(zip(files, parts, strict=True)):
         place = part.keys.integer("split.no", 0) + 1, part.keys.integer("split.count", 1) or 1
         if place != (index + 1, len(files)):
@@ -63,17 +67,17 @@ def read_header(files: Sequence[Path]) -> Header:
     return Header(keys, tensors)
 
 
-def _read_part(file: Path) -> Header:
+def _read_part(file: Path, only_head: bool) -> Header:
     try:
         _check_start(file)
         reader = _Reader(file)
         values = {name: _value(field) for name, field in reader.fields.items()}
-        tensors = _locate(file, reader)
+        tensors = _locate(file, reader, only_head)
     except OSError as error:
         raise CheckpointError(f"cannot read {file}: {error.strerror}") from None
     except (ValueError, KeyError) as error:
         reason = str(error).strip("'\"")[:300]
-        raise CheckpointError(
+        raise DamagedFileError(
             f"{file} is truncated or damaged: {reason}. Download it again"
         ) from None
     return Header(Config(values, file.name), tensors)
@@ -101,7 +105,7 @@ def _value(field: ReaderField) -> Any:
     return float(str(np.float32(value))) if field.types == [GGUFValueType.FLOAT32] else value
 
 
-def _locate(file: Path, reader: "_Reader") -> dict[str, Stored]:
+def _locate(file: Path, reader: "_Reader", only_head: bool) -> dict[str, Stored]:
     tensors = {}
     for field in reader.tensor_fields:
         name, (*_, sizes, (number,), (offset,)) = brief(field.name), field.parts
@@ -117,7 +121,7 @@ def _locate(file: Path, reader: "_Reader") -> dict[str, Stored]:
             raise ValueError(f"the tensor {name} is misplaced")
         start = int(reader.data_offset) + int(offset)
         tensors[field.name] = stored = Stored(file, start, kind, tuple(sizes[::-1].tolist()))
-        if start + stored.size > len(reader.data):
+        if start + stored.size > len(reader.data) and not only_head:
             raise ValueError(
                 f"the tensor {name} ends at byte {start + stored.size:,}, but the file has "
                 f"{len(reader.data):,}"

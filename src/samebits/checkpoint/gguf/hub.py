@@ -1,17 +1,26 @@
 """One GGUF model of a repository on the hub, or in its cache."""
 
+import contextlib
 import re
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import huggingface_hub as hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers
 
 from samebits.checkpoint.gguf import names
-from samebits.checkpoint.gguf.source import GgufSource
+from samebits.checkpoint.gguf.container import DamagedFileError, read_header
+from samebits.checkpoint.gguf.source import GgufSource, read_model
+from samebits.checkpoint.gguf.tensors import ROPE_DIVISORS
 from samebits.checkpoint.hub import Repository, status_of
-from samebits.checkpoint.source import Source, bytes_in_memory
+from samebits.checkpoint.source import CONFIG, Source, bytes_in_memory
 from samebits.errors import CheckpointError
+
+_FLOAT_BITS = re.compile(r"[._-](?:bf|fp?)(16|32)\b", re.I)  # in a file's name
+# Enough for the header of a first part, which has the vocabulary, and for that of a later one.
+_FIRST_HEAD_BYTES, _LATER_HEAD_BYTES = 1 << 24, 1 << 18
 
 
 class GgufRepository(Repository):
@@ -69,9 +78,19 @@ class HubGgufSource(GgufRepository, GgufSource):
         if self.has_configs:
             return super().weight_bytes(halved=halved, int8=int8)
         # Before the download, only the name tells.
-        if floats := re.search(r"[._-](?:bf|fp?)(16|32)\b", self._parts[0], re.I):
+        if floats := _FLOAT_BITS.search(self._parts[0]):
             return bytes_in_memory(self._download_bytes, int(floats[1]), halved, int8)
         return self._download_bytes
+
+    def is_quantised(self) -> bool:
+        if self.has_configs:
+            return super().is_quantised()
+        return not _FLOAT_BITS.search(self._parts[0])
+
+    def read_text(self, filename: str) -> str | None:
+        if filename == CONFIG and not self.has_configs:
+            self._check_heads()
+        return super().read_text(filename)
 
     def weight_files(self) -> list[Path]:
         if not self._fetched:
@@ -83,6 +102,29 @@ class HubGgufSource(GgufRepository, GgufSource):
                 raise self._changed()
             self._fetched, self.has_configs = files, True
         return self._fetched
+
+    def _check_heads(self) -> None:
+        """Refuse what the headers show, before the download. A header that is longer than we read,
+        or on a mirror that serves no ranges, is judged after it."""
+        with tempfile.TemporaryDirectory() as folder, contextlib.suppress(DamagedFileError):
+            heads = [Path(folder, Path(part).name) for part in self._parts]
+            for part, head in zip(self._parts, heads, strict=True):
+                size = _FIRST_HEAD_BYTES if head is heads[0] else _LATER_HEAD_BYTES
+                with self._explained(part):
+                    head.write_bytes(self._read_head(part, size))
+            header = read_header(heads, only_heads=True)
+            header.tensors.pop(ROPE_DIVISORS, None)  # whose values are not here
+            read_model(header)
+
+    def _read_head(self, part: str, size: int) -> bytes:
+        with hub.get_session().stream(
+            "GET",
+            hub.hf_hub_url(self._repository, part, revision=self._revision),
+            headers=build_hf_headers() | {"Range": f"bytes=0-{size - 1}"},
+            timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+            follow_redirects=True,
+        ) as response:
+            return response.read() if response.status_code == 206 else b""
 
     def _find(self, tag: str) -> str:
         is_filename = names.is_gguf(tag)

@@ -39,6 +39,9 @@ class GgufSource(Source):
             for each in self._header.tensors.values()
         )
 
+    def is_quantised(self) -> bool:
+        return any(each.type not in FLOAT_TYPES for each in self._header.tensors.values())
+
     def weight_files(self) -> list[Path]:
         for part in self._parts:
             if not (self.folder / part).exists():
@@ -54,10 +57,16 @@ class GgufSource(Source):
 
     @functools.cached_property
     def _model(self) -> tuple[dict[str, Any], GgufTensors]:
-        settings = config.model_config(self._header)
-        return settings, GgufTensors(self._header, settings)
+        return read_model(self._header)
 
     def _missing(self, shard: str) -> CheckpointError:
         if len(self._parts) == 1:
             return CheckpointError(f"{self.name}: there is no file {shard}", code="model_not_found")
         return CheckpointError(f"{self.name} is in {len(self._parts)} parts, but lacks {shard}")
+
+
+def read_model(header: Header) -> tuple[dict[str, Any], GgufTensors]:
+    """Its config.json and its tensors."""
+    layout = config.read_layout(header)
+    ignored = [f"blk.{layout.layers + extra}." for extra in range(layout.unused_layers)]
+    return layout.config, GgufTensors(header, layout.tensors(), ignored)

@@ -1,8 +1,8 @@
 """A GGUF file's tensors by transformers' names, mapped one at a time."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from typing import Any
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,31 +10,51 @@ from samebits.checkpoint.gguf.container import FLOAT_TYPES, Header, Stored
 from samebits.errors import CheckpointError
 from samebits.quantised.formats import GGUF
 from samebits.quantised.weight import Quantised, StoredWeight
-from samebits.util.arrays import IntArray, StoredArray
+from samebits.util.arrays import FloatArray, IntArray, StoredArray
 from samebits.util.validation import brief
 
 ROPE_DIVISORS = "rope_freqs.weight"
+# A file may hold these pairs as one tensor, with the rows of the second after the first's.
+_JOINED = {
+    ("attn_qkv", "attn_gate"): "attn_qkv_gate",
+    ("ssm_beta", "ssm_alpha"): "ssm_beta_alpha",
+    ("ffn_gate_exps", "ffn_up_exps"): "ffn_gate_up_exps",
+}
 
 _Shape = tuple[int, ...]
-_Wanted = Iterator[tuple[str, str, _Shape]]  # transformers' name, the file's, and the shape
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A tensor that the file must hold, and how to undo its conversion."""
+
+    ours: str  # transformers' name, with {} for the number of an expert
+    theirs: str
+    shape: _Shape  # in the file
+    rows: IntArray | None = None  # for each of ours, the file's
+    columns: IntArray | None = None
+    restore: Callable[[FloatArray], FloatArray] | None = None
 
 
 class GgufTensors:
-    """The file must hold exactly the tensors that its config implies."""
+    """The file must hold exactly the wanted tensors, apart from those under `ignored` prefixes."""
 
-    def __init__(self, header: Header, config: Mapping[str, Any]) -> None:
-        self._stored: dict[str, Stored] = {}
-        self._paired_head = config["head_dim"] if config["model_type"] == "llama" else None
-        unused = header.tensors.keys() - {ROPE_DIVISORS}
-        for ours, theirs, shape in _model(config):
-            stored = require(header, theirs, shape)
-            unused.remove(theirs)
-            if len(shape) < 3:
-                self._stored[ours] = stored
+    def __init__(self, header: Header, tensors: Iterable[Wanted], ignored: Iterable[str]) -> None:
+        self._found: dict[str, tuple[Stored, Wanted]] = {}
+        wanted, skipped = {each.theirs: each for each in tensors}, (ROPE_DIVISORS, *ignored)
+        unused = {name for name in header.tensors if not name.startswith(skipped)}
+        for each in wanted.values():
+            name, shape, first_row = _place(each, wanted, header)
+            stored = require(header, name, shape)
+            unused.discard(name)
+            if len(shape) == 1:
+                self._found[each.ours] = stored, each
                 continue
-            for expert in range(shape[0]):
-                offset = stored.offset + expert * (stored.size // shape[0])
-                self._stored[ours.format(expert)] = replace(stored, offset=offset, shape=shape[1:])
+            row_bytes = stored.size // math.prod(shape[:-1])
+            for expert in range(math.prod(shape[:-2])):
+                offset = stored.offset + (expert * shape[-2] + first_row) * row_bytes
+                part = replace(stored, offset=offset, shape=each.shape[-2:])
+                self._found[each.ours.format(expert)] = part, each
         if unused:
             raise CheckpointError(
                 f"{header.keys.where} has the tensor {brief(min(unused))}, which its architecture "
@@ -42,23 +62,42 @@ class GgufTensors:
             )
 
     def __contains__(self, name: str) -> bool:
-        return name in self._stored
+        return name in self._found
 
     def has_prefix(self, prefix: str) -> bool:
-        return any(name.startswith(prefix) for name in self._stored)
+        return any(name.startswith(prefix) for name in self._found)
 
     def read(self, name: str, shape: _Shape) -> StoredArray:
-        return load(self._stored[name]).reshape(shape)[self._row_order(name)]
+        stored, wanted = self._found[name]
+        values = load(stored) if wanted.rows is None else load(stored)[wanted.rows]
+        if wanted.columns is not None:
+            values = values[:, wanted.columns]
+        if wanted.restore:
+            try:
+                values = wanted.restore(values.astype(np.float32))
+            except ValueError as error:
+                raise CheckpointError(f"{stored.file.name}: {wanted.theirs} {error}") from None
+        return values.reshape(shape)
 
     def read_weight(self, name: str, outputs: int, inputs: int) -> StoredWeight:
-        return _map(self._stored[name])[self._row_order(name)]
+        stored, wanted = self._found[name]
+        weight = _map(stored) if wanted.rows is None else _map(stored)[wanted.rows]
+        if wanted.columns is None:
+            return weight
+        if isinstance(weight, Quantised):  # a block may span columns that move apart
+            return replace(weight, input_order=np.argsort(wanted.columns))
+        return weight.take(wanted.columns, axis=1)
 
-    def _row_order(self, name: str) -> IntArray | slice:
-        """Llama's files put the two channels that rope turns together in adjacent rows."""
-        if not self._paired_head or name.split(".")[-2] not in ("q_proj", "k_proj"):
-            return slice(None)
-        rows = np.arange(self._stored[name].shape[0])
-        return rows.reshape(-1, self._paired_head // 2, 2).swapaxes(1, 2).ravel()
+
+def _place(each: Wanted, wanted: dict[str, Wanted], header: Header) -> tuple[str, _Shape, int]:
+    """The name and shape of the tensor that holds it, and its first row there."""
+    layer, _, part = each.theirs.removesuffix(".weight").rpartition(".")
+    for pair, joined in _JOINED.items():
+        if part in pair and (name := f"{layer}.{joined}.weight") in header.tensors:
+            first, second = (wanted[f"{layer}.{half}.weight"].shape[-2] for half in pair)
+            shape = (*each.shape[:-2], first + second, each.shape[-1])
+            return name, shape, first * pair.index(part)
+    return each.theirs, each.shape, 0
 
 
 def require(header: Header, name: str, shape: _Shape | None = None) -> Stored:
@@ -86,51 +125,3 @@ def _map(stored: Stored) -> StoredWeight:
         return Quantised(kind, blocks, inputs)
     values: StoredArray = np.asarray(data).view(FLOAT_TYPES[stored.type])
     return values.reshape(-1, inputs)
-
-
-def _model(config: Mapping[str, Any]) -> _Wanted:
-    width, vocabulary = config["hidden_size"], config["vocab_size"]
-    yield "model.embed_tokens.weight", "token_embd.weight", (vocabulary, width)
-    yield "model.norm.weight", "output_norm.weight", (width,)
-    if not config["tie_word_embeddings"]:
-        yield "lm_head.weight", "output.weight", (vocabulary, width)
-    for layer in range(config["num_hidden_layers"]):
-        for ours, theirs, shape in (*_attention(config), *_feed_forward(config, layer)):
-            yield f"model.layers.{layer}.{ours}", f"blk.{layer}.{theirs}", shape
-
-
-def _attention(config: Mapping[str, Any]) -> _Wanted:
-    width, has_bias = config["hidden_size"], config["attention_bias"]
-    queries = config["num_attention_heads"] * config["head_dim"]
-    keys = config["num_key_value_heads"] * config["head_dim"]
-    qkv_bias = has_bias or config["model_type"] == "qwen2"
-    yield "input_layernorm.weight", "attn_norm.weight", (width,)
-    for part, outputs in {"q": queries, "k": keys, "v": keys}.items():
-        yield from _linear(f"self_attn.{part}_proj", f"attn_{part}", (outputs, width), qkv_bias)
-    yield from _linear("self_attn.o_proj", "attn_output", (width, queries), has_bias)
-
-
-def _feed_forward(config: Mapping[str, Any], layer: int) -> _Wanted:
-    width, inner = config["hidden_size"], config["intermediate_size"]
-
-    def mlp(ours: str, suffix: str, inner: int, *experts: int) -> _Wanted:
-        for part in ("gate", "up", "down"):
-            shape = (*experts, width, inner) if part == "down" else (*experts, inner, width)
-            yield from _linear(f"{ours}.{part}_proj", f"ffn_{part}{suffix}", shape, has_bias)
-
-    has_bias = config["mlp_bias"]
-    yield "post_attention_layernorm.weight", "ffn_norm.weight", (width,)
-    if not (experts := config.get("num_local_experts")):
-        yield from mlp("mlp", "", inner)
-    elif (layer + 1) % config["interleave_moe_layer_step"]:
-        yield from mlp("feed_forward", "", config["intermediate_size_mlp"])
-    else:
-        yield "feed_forward.router.weight", "ffn_gate_inp.weight", (experts, width)
-        yield from mlp("feed_forward.shared_expert", "_shexp", inner)
-        yield from mlp("feed_forward.experts.{}", "_exps", inner, experts)
-
-
-def _linear(ours: str, theirs: str, shape: _Shape, has_bias: bool) -> _Wanted:
-    yield f"{ours}.weight", f"{theirs}.weight", shape
-    if has_bias:
-        yield f"{ours}.bias", f"{theirs}.bias", shape[:1]

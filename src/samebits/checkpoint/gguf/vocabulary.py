@@ -30,9 +30,10 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'(?:[stmd]|[rv]e|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
-def _by_words(digits: int) -> str:
-    word = r"[^\r\n\p{L}\p{N}]?\p{L}+"
-    return rf"{_ENDINGS}|{word}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+def _by_words(digits: int, marks: str = "") -> str:
+    word = r"[^\r\n\p{L}\p{N}]?" + (rf"[\p{{L}}{marks}]+" if marks else r"\p{L}+")
+    others = rf" ?[^\s\p{{L}}{marks}\p{{N}}]+[\r\n]*"
+    return rf"{_ENDINGS}|{word}|\p{{N}}{{1,{digits}}}|{others}|{_SPACES}"
 
 
 def _by_case(digits: int, ending: str) -> str:
@@ -51,6 +52,7 @@ _SPLITTINGS = {
         "llama-bpe llama3 llama-v3 falcon3": _Splitting((_by_words(3),), keeps_words=True),
         "smaug-bpe dbrx": _Splitting((_by_words(3),)),
         "qwen2 deepseek-r1-qwen": _Splitting((_by_words(1),)),
+        "qwen35": _Splitting((_by_words(1, r"\p{M}"),)),
         "llama4 gpt-4o": _Splitting((_by_case(3, f"(?:{_ENDINGS})?"),)),
         "tekken": _Splitting((_by_case(1, ""),), keeps_words=True),
     }.items()
@@ -101,7 +103,9 @@ def tokenizer_settings(keys: Config) -> dict[str, Any]:
 
 def end_ids(keys: Config) -> list[int]:
     tokens = _list(keys, "tokens", str, [])
-    spelled = (id_ for id_, token in enumerate(tokens) if token in _END_TOKENS)
+    # Where <eos> ends a text, as in Gemma, </s> is a tag of HTML.
+    ends = _END_TOKENS - {"</s>"} if {"<eos>", "<end_of_turn>"} <= {*tokens} else _END_TOKENS
+    spelled = (id_ for id_, token in enumerate(tokens) if token in ends)
     return sorted({*spelled, *_named_ids(keys, "eos", "eot", "eom").values()})
 
 
