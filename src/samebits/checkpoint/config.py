@@ -49,6 +49,15 @@ class Config:
     def items(self, key: str, default: list[Any] | None = None) -> list[Any]:
         return self._get(key, list, "a list", default)
 
+    def per_layer(self, key: str, usual: list[Any], supported: Sequence[object]) -> list[Any]:
+        """A list that is as long as the `usual` one."""
+        items = self.items(key, []) or usual
+        if len(items) < len(usual):
+            raise self.fault(key, f"must have an item for each of the {len(usual)} layers")
+        if unknown := [item for item in items if item not in supported]:
+            raise self.fault(key, f"{brief(unknown[0])} is not supported")
+        return items[: len(usual)]
+
     def section(self, key: str) -> "Config":
         """A nested object, which is empty if absent."""
         return Config(self._get(key, dict, "an object", {}), f"{key} in {self.where}")

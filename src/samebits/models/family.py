@@ -15,6 +15,7 @@ class Architecture:
     load: Callable[[Config, Weights], Decoder]
     tiler: type[Tiler] | None = None
     text_defaults: Mapping[str, Any] = field(default_factory=dict)
+    tokenizer_class: str | None = None  # which transformers uses, whatever a checkpoint names
 
     def text_config(self, config: Config) -> Config:
         own = config.section("text_config") if "text_config" in config else config

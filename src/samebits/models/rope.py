@@ -1,7 +1,9 @@
 """Rotary position tables, built on the host with the same bits for every back end."""
 
+import functools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -108,12 +110,22 @@ def original_length(settings: Config) -> int:
     return settings.size(key if key in settings else "max_position_embeddings")
 
 
-def yarn_factor(settings: Config) -> float:
+def _yarn_factor(settings: Config) -> float:
     if "factor" not in settings:
         return settings.size("max_position_embeddings") / original_length(settings)
-    if settings.number("factor") <= 0:
+    if not 0 < settings.number("factor") < math.inf:
         raise settings.fault("factor", "must be positive")
     return settings.number("factor")
+
+
+def context_length(config: Config) -> int:
+    """People switch YaRN on to stretch the context, and leave the config's own limit as it was."""
+    limit = config.size("max_position_embeddings")
+    given = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
+    if given.text("rope_type", given.text("type", "default")) != "yarn":
+        return limit
+    settings = given.with_defaults({"max_position_embeddings": limit})
+    return max(limit, int(original_length(settings) * _yarn_factor(settings)))
 
 
 def _yarn(periods: FloatArray, settings: Config) -> FloatArray:
@@ -121,7 +133,8 @@ def _yarn(periods: FloatArray, settings: Config) -> FloatArray:
     pairs, log = len(periods), portable_math.log
 
     def pair_that_turns(key: str, default: float) -> float:
-        turns = settings.number(key, default) or default
+        if (turns := settings.number(key, default) or default) < 0:
+            raise settings.fault(key, "must be positive")
         period = original_length(settings) / (turns * 2 * math.pi)
         return pairs * log(period) / log(settings.number("rope_theta"))
 
@@ -131,15 +144,15 @@ def _yarn(periods: FloatArray, settings: Config) -> FloatArray:
     low, high = max(low, 0), min(high, 2 * pairs - 1)
     ramp = (np.arange(pairs, dtype=np.float32) - np.float32(low)) / np.float32(high - low or 0.001)
     kept = 1 - ramp.clip(0, 1)
-    slowed = 1 / (np.float32(yarn_factor(settings)) * periods)
+    slowed = 1 / (np.float32(_yarn_factor(settings)) * periods)
     return np.asarray(slowed * (1 - kept) + 1 / periods * kept, np.float32)
 
 
-def magnitude(settings: Config) -> float:
+def _magnitude(settings: Config) -> float:
     """YaRN lengthens queries and keys as it turns them, which sharpens attention."""
     if settings.text("rope_type") != "yarn":
         return 1.0
-    growth = 0.1 * portable_math.log(max(yarn_factor(settings), 1.0))
+    growth = 0.1 * portable_math.log(max(_yarn_factor(settings), 1.0))
     own, shared = settings.number("mscale", 0.0), settings.number("mscale_all_dim", 0.0)
     usual = (1 + own * growth) / (1 + shared * growth) if own and shared else 1 + growth
     return settings.number("attention_factor", usual)
@@ -160,7 +173,7 @@ class RopeTable:
         turning = frequencies(settings, turning_channels(settings, head_dim))
         still = (0, head_dim // 2 - len(turning))
         self._frequencies = np.pad(turning, still)
-        magnitudes = np.full(len(turning), magnitude(settings), np.float32)
+        magnitudes = np.full(len(turning), _magnitude(settings), np.float32)
         self._magnitudes = np.tile(np.pad(magnitudes, still, constant_values=1), 2)
         axes = np.zeros(head_dim // 2, np.int64)  # pairs take time, row and column in turn
         for axis, pairs in enumerate(settings.items("mrope_section", [])):
@@ -178,3 +191,20 @@ class RopeTable:
         if positions.ndim == 1:
             return self._table[positions]
         return np.take_along_axis(self._table, positions[:, self._axes], axis=0)
+
+
+@dataclass(frozen=True)
+class QueryGrowth:
+    """Queries grow with the logarithm of the number of whole `period`s before them."""
+
+    period: float
+    strength: float
+
+    def factors(self, positions: IntArray) -> FloatArray:
+        floors = (positions // self.period).tolist()
+        return np.array([[1 + self.strength * _log1p(floor)] for floor in floors], np.float32)
+
+
+@functools.cache
+def _log1p(x: float) -> float:
+    return portable_math.log(1 + x)

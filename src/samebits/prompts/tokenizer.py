@@ -25,6 +25,17 @@ _MARKER_SHAPE = re.compile(
 )
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
+_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_QWEN3_5_WORDS = (
+    rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}[\p{{L}}\p{{M}}]+"
+    rf"|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
+)
+_TEKKEN_WORDS = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+    rf"|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+)
+
 
 def _byte_alphabet() -> dict[str, int]:
     """Byte-level vocabularies spell a printable byte as itself, and the rest from U+0100 on."""
@@ -39,7 +50,8 @@ _BYTE_OF = _byte_alphabet()
 class Tokenizer:
     """`encode` takes marked text. It comes from `plain_text_marker` or `with_control_tokens`."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, own_class: str | None = None) -> None:
+        """`own_class` is the architecture's, which overrides the one that the checkpoint names."""
         definition = source.read_text("tokenizer.json")
         if definition is None:
             raise CheckpointError(
@@ -71,7 +83,7 @@ class Tokenizer:
         self.bos_id = self._find_bos()
 
         _match_before_normalising(inner, [t for t in self._added.values() if t.special])
-        self._split_as_transformers_does()
+        self._split_as_transformers_does(own_class)
         steps = [normalizers.Replace(_MARK, ""), *filter(None, [inner.normalizer])]
         inner.normalizer = normalizers.Sequence(steps)
 
@@ -139,7 +151,9 @@ class Tokenizer:
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds to a text. It may be part of a character. Padding adds nothing."""
         if token_id in self._added:
-            return str(self._added[token_id].content).encode()
+            text = str(self._added[token_id].content)
+            is_spaces = not (self._byte_level or text.strip("▁"))  # Gemma adds runs of them
+            return b" " * len(text) if is_spaces else text.encode()
         piece: str = self._inner.id_to_token(token_id) or ""
         if self._byte_level:
             return b"".join(bytes([_BYTE_OF[c]]) if c in _BYTE_OF else c.encode() for c in piece)
@@ -167,9 +181,11 @@ class Tokenizer:
             return self.special_ids.get(self.named_tokens.get("bos_token", ""))
         return None
 
-    def _split_as_transformers_does(self) -> None:
-        """For two tokenizer classes it ignores the stored pipeline, and people expect its ids."""
-        kind, inner = str(self.settings.get("tokenizer_class")), self._inner
+    def _split_as_transformers_does(self, own_class: str | None) -> None:
+        """For some tokenizer classes it ignores the stored pipeline, and people expect its ids."""
+        if not (named_class := self.settings.get("tokenizer_class")):  # as in GGUF
+            return
+        kind, inner = own_class or str(named_class), self._inner
         prefix_space = self.settings.get("add_prefix_space")
         if kind.startswith("LlamaTokenizer") and not self._byte_level:
             scheme = "always" if self.settings.get("legacy") else "first"
@@ -179,6 +195,16 @@ class Tokenizer:
         elif kind.startswith("GPT2Tokenizer"):
             inner.normalizer = None
             inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
+        elif kind == "Qwen3_5Tokenizer":
+            inner.normalizer, inner.pre_tokenizer = normalizers.NFC(), _words(_QWEN3_5_WORDS)
+        elif kind == "MistralCommonBackend" and self._byte_level and "[INST]" in self.special_ids:
+            inner.pre_tokenizer = _words(_TEKKEN_WORDS)  # many were published with Llama 3's
+
+
+def _words(pattern: str) -> pre_tokenizers.Sequence:
+    split = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return pre_tokenizers.Sequence([split, as_bytes])
 
 
 def _match_before_normalising(inner: tokenizers.Tokenizer, tokens: Iterable[AddedToken]) -> None:

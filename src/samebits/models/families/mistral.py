@@ -1,0 +1,72 @@
+"""Mistral and Ministral: Llama with an optional window. Ministral 3 also scales its queries."""
+
+from samebits.backends.protocol import Tensor
+from samebits.checkpoint.config import Config
+from samebits.models.decoder import Decoder, TextShape
+from samebits.models.family import Architecture, CallFormat, Family
+from samebits.models.layers import DecoderLayer, GatedMlp, SelfAttention
+from samebits.models.rope import QueryGrowth, original_length
+from samebits.models.step import Reach, Step
+from samebits.models.weights import Weights
+from samebits.models.windows import reaches
+
+_TEXT_TYPES = ("mistral", "ministral", "ministral3")
+
+
+class Mistral(Decoder):
+    def __init__(self, config: Config, weights: Weights) -> None:
+        config.choice("model_type", _TEXT_TYPES)
+        is_third = config.text("model_type", "mistral") == "ministral3"
+        if is_third:
+            config = config.with_defaults({"head_dim": 128})
+        shape = TextShape.read(config, eps=1e-5 if is_third else 1e-6, theta=10_000.0)
+        reach = reaches(config, [True] * shape.layers, None if is_third else 4096)
+        growth = None
+        if is_third:
+            strength = shape.rope.number("llama_4_scaling_beta")
+            growth = QueryGrowth(original_length(shape.rope), strength)
+
+        def load_layer(index: int, layer: Weights) -> DecoderLayer:
+            attention = _Attention(layer["self_attn"], shape, reach[index], growth)
+            mlp = GatedMlp(layer["mlp"], shape.width, config.size("intermediate_size"))
+            return DecoderLayer(layer, shape, attention, mlp)
+
+        body = weights.first_of("language_model.model", "model.language_model", "model")
+        head = weights.first_of("lm_head", "language_model.lm_head")
+        super().__init__(shape, body, head, load_layer)
+
+
+def _text_of_mistral3(config: Config, weights: Weights) -> Mistral:
+    """Its image tower is not loaded."""
+    text = config.section("text_config")
+    tied = {"tie_word_embeddings": config.flag("tie_word_embeddings", True)}
+    return Mistral(Config({**text.values, **tied}, text.where), weights)
+
+
+class _Attention(SelfAttention):
+    def __init__(
+        self, weights: Weights, shape: TextShape, reach: Reach, growth: QueryGrowth | None
+    ) -> None:
+        super().__init__(weights, shape, reach=reach)
+        self._growth = growth
+
+    def mark_positions(self, queries_and_keys: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        queries, keys = super().mark_positions(queries_and_keys, step)
+        if growth := self._growth:
+            factors = step.tensor(growth, lambda batch: growth.factors(batch.positions))
+            queries = self.backend.scale_rows(queries, factors)
+        return queries, keys
+
+
+_LISTED_CALLS = CallFormat("arguments", "[TOOL_CALLS]", needs_marks=True, style="list", id_length=9)
+_NAMED_CALLS = CallFormat("", "[TOOL_CALLS]", needs_marks=True, style="name_first", id_length=9)
+_TOKENIZER = "MistralCommonBackend"
+
+FAMILY = Family(
+    architectures={
+        **dict.fromkeys(_TEXT_TYPES, Architecture(Mistral, tokenizer_class=_TOKENIZER)),
+        "mistral3": Architecture(_text_of_mistral3, tokenizer_class=_TOKENIZER),
+    },
+    call_formats={"[ARGS]": _NAMED_CALLS, "[TOOL_CALLS]": _LISTED_CALLS},
+    thinking_marks=(("[THINK]", "[/THINK]"),),
+)
