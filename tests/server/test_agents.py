@@ -4,6 +4,7 @@ A tiny model is made to say each turn. Its digest still depends on every token o
 """
 
 import asyncio
+import functools
 import itertools
 import json
 from typing import Literal
@@ -17,6 +18,8 @@ from tests.structured.helpers import insisting
 
 RED_CIRCLE = {"kind": "circle", "colour": "red"}
 QUESTION = "What is in box 7?"
+FOLLOW_TEMPLATE = {"chat_template_kwargs": {"follow_template": True}}
+SAMPLED = {"temperature": 1.0, "seed": 3, "stop": ["e"]}
 STREAMED_OR_NOT = pytest.mark.parametrize("streams", [False, True])
 
 
@@ -37,15 +40,19 @@ def calling(name, **arguments):
 @pytest.fixture(scope="module")
 def server(llms):
     """Its model's name has a slash, as a hub id has."""
-    serving = running(llms("mllama"), served_model_name="org/tiny")
-    with serving as started, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OPENAI_BASE_URL", f"{started.url}/v1")
-        patch.setenv("OPENAI_API_KEY", "unused")
-        patch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
-        for name in ("LANGSMITH", "LANGCHAIN"):
-            patch.setenv(f"{name}_TRACING", "false")
-            patch.setenv(f"{name}_TRACING_V2", "false")
+    with running(llms("mllama"), served_model_name="org/tiny") as started:
         yield started
+
+
+@pytest.fixture(autouse=True)
+def environment(server, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
+    monkeypatch.setenv("OPENAI_API_KEY", "unused")
+    monkeypatch.setenv("OPENAI_DEFAULT_MODEL", server.model)
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+    for name in ("LANGSMITH", "LANGCHAIN"):
+        monkeypatch.setenv(f"{name}_TRACING", "false")
+        monkeypatch.setenv(f"{name}_TRACING_V2", "false")
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +86,31 @@ def chat_digest(server, **body):
     return server.answer(CHAT, messages=messages, **body)["choices"][0]["digest"]
 
 
-SAMPLED = {"temperature": 1.0, "seed": 3, "stop": ["e"]}
+async def ask_pydantic_ai(agent, streams):
+    if not streams:
+        result = await agent.run(QUESTION)
+        return result.output, result
+    async with agent.run_stream(QUESTION) as result:
+        return await result.get_output(), result
+
+
+async def ask_agents_sdk(streams, **settings):
+    from agents import Agent, Runner
+
+    agent = Agent(name="Assistant", **settings)
+    if not streams:
+        return await Runner.run(agent, QUESTION)
+    result = Runner.run_streamed(agent, QUESTION)
+    async for _ in result.stream_events():
+        pass
+    return result
+
+
+def ask_langchain(model, messages, streams):
+    if not streams:
+        return model.invoke(messages)
+    first, *others = model.stream(messages)
+    return sum(others, first)
 
 
 @STREAMED_OR_NOT
@@ -119,15 +150,9 @@ def test_pydantic_ai(server, script, run, streams):
         def _process_provider_details(self, response):
             return response.metadata
 
-    async def ask(agent):
-        if not streams:
-            result = await agent.run(QUESTION)
-            return result.output, result.response
-        async with agent.run_stream(QUESTION) as result:
-            return await result.get_output(), result.response
-
-    _, response = run(ask(Agent(Model(server.model), model_settings={"extra_body": SAMPLED})))
-    assert response.provider_details["samebits_digest"] == chat_digest(server, **SAMPLED)
+    agent = Agent(Model(server.model), model_settings={"extra_body": SAMPLED})
+    _, result = run(ask_pydantic_ai(agent, streams))
+    assert result.response.provider_details["samebits_digest"] == chat_digest(server, **SAMPLED)
 
     for output_type, last_turn, expected in [
         (str, "A circle.", "A circle."),
@@ -141,25 +166,20 @@ def test_pydantic_ai(server, script, run, streams):
             tools=[look],
             output_type=output_type,
         )
-        output, response = run(ask(agent))
-        assert output == expected and response.provider_response_id.startswith("resp_")
+        output, result = run(ask_pydantic_ai(agent, streams))
+        assert output == expected and result.response.provider_response_id.startswith("resp_")
         assert len(prompts) == 2 and look(7) in prompts[1] and "Be brief." in prompts[1]
 
 
 @STREAMED_OR_NOT
 def test_agents_sdk(server, script, run, streams):
-    from agents import Agent, ModelSettings, Runner, function_tool
+    from agents import ModelSettings, function_tool
 
-    async def ask(**settings):
-        agent = Agent(name="Assistant", model=f"openai/{server.model}", **settings)
-        if not streams:
-            return await Runner.run(agent, QUESTION)
-        result = Runner.run_streamed(agent, QUESTION)
-        async for _ in result.stream_events():
-            pass
-        return result
-
-    item = run(ask(model_settings=ModelSettings(extra_body=SAMPLED))).raw_responses[-1].output[-1]
+    settings = {
+        "model": f"openai/{server.model}",
+        "model_settings": ModelSettings(extra_body=SAMPLED),
+    }
+    item = run(ask_agents_sdk(streams, **settings)).raw_responses[-1].output[-1]
     assert (item.digest, item.seed) == (chat_digest(server, **SAMPLED), 3)
 
     for output_type, last_turn, expected in [
@@ -167,8 +187,8 @@ def test_agents_sdk(server, script, run, streams):
         (Shape, json.dumps(RED_CIRCLE), Shape(**RED_CIRCLE)),
     ]:
         prompts = script(calling("look", box=7), last_turn)
-        tools = [function_tool(look)]
-        result = run(ask(instructions="Be brief.", tools=tools, output_type=output_type))
+        settings = {"instructions": "Be brief.", "tools": [function_tool(look)]}
+        result = run(ask_agents_sdk(streams, output_type=output_type, **settings))
         assert result.final_output == expected
         assert len(prompts) == 2 and look(7) in prompts[1] and "Be brief." in prompts[1]
 
@@ -179,12 +199,7 @@ def test_langchain(server, script, streams, use_responses_api):
     from langchain_core.messages import ToolMessage
     from langchain_openai import ChatOpenAI
 
-    def ask(model, messages):
-        if not streams:
-            return model.invoke(messages)
-        first, *others = model.stream(messages)
-        return sum(others, first)
-
+    ask = functools.partial(ask_langchain, streams=streams)
     model = ChatOpenAI(model=server.model, use_responses_api=use_responses_api)
     message = ask(model.bind(extra_body=SAMPLED), QUESTION)
     chat = server.answer(CHAT, messages=[{"role": "user", "content": QUESTION}], **SAMPLED)
@@ -203,3 +218,85 @@ def test_langchain(server, script, streams, use_responses_api):
     assert ask(model.bind_tools([look]), [QUESTION, message, result]).text == "A circle."
     assert calling("look", box=7) in prompts[1] and look(7) in prompts[1]
     assert ask(model.with_structured_output(Shape), QUESTION) == Shape(**RED_CIRCLE)
+
+
+def test_a_clients_tool_round_trip_has_the_same_digests_by_either_route(
+    server, script, run, monkeypatch
+):
+    import agents
+    import pydantic_ai
+    from langchain_core.messages import ToolMessage
+    from langchain_openai import ChatOpenAI
+
+    pipeline, futures = server.llm._pipeline, []
+    real = pipeline.submit
+
+    def submit(*arguments):
+        futures.append(real(*arguments))
+        return futures[-1]
+
+    def digests(provider, model_class, use_responses_api):
+        futures.clear()
+        agent = pydantic_ai.Agent(f"{provider}:{server.model}", tools=[look])
+        run(ask_pydantic_ai(agent, False))
+        model = model_class(server.model, openai.AsyncOpenAI())
+        run(ask_agents_sdk(False, model=model, tools=[agents.function_tool(look)]))
+        model = ChatOpenAI(model=server.model, use_responses_api=use_responses_api)
+        model = model.bind_tools([look], strict=True)
+        message = model.invoke(QUESTION)
+        result = ToolMessage(look(7), tool_call_id=message.tool_calls[0]["id"])
+        model.invoke([QUESTION, message, result])
+        return [future.result().outputs[0].digest for future in futures]
+
+    monkeypatch.setattr(pipeline, "submit", submit)
+    script(calling("look", box=7), "A circle.")
+    by_chat = digests("openai-chat", agents.OpenAIChatCompletionsModel, False)
+    assert digests("openai", agents.OpenAIResponsesModel, True) == by_chat
+    assert len(by_chat) == 6 and len(set(by_chat)) > 2
+
+
+@STREAMED_OR_NOT
+class TestAModelThatThinks:
+    """Each client is given the thinking, and sends it back with a tool's result."""
+
+    @pytest.fixture
+    def server(self, thinking_server):
+        return thinking_server
+
+    @pytest.fixture(autouse=True)
+    def round_trip(self, script):
+        call = json.dumps({"name": "look", "arguments": {"box": 7}})
+        prompts = script(
+            f"<think>\nOpen it.\n</think>\n\n<tool_call>\n{call}\n</tool_call>",
+            "<think>\nSeen.\n</think>\n\nA circle.",
+        )
+        yield
+        assert len(prompts) == 2 and "Open it." in prompts[1] and look(7) in prompts[1]
+
+    def test_pydantic_ai(self, server, run, streams):
+        from pydantic_ai import Agent
+
+        settings = {"extra_body": FOLLOW_TEMPLATE}
+        agent = Agent(f"openai:{server.model}", tools=[look], model_settings=settings)
+        output, result = run(ask_pydantic_ai(agent, streams))
+        assert output == "A circle."
+        assert result.response.parts[0].provider_details["raw_content"] == ["Seen."]
+
+    def test_agents_sdk(self, run, streams):
+        from agents import ModelSettings, function_tool
+
+        settings = ModelSettings(extra_body=FOLLOW_TEMPLATE)
+        result = run(ask_agents_sdk(streams, tools=[function_tool(look)], model_settings=settings))
+        assert result.final_output == "A circle."
+        assert result.new_items[-2].raw_item.content[0].text == "Seen."
+
+    def test_langchain(self, server, streams):
+        from langchain_core.messages import ToolMessage
+        from langchain_openai import ChatOpenAI
+
+        settings = {"reasoning": {"summary": "auto"}, "extra_body": FOLLOW_TEMPLATE}
+        model = ChatOpenAI(model=server.model, **settings).bind_tools([look])
+        message = ask_langchain(model, QUESTION, streams)
+        result = ToolMessage(look(7), tool_call_id=message.tool_calls[0]["id"])
+        thought, answer = ask_langchain(model, [QUESTION, message, result], streams).content_blocks
+        assert (thought["reasoning"], answer["text"]) == ("Seen.", "A circle.")

@@ -189,6 +189,45 @@ def test_text_and_parallel_calls_go_back_as_one_turn(server, monkeypatch):
     )
 
 
+@pytest.mark.parametrize("holder", ["content", "summary"])
+def test_thinking_is_an_item_that_can_be_sent_back(thinking_server, monkeypatch, holder):
+    server, shared = thinking_server, {"seed": 1, "chat_template_kwargs": {"follow_template": True}}
+    body = shared | {"reasoning": {"summary": "auto" if holder == "summary" else None}}
+    make_it_say(monkeypatch, server.llm, "<think>\nOne, two.\n</think>\n\nThree.", always=True)
+    response = respond(server, input=HELLO, **body)
+    chat = server.answer(CHAT, messages=HELLO, **shared)
+    assert_same(response, chat)
+    thought, answer = response["output"]
+    assert (thought[holder][0]["text"], answer["content"][0]["text"]) == ("One, two.", "Three.")
+    assert response["usage"]["output_tokens_details"] == chat["usage"]["completion_tokens_details"]
+    unread = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "abc"}
+    assert_same(
+        respond(server, input=[*HELLO, unread, thought, answer, *HELLO], **body),
+        server.answer(CHAT, messages=[*HELLO, chat["choices"][0]["message"], *HELLO], **shared),
+    )
+    (cut,) = respond(server, input=HELLO, max_output_tokens=4, **body)["output"]
+    assert (cut["type"], cut["status"]) == ("reasoning", "incomplete")
+
+
+def test_reasoning_effort_switches_thinking(thinking_server):
+    server, shared = thinking_server, {"seed": 1, "chat_template_kwargs": {"follow_template": True}}
+    digests = set()
+    for effort in ("none", "high"):
+        response = respond(
+            server, input=HELLO, reasoning={"effort": effort}, max_output_tokens=4, **shared
+        )
+        chat = server.answer(CHAT, messages=HELLO, reasoning_effort=effort, max_tokens=4, **shared)
+        assert_same(response, chat)
+        digests.add(response["digest"])
+    assert len(digests) == 2
+
+
+def test_tools_that_the_template_drops_are_reported(server):
+    with running(server.llm, chat_template="{{ messages[0].content }}") as bare:
+        response = respond(bare, input="Hello", tools=FLAT_TOOLS, max_output_tokens=1, seed=1)
+    assert "no place for tools" in response["warnings"][0]
+
+
 @pytest.mark.parametrize(
     ("body", "param"),
     [

@@ -144,10 +144,11 @@ def _thinking(parts: object, where: str) -> str:
 
 
 def _function(tool: Any, where: str) -> Json:
-    """Keys keep their order, since a template prints them in it."""
+    """A template prints keys in their order, so they get the one that chat clients send."""
     match tool:
         case {"type": "function", "name": _}:
-            given = {key: value for key, value in tool.items() if value is not None}
+            ordered = dict.fromkeys(("name", "description", "parameters")) | tool
+            given = {key: value for key, value in ordered.items() if value is not None}
             return {"type": given.pop("type"), "function": given}
         case {"type": kind} if kind != "function":
             problem = "but only tools of type 'function', which the client runs, are offered"
