@@ -29,6 +29,7 @@ def reference(tiny):
     [
         (DENSE, {"rope_parameters": {"partial_rotary_factor": 1.0}}),
         (DENSE, {"rope_parameters": {"rope_theta": 150.0}}),
+        (EXPERTS, {"num_experts_per_tok": 2}),
     ],
     ids=str,
 )
@@ -42,6 +43,7 @@ def test_each_setting_counts(tiny, reference, tmp_path, name, changes):
     ("name", "part"),
     [
         *((DENSE, part) for part in ("A_log", "dt_bias", "in_proj_a", "in_proj_b", "q_norm")),
+        (EXPERTS, "shared_expert_gate"),
     ],
 )
 def test_each_tensor_counts(tiny, reference, tmp_path, name, part):

@@ -52,4 +52,5 @@ def _recipe(own):
 RECIPES = {
     "gemma3_text": (_recipe(GEMMA3), vocabularies.GEMMA3, torch.bfloat16),
     "qwen3_5_text": (_recipe(QWEN3_5), vocabularies.QWEN3_5, torch.bfloat16),
+    "qwen3_5_moe_text": (_recipe(QWEN3_5_MOE), vocabularies.QWEN3_5, torch.bfloat16),
 }

@@ -8,6 +8,7 @@ _CALLS = CallFormat("", "<tool_call>", "</tool_call>", needs_marks=True, style="
 FAMILY = Family(
     architectures={
         "qwen3_5_text": Architecture(Qwen35Text),
+        "qwen3_5_moe_text": Architecture(Qwen35Text),
     },
     call_formats={"<parameter=": _CALLS},
 )

@@ -5,6 +5,7 @@ import numpy as np
 from samebits.backends.protocol import Cache, Matrix, Tensor
 from samebits.checkpoint.config import Config
 from samebits.models.decoder import Decoder, RmsNorm, TextShape
+from samebits.models.experts import RoutedExperts
 from samebits.models.families.qwen3_5.delta import GatedDeltaNet, read_recurrence
 from samebits.models.layers import (
     DecoderLayer,
@@ -29,6 +30,7 @@ class Qwen35Text(Decoder):
         )
         kinds = layer_types(config, "linear_attention", config.size("full_attention_interval", 4))
         recurrence, bias = read_recurrence(config), config.flag("attention_bias", False)
+        has_experts = "moe" in config.text("model_type", "") or "num_experts" in config
 
         def load_layer(index: int, layer: Weights) -> DecoderLayer:
             mixer: Mixer
@@ -37,7 +39,10 @@ class Qwen35Text(Decoder):
                 mixer = _GatedAttention(layer["self_attn"], shape, bias)
             else:
                 mixer = GatedDeltaNet(layer["linear_attn"], shape, recurrence)
-            mlp = GatedMlp(layer["mlp"], shape.width, config.size("intermediate_size"))
+            if has_experts:
+                mlp = _Experts(config, shape.width, layer["mlp"])
+            else:
+                mlp = GatedMlp(layer["mlp"], shape.width, config.size("intermediate_size"))
             return DecoderLayer(layer, shape, mixer, mlp)
 
         body = weights.first_of("model.language_model", "model")
@@ -77,3 +82,25 @@ def _turning_pairs_first(shape: TextShape) -> IntArray:
     channels = np.arange(shape.head_dim)
     turning, still = np.split(channels, [turning_channels(shape.rope, shape.head_dim)])
     return np.hstack([turning.reshape(2, -1), still.reshape(2, -1)]).ravel()
+
+
+class _Experts:
+    """Routed ones, and one that every token takes, through a gate."""
+
+    def __init__(self, config: Config, width: int, weights: Weights) -> None:
+        count, top_k = config.size("num_experts", 256), config.size("num_experts_per_tok", 8)
+        if top_k > count:
+            raise config.fault("num_experts_per_tok", f"there are only {count} experts")
+        inner = config.size("moe_intermediate_size", 512)
+        shared_inner = config.size("shared_expert_intermediate_size", 512)
+        self._backend = weights.backend
+        self._routed = RoutedExperts(
+            weights, width=width, inner=inner, count=count, top_k=top_k, renormalise=True
+        )
+        self._shared = GatedMlp(weights["shared_expert"], width, shared_inner)
+        self._gate = weights.as_stored().linear({"shared_expert_gate": 1}, width)
+
+    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
+        ops = self._backend
+        shared = ops.gate(self._shared(x, None), ops.linear(x, self._gate), "sigmoid")
+        return self._routed(x, ops.add(residual, shared))
