@@ -209,3 +209,15 @@ def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch, name):
     finally:
         tracemalloc.stop()
     assert [row["text"].split()[0] for row in read(tmp_path / name)] == [*map(str, range(1000))]
+
+
+@pytest.mark.parametrize("form", [["--choice", "=a", "--choice", "=b"], ["--regex", "=[ab]"]])
+def test_the_command_takes_choices_or_a_regex(tiny, source, tmp_path, form):
+    table = tmp_path / "out.csv"
+    files = [tiny("llama"), "-i", write_rows(source, numbered(3)), "-o", table, "--device", "cpu"]
+    assert cli("batch", *files, *form, "--reasoning-effort", "low") == 0
+    assert {row["text"] for row in read(table)} <= {"'=a", "'=b"}
+    job = Manifest.read(tmp_path / "out.csv.jsonl").settings
+    assert job.chat_template_kwargs == {"reasoning_effort": "low"}
+    assert cli("replay", *files) == 0
+    assert cli("batch", *files, "--choice", "c", "--reasoning-effort", "low") == 2

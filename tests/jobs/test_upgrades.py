@@ -5,6 +5,7 @@ import functools
 import pytest
 
 from samebits import InvalidRequestError
+from samebits.jobs.manifest import Manifest
 from tests.jobs.files import SCHEMA, cli, records, run, write_rows
 from tests.support import pictures
 from tests.support.checkpoints import edited_copy
@@ -119,3 +120,29 @@ def test_replay_blames_only_what_a_row_used(job, tiny, source, target, report_ve
     assert "line 1 (id 1): the record was edited, or the engine broke its promise" in report
     assert "line 2 (id 2): the engine changed" in report
     assert "pillow was" in report and "llguidance" not in report
+
+
+@pytest.mark.parametrize(
+    ("parts", "flags", "arithmetic"),
+    [
+        ({"backend": "cpu"}, [], "portable"),
+        ({"backend": "cuda"}, [], "native"),
+        ({"backend": "cuda", "arithmetic": "portable"}, [], "portable"),
+        ({"backend": "cuda"}, ["--arithmetic", "portable"], "portable"),
+    ],
+)
+def test_a_job_keeps_its_arithmetic(llms, source, target, monkeypatch, parts, flags, arithmetic):
+    run(llms("llama"), write_rows(source, [TEXT]), target)
+    manifest, asked = Manifest.read(target), []
+    manifest.engines[-1].parts.update(parts)
+    manifest.write(target)
+
+    def loading(model, settings):
+        asked.append(settings.arithmetic)
+        raise InvalidRequestError("there is no GPU here")
+
+    monkeypatch.setattr("samebits.jobs.run.Pipeline", loading)
+    files = ["model", "-i", source, "-o", target, *flags]
+    cli("batch", *files, "--temperature", 1, "--max-tokens", 8)
+    cli("replay", *files)
+    assert asked == [arithmetic] * 2

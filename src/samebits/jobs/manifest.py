@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -107,6 +107,14 @@ class Manifest:
                 "made it",
                 code="fingerprint_changed",
             )
+
+    def with_arithmetic(self, settings: EngineSettings) -> EngineSettings:
+        """A job goes on in the arithmetic that it was in, whatever `auto` would choose here."""
+        if settings.arithmetic != "auto" or not self.engines:
+            return settings
+        parts = self.engines[-1].parts
+        is_portable = parts.get("backend") == "cpu" or parts.get("arithmetic") == "portable"
+        return replace(settings, arithmetic="portable" if is_portable else "native")
 
     def add_engine(self, fingerprint: Fingerprint, model: str, settings: EngineSettings) -> bool:
         """Make this the engine that writes new rows. False if it already was."""

@@ -98,7 +98,7 @@ def replay_job(
                     stored.append((place + 1, row_id, line, unused_parts([row])))
                     yield row
 
-    engine_settings = _with_recorded(engine_settings, manifest, model)
+    engine_settings = manifest.with_arithmetic(_with_recorded(engine_settings, manifest, model))
     with (
         open_engines(model, engine_settings, dataset, RunOptions()) as engines,
         Meter("Replaying", len(chosen), 0, 0, show_progress, errors_shown=0) as meter,

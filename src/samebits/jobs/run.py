@@ -57,6 +57,7 @@ def run_job(
                 table.check_replaceable(output.manifest)
         if output.finished.rows:
             note(f"resuming {target.name}, which has {output.finished.rows:,} of them")
+        engine_settings = output.manifest.with_arithmetic(engine_settings)
         with open_engines(model, engine_settings, dataset, options) as engines:
             fingerprint = engines.fingerprint
             if not options.allow_new_fingerprint:

@@ -110,5 +110,7 @@ def _pair(
 
 def _merged(choices: dict[int, Result]) -> Result | None:
     """A table has a row for each choice."""
-    first, *rest = [choices[index] for index in sorted(choices)] or [None]
-    return first.model_copy(update={"choices": [first, *rest]}) if first and rest else first
+    rows = [choices[index] for index in sorted(choices)]
+    if len(rows) > 1:
+        return rows[0].model_copy(update={"choices": rows})
+    return rows[0] if rows else None

@@ -113,9 +113,9 @@ def _from_cells(cells: Json) -> Json:
     own = {column_key(name): cell for name, cell in cells.items() if column_key(name) in OWN_NAMES}
     record = {name: None if cell == "" else cell for name, cell in own.items()}
     for name in _JSON_CELLS:
-        if isinstance(record.get(name), str):
+        if isinstance(text := record.get(name), str):
             try:
-                record[name] = json.loads(record[name])
+                record[name] = json.loads(text)
             except (ValueError, RecursionError):
                 raise ValueError(f"its {name} is not valid JSON") from None
     error = {"code": record.get("error_code") or "", "message": record.get("error") or ""}

@@ -84,9 +84,11 @@ class Summary:
         for name, count in self._labels.most_common(_SHOWN):
             yield f"{name}: {counted(count, 'row')}"
             moves = [(move, n) for move, n in self._moves.most_common() if move[0] == name]
+            if 2 * sum(rows for _, rows in moves) < count:  # free text, short only by chance
+                continue
             for (_, before, now), rows in moves[:_SHOWN]:
                 yield f"  {before!r} became {now!r}: {rows:,}"
-            if moves and (rest := count - sum(rows for _, rows in moves[:_SHOWN])):
+            if rest := count - sum(rows for _, rows in moves[:_SHOWN]):
                 yield f"  other changes: {rest:,}"
         if len(self._labels) > _SHOWN:
             yield f"and {counted(len(self._labels) - _SHOWN, 'more field')}"

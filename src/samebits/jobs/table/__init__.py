@@ -117,7 +117,10 @@ class Table:
 
     def _read_records(self) -> Iterator[Json]:
         with self.records.open("rb") as lines:
-            yield from map(as_record, filter(None, map(read_record, lines)))
+            try:
+                yield from map(as_record, filter(None, map(read_record, lines)))
+            except ValueError:
+                raise refusal(f"{self.records.name} has a line that no job wrote") from None
 
 
 def _write_csv(path: Path, separator: str, columns: Columns, rows: Iterator[list[Any]]) -> int:

@@ -6,7 +6,7 @@ import re
 # Apostrophes that are there already get one more, so that taking one away restores any text.
 _FORMULA = re.compile(r"'*(?:[\t\r]|[\s\x00-\x1f\ufeff]*[-=+@\uff0d\uff1d\uff0b\uff20])")
 _NUMBER = re.compile(r"[-+](?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
-_SPREADSHEET_DIGITS = 15
+_SPREADSHEET_DIGITS = 11  # Excel shows a longer integer as 1.23457E+11, and saves what it shows
 
 
 def as_text(value: object) -> str:
