@@ -4,6 +4,7 @@ Subclass `KernelSuite` beside a `backend` fixture, with a `tolerance` that suits
 """
 
 import functools
+import itertools
 from dataclasses import replace
 
 import ml_dtypes
@@ -12,16 +13,23 @@ import pytest
 
 from samebits.backends.protocol import (
     BLOCK_SIZE,
+    NO_SLOT,
     NON_FINITE,
     NOTHING_ALLOWED,
+    Correction,
     Draw,
     Penalties,
+    Recurrence,
     Visibility,
 )
 from samebits.quantised.int8 import to_int8
 from tests.support import twins
 
 FORMATS = [ml_dtypes.bfloat16, np.float16, np.float32]
+RECURRENCES = [
+    Recurrence(key_heads=2, value_heads=4, key_dim=5, value_dim=7, taps=4),
+    Recurrence(key_heads=1, value_heads=6, key_dim=16, value_dim=88, taps=2),
+]
 
 
 def normal(*shape, seed=0):
@@ -30,6 +38,11 @@ def normal(*shape, seed=0):
 
 def weight(outputs, inputs, dtype=np.float32, seed=0):
     return (normal(outputs, inputs, seed=seed) / np.sqrt(inputs)).astype(dtype)
+
+
+def correction(outputs, inputs, rank, dtype=np.float32, seed=0, has_magnitude=False):
+    a, b = weight(rank, inputs, dtype, seed), weight(outputs, rank, dtype, seed)
+    return Correction(a, b, 0.7, 1 + normal(outputs, seed=seed) / 4 if has_magnitude else None)
 
 
 def assert_same_bits(a, b):
@@ -124,6 +137,61 @@ class KernelSuite:
         table, rows = weight(70, 19, dtype), np.array([69, 0, 16, 17, 33, 0])
         embedded = backend.embed(backend.load_matrix([table]), backend.indices(rows))
         assert_same_bits(backend.to_host(embedded), table[rows].astype(np.float32))
+
+    @pytest.mark.parametrize("gated", [False, True])
+    @pytest.mark.parametrize("is_mixed", [False, True], ids=["one format", "two formats"])
+    def test_corrections(self, backend, gated, is_mixed):
+        parts = [weight(37, 64, seed=seed) for seed in range(2 if gated else 3)]
+        bias, x = normal(37 * len(parts)), normal(14, 64)
+        stored = parts.copy()
+        if is_mixed:  # with inputs that the integer product takes exactly
+            stored[0] = to_int8(parts[0])
+            parts[0], x = stored[0].dequantise(), np.rint(x * 20) / 64
+            x[:, ::32] = 127 / 64
+        matrix = backend.load_matrix(stored, bias, gated=gated)
+        held = [
+            [correction(37, 64, 3, FORMATS[i], i) for i in range(len(parts))],
+            [None, correction(37, 64, 21, FORMATS[0], has_magnitude=True), None][: len(parts)],
+            [None] * len(parts),
+        ]
+        corrections = backend.new_corrections(matrix, 3)
+        for slot, own in [(2, held[0]), *enumerate(held)]:
+            backend.set_corrections(corrections, slot, own)
+        slots = np.array([0, 1, NO_SLOT, 0, 0, 2, 1, 0, 0, NO_SLOT, 0, 1, 1, 0])
+        residual = None if is_mixed else normal(14, 37 if gated else 111)
+
+        def run(rows, corrected=True):
+            options = {"corrections": corrections, "slots": backend.indices(slots[rows])}
+            options = options if corrected else {}
+            if residual is not None:
+                options.update(residual=backend.tensor(residual[rows]), scale=0.3)
+            return backend.to_host(backend.linear(self.view(backend, x[rows]), matrix, **options))
+
+        together, plain = run(slice(None)), run(slice(None), corrected=False)
+        for row, slot in enumerate(slots):
+            merged = list(map(twins.corrected, parts, held[slot]))
+            ending = () if is_mixed else (residual[row], 0.3)
+            self.check(together[row], twins.linear(x[[row]], merged, bias, gated, None, *ending)[0])
+        for row in (1, 13):
+            assert_same_bits(run([row]), together[[row]])
+        kept = np.zeros(plain.shape, bool)
+        kept[(slots == NO_SLOT) | (slots == 2)] = True
+        kept[slots == 1, :37] = kept[slots == 1, 74:] = not gated
+        assert_same_bits(together[kept], plain[kept])
+
+    @pytest.mark.parametrize("dtype", FORMATS)
+    def test_corrected_embeddings(self, backend, dtype):
+        table, ids, slots = weight(70, 19), np.array([69, 0, 16, 0, 33]), [1, 0, NO_SLOT, 1, 0]
+        held = [correction(19, 70, 2, dtype), correction(19, 70, 18, dtype, has_magnitude=True)]
+        matrix = backend.load_matrix([table])
+        corrections = backend.new_corrections(matrix, 2, for_embedding=True)
+        for slot, own in enumerate(held):
+            backend.set_corrections(corrections, slot, [own])
+        options = {"corrections": corrections, "slots": backend.indices(np.array(slots))}
+        out = backend.to_host(backend.embed(matrix, backend.indices(ids), **options))
+        merged = np.stack([twins.corrected(table.T, own).T for own in [*held, None]])
+        self.check(out, merged[slots, ids])
+        assert_same_bits(out[2], table[16])
 
     def test_moving_values(self, backend):
         x, y, rows = normal(5, 19), normal(5, 3), np.array([4, 0, 2])
@@ -266,6 +334,34 @@ class KernelSuite:
         sees_it = (at >= 20) & (at < 30)
         assert np.isnan(dirty[sees_it]).all()
         assert_same_bits(dirty[~sees_it], clean[~sees_it])
+
+    @pytest.mark.parametrize("shape", RECURRENCES, ids=str)
+    def test_recurrence_is_the_same_however_a_sequence_is_cut(self, backend, shape):
+        keys, values = shape.key_heads * shape.key_dim, shape.value_heads * shape.value_dim
+        x, gates = normal(13, shape.channels) / 2, 3 * normal(13, 2 * shape.value_heads)
+        taps, rates = normal(shape.taps, shape.channels) / 2, np.abs(normal(2, shape.value_heads))
+        edges = [0, keys, 2 * keys, 2 * keys + values]
+        states = backend.new_states(4, shape)
+
+        def step(rows, *runs, x=x):
+            runs = backend.indices(np.ravel(runs))
+            seen = backend.convolve(self.view(backend, x[rows]), backend.tensor(taps), states, runs)
+            inputs = [backend.columns(seen, *pair) for pair in itertools.pairwise(edges)]
+            inputs += [self.view(backend, gates[rows]), backend.tensor(rates)]
+            return backend.to_host(backend.delta_rule(*inputs, states, runs))
+
+        whole = step(np.r_[:13], [0, 13, -1, 0])
+        seen = np.hsplit(twins.convolve(x, taps), edges[1:3])
+        self.check(whole, twins.delta_rule(*seen, gates, rates, shape))
+        step(np.r_[:4], *([slot, slot + 1, -1, slot] for slot in range(4)), x=x * np.nan)
+        cuts = [  # two copies of the sequence, which take turns with slots that hold NaN
+            (np.r_[:1, :7], [0, 1, -1, 0], [1, 8, -1, 2]),
+            (np.r_[7:8, 1:3], [0, 1, 2, 3], [1, 3, 0, 1]),
+            (np.r_[3:13, 8:13], [0, 10, 1, 2], [10, 15, 3, 0]),
+            (np.r_[3:5], [0, 2, 1, 3]),  # a state outlasts being read
+        ]
+        for rows, *runs in cuts:
+            assert_same_bits(step(rows, *runs), whole[rows])
 
     def test_scores_ranks_and_rivals(self, backend):
         logits = 3 * normal(3, self.vocabulary)

@@ -40,6 +40,15 @@ def linear(x, parts, bias=None, gated=False, activation=None, residual=0.0, scal
     return residual + scale * y
 
 
+def corrected(part, correction):
+    """The weight that a correction amounts to."""
+    if correction is None:
+        return part
+    a, b = (each.astype(np.float64) for each in (correction.a, correction.b))
+    magnitude = 1 if correction.magnitude is None else correction.magnitude[:, None]
+    return magnitude * (part + correction.scale * b @ a)
+
+
 def rms_norm(x, weight, eps):
     runs = x.astype(np.float64).reshape(len(x), -1, weight.size)
     return (runs / np.sqrt((runs**2).mean(-1, keepdims=True) + eps) * weight).reshape(x.shape)
@@ -96,6 +105,26 @@ def attention(queries, keys, values, first_keys, end_keys, head_dim):
         scores = np.einsum("hd,khd->hk", q[row], k[first:end]) / math.sqrt(head_dim)
         out[row] = np.einsum("hk,khd->hd", np.exp(log_softmax(scores)), v[first:end])
     return out.reshape(queries.shape)
+
+
+def convolve(x, taps):
+    """One sequence from its start."""
+    padded = np.pad(x.astype(np.float64), ((len(taps) - 1, 0), (0, 0)))
+    return silu(sum(tap * padded[index : index + len(x)] for index, tap in enumerate(taps)))
+
+
+def delta_rule(queries, keys, values, gates, rates, shape):
+    """One sequence from its start."""
+    heads, repeats = shape.value_heads, shape.value_heads // shape.key_heads
+    q, k = (x.reshape(len(x), -1, shape.key_dim).repeat(repeats, axis=1) for x in (queries, keys))
+    v, (a, b) = values.reshape(len(values), heads, -1), np.hsplit(gates.astype(np.float64), 2)
+    state, out = np.zeros((heads, shape.key_dim, shape.value_dim)), np.empty(v.shape)
+    for row in range(len(v)):
+        state *= np.exp(-rates[0] * np.logaddexp(0, a[row] + rates[1]))[:, None, None]
+        change = (v[row] - np.einsum("hk,hkv->hv", k[row], state)) * sigmoid(b[row])[:, None]
+        state += np.einsum("hk,hv->hkv", k[row], change)
+        out[row] = np.einsum("hk,hkv->hv", q[row], state)
+    return out.reshape(values.shape)
 
 
 def log_softmax(x):

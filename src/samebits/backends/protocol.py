@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
 
 from samebits.quantised.weight import StoredWeight
-from samebits.util.arrays import FloatArray, IntArray
+from samebits.util.arrays import FloatArray, IntArray, StoredArray
 
 BLOCK_SIZE = 32
 """Tokens in one block of a key-value cache. Slot s is place s % BLOCK_SIZE of block s // it."""
@@ -29,6 +29,8 @@ Indices: TypeAlias = Any
 """A list of integers on the device."""
 Matrix: TypeAlias = Any
 """A weight, [outputs, inputs], with its bias."""
+Corrections: TypeAlias = Any
+"""One matrix's low-rank corrections, in numbered slots."""
 Experts: TypeAlias = Any
 """One matrix of each expert of a layer."""
 Routes: TypeAlias = Any
@@ -74,6 +76,20 @@ class Recurrence:
     def channels(self) -> int:
         """Queries, keys and values together."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+
+@dataclass(frozen=True)
+class Correction:
+    """Turns one part's `W x` into `magnitude * (W x + b (scale * (a x)))`."""
+
+    a: StoredArray  # [rank, inputs]
+    b: StoredArray  # [outputs, rank]
+    scale: float = 1.0  # apart from `b`, so that 16-bit values keep their width
+    magnitude: FloatArray | None = None  # [outputs]
+
+
+NO_SLOT = -1
+"""The slot of a row that takes no correction."""
 
 
 @dataclass(frozen=True)
@@ -173,6 +189,7 @@ class Backend(Protocol):
         """Do `work`, and keep its launches if this back end can.
 
         It has run before, and makes no input of its own: `inputs` are all that may change.
+        The recording must be dropped before any weight that it used.
         """
 
     # Weights and data
@@ -200,7 +217,14 @@ class Backend(Protocol):
 
     # Moving values, with no arithmetic
 
-    def embed(self, table: Matrix, rows: Indices) -> Tensor: ...
+    def embed(
+        self,
+        table: Matrix,
+        rows: Indices,
+        *,
+        corrections: Corrections | None = None,
+        slots: Indices | None = None,
+    ) -> Tensor: ...
 
     def zeros(self, rows: int, width: int) -> Tensor: ...
 
@@ -224,6 +248,8 @@ class Backend(Protocol):
         activation: Activation | None = None,
         residual: Tensor | None = None,
         scale: float = 1.0,
+        corrections: Corrections | None = None,
+        slots: Indices | None = None,
     ) -> Tensor:
         """`residual + scale * activation(x @ matrix.T + bias)`.
 
@@ -235,6 +261,13 @@ class Backend(Protocol):
 
             y = fma(float(sum(a * level)) * a_scale, step, y)
             y = fma(float(sum(a)) * a_scale, offset, y)      # if the format has offsets
+
+        `corrections` come with `slots`, one for each row. Where a row's slot corrects a part, its
+        sums go on as follows, before the bias. All others keep their bits.
+
+            t = scale * (a @ x)      # one chain of multiply-adds, ascending; x is not quantised
+            y = fma(t[r], b[:, r], y)                        # for each r, ascending
+            y = y * magnitude
         """
 
     def gate(self, x: Tensor, gates: Tensor, function: Gate) -> Tensor:
@@ -269,6 +302,21 @@ class Backend(Protocol):
 
         They are added best first, and ties go to the lower index. `experts` holds (gate_up, down).
         """
+
+    # Corrections
+
+    def new_corrections(
+        self, matrix: Matrix, slots: int, *, for_embedding: bool = False
+    ) -> Corrections:
+        """Empty slots, for any matrix whose parts have the shapes and formats of this one's.
+
+        Those `for_embedding` are for `embed`, whose inputs are one-hot rows of tokens.
+        """
+
+    def set_corrections(
+        self, corrections: Corrections, slot: int, parts: Sequence[Correction | None]
+    ) -> None:
+        """Replace what a slot holds for each part of the matrix. Recordings stay valid."""
 
     # Experts. Choice `r * top_k + j` is row r's j-th best expert.
 

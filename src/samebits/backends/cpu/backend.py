@@ -6,6 +6,7 @@ import numpy as np
 
 from samebits.backends.cpu import attention, matmul, quantised, routing, rowwise, sampling, weights
 from samebits.backends.cpu.compiler import Kernel
+from samebits.backends.cpu.corrections import Corrections, Workspace, new_corrections
 from samebits.backends.cpu.experts import Experts, grouped_linear, load_experts
 from samebits.backends.cpu.functions import FUNCTIONS, PLAIN, SIGMOID
 from samebits.backends.cpu.launcher import Launcher
@@ -20,6 +21,7 @@ from samebits.backends.protocol import (
     BLOCK_SIZE,
     Activation,
     Capacity,
+    Correction,
     Draw,
     Gate,
     Pick,
@@ -48,6 +50,7 @@ class CpuBackend:
         self._full_precision = full_precision
         self._cache_format = np.float32 if full_precision else np.float16
         self._memory = Memory()
+        self._workspace = Workspace()
         self._launcher = Launcher(self._threads, matmul.SCRATCH_BYTES)
 
     def free_memory(self) -> int:
@@ -106,11 +109,20 @@ class CpuBackend:
 
     # Moving values
 
-    def embed(self, table: Matrix, rows: Buffer) -> Tensor:
+    def embed(
+        self,
+        table: Matrix,
+        rows: Buffer,
+        *,
+        corrections: Corrections | None = None,
+        slots: Buffer | None = None,
+    ) -> Tensor:
         out = self._empty(len(rows.array), table.inputs)
         arguments = (out.address, out.stride, table.panels.address, table.inputs, rows.address)
         kernels = quantised if isinstance(table.format, Format) else weights
         self._launcher.launch(kernels.embed_rows[table.format], out.rows, *arguments)
+        if corrections and slots:
+            corrections.tables[0].apply(self._launcher, out, out, rows, slots, matmul.BARE)
         return out
 
     def zeros(self, rows: int, width: int) -> Tensor:
@@ -141,9 +153,12 @@ class CpuBackend:
         activation: Activation | None = None,
         residual: Tensor | None = None,
         scale: float = 1.0,
+        corrections: Corrections | None = None,
+        slots: Buffer | None = None,
     ) -> Tensor:
         linear = Linear(self._launcher, self._memory, self._full_precision)
-        return linear(x, matrix, FUNCTIONS[activation], residual, scale)
+        tables = corrections.tables if corrections else []
+        return linear(x, matrix, FUNCTIONS[activation], residual, scale, tables, slots)
 
     def gate(self, x: Tensor, gates: Tensor, function: Gate) -> Tensor:
         kernel = rowwise.scale_rows if gates.width == 1 else rowwise.gate
@@ -187,6 +202,19 @@ class CpuBackend:
                     out, rows, self.linear(inner, down, residual=self.take_rows(out, rows))
                 )
         return out
+
+    # Corrections
+
+    def new_corrections(
+        self, matrix: Matrix | Joined, slots: int, *, for_embedding: bool = False
+    ) -> Corrections:
+        return new_corrections(self._workspace, matrix, slots, for_embedding)
+
+    def set_corrections(
+        self, corrections: Corrections, slot: int, parts: Sequence[Correction | None]
+    ) -> None:
+        self._launcher.flush()
+        corrections.set(slot, parts)
 
     # Experts
 

@@ -1,13 +1,15 @@
 """A linear layer's launches: the product that suits its weight, and the inputs that it takes."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from samebits.backends.cpu import dots, matmul, quantised, rowwise
 from samebits.backends.cpu.block_loops import RECORD
 from samebits.backends.cpu.compiler import Compiled
+from samebits.backends.cpu.corrections import Table
 from samebits.backends.cpu.functions import PLAIN, SILU
 from samebits.backends.cpu.launcher import Launcher
-from samebits.backends.cpu.memory import Memory, Tensor
+from samebits.backends.cpu.memory import GROUP, Buffer, Memory, Tensor
 from samebits.backends.cpu.weights import Joined, Matrix
 from samebits.quantised.formats import RUN, Format
 
@@ -41,12 +43,15 @@ class Linear:
         function: int,
         residual: Tensor | None,
         scale: float,
+        tables: Sequence[Table],
+        slots: Buffer | None,
     ) -> Tensor:
+        """With `slots`, `tables` holds the corrections of each of the matrix's products."""
         if matrix.gated:
             function = function or SILU
         if isinstance(matrix, Joined):
             assert residual is None and scale == 1, "fused layers feed no residual stream"
-            return self._joined(x, matrix, function)
+            return self._joined(x, matrix, function, tables, slots)
         out = self._memory.empty(x.rows, matrix.outputs)
         ending = (
             matrix.bias.address if matrix.bias else 0,
@@ -55,12 +60,27 @@ class Linear:
             0 if residual is None else residual.stride,
             scale,
         )
-        self._multiply(out, x, matrix, ending)
+        if slots is None:
+            self._multiply(out, x, matrix, ending)
+        else:
+            sums = self._memory.empty(x.rows, matrix.groups * GROUP)
+            self._multiply(sums, x, matrix, matmul.BARE)
+            tables[0].apply(self._launcher, out, sums, x, slots, ending)
         return out
 
-    def _joined(self, x: Tensor, matrix: Joined, function: int) -> Tensor:
+    def _joined(
+        self,
+        x: Tensor,
+        matrix: Joined,
+        function: int,
+        tables: Sequence[Table],
+        slots: Buffer | None,
+    ) -> Tensor:
         own = PLAIN if matrix.gated else function
-        outputs = [self(x, part, own, None, 1.0) for part in matrix.parts]
+        outputs = [
+            self(x, part, own, None, 1.0, tables[index:], slots)
+            for index, part in enumerate(matrix.parts)
+        ]
         if not matrix.gated:
             return rowwise.join_columns(self._launcher, self._memory, outputs)
         gates, up = outputs

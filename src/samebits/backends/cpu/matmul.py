@@ -3,7 +3,7 @@
 import functools
 
 from samebits.backends.cpu.compiler import Kernel, inline
-from samebits.backends.cpu.functions import activate, copy_vectors
+from samebits.backends.cpu.functions import PLAIN, activate, copy_vectors
 from samebits.backends.cpu.memory import GROUP
 from samebits.backends.cpu.native import Floats, Stored, address_of
 from samebits.backends.cpu.simd import LANES, fma, load, store
@@ -17,6 +17,7 @@ Tile = tuple[int, int, int, int]
 """One task's outputs: their first row, height, first column and width."""
 Ending = tuple[int, int, int, int, float]
 """A product's last arguments, for `finish`: bias, activation, residual and its stride, scale."""
+BARE: Ending = (0, PLAIN, 0, 0, 1.0)
 
 BLOCK_ROWS = 96  # with ROW inputs each, they stay in the second-level cache
 MAX_GROUPS = 16  # finer slices of columns stage the same inputs more often, and lose 3 to 5%

@@ -67,6 +67,7 @@ as_ints = _pointer_cast(types.int64, _I64)
 as_words = _pointer_cast(types.int32, _I32)
 as_bytes = _pointer_cast(types.uint8, ir.IntType(8))
 as_shorts = _pointer_cast(types.int16, ir.IntType(16))
+as_bfloats = _pointer_cast(types.uint16, ir.IntType(16))
 
 address_of = _operation(lambda pointer: types.int64(pointer), lambda b, p: b.ptrtoint(p, _I64))
 like = _operation(

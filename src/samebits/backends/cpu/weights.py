@@ -30,6 +30,7 @@ class Matrix:
     format: Any  # a NumPy type, or a quantised `Format`
     inputs: int
     outputs: int
+    widths: tuple[int, ...]  # of its parts
     groups: int
     gated: bool
     input_order: Buffer | None = None
@@ -116,6 +117,7 @@ class Packer:
             format=stored,
             inputs=first.shape[1],
             outputs=count // 2 if gated else count,
+            widths=tuple(map(len, parts)),
             groups=len(order) // GROUP,
             gated=gated,
             input_order=input_order,
