@@ -14,6 +14,7 @@ from samebits.errors import (
 from samebits.inputs import PromptType, TextPrompt, TokensPrompt
 from samebits.jobs import BatchSummary, run_batch
 from samebits.llm import LLM
+from samebits.lora.request import LoRARequest
 from samebits.outputs import CompletionOutput, Delta, Logprob, RequestOutput
 from samebits.params import SamplingParams, StructuredOutputsParams
 
@@ -29,6 +30,7 @@ __all__ = [
     "Delta",
     "GenerationError",
     "InvalidRequestError",
+    "LoRARequest",
     "Logprob",
     "PromptType",
     "RequestOutput",

@@ -14,6 +14,7 @@ from samebits.engine.request import Request
 from samebits.engine.ticket import TokenEvent
 from samebits.inputs import PromptType
 from samebits.llm import LLM
+from samebits.lora.request import LoRARequest
 from samebits.outputs import CompletionOutput, RequestOutput
 from samebits.params import SamplingParams
 from samebits.runtime.public_tokenizer import PublicTokenizer
@@ -41,13 +42,14 @@ class AsyncLLM:
         prompt: PromptType,
         sampling_params: SamplingParams | None,
         request_id: str,
+        lora_request: LoRARequest | None = None,
         **unknown: object,
     ) -> AsyncIterator[RequestOutput]:
         """The answers so far, and last the result, which is `finished`. Leaving stops the work."""
         foreign.keep_known("generate()", unknown, (), foreign.CALL)
         if request_id in self._running:
             raise field_error("request_id", f"{brief(request_id)} is already running")
-        pipeline, loop = self.llm._pipeline, asyncio.get_running_loop()
+        loop = asyncio.get_running_loop()
         events: asyncio.Queue[TokenEvent | None] = asyncio.Queue()
 
         def hand_over(event: TokenEvent | None) -> None:
@@ -56,6 +58,7 @@ class AsyncLLM:
 
         future = self._running[request_id] = Future()  # takes an abort until there is a real one
         try:
+            pipeline = await asyncio.to_thread(self.llm._pipeline_for, lora_request)
             request = await asyncio.to_thread(pipeline.prepare_raw, prompt, sampling_params)
             if future.cancelled():
                 return

@@ -58,7 +58,7 @@ ENGINE: Table = {
         prefix_caching_hash_algo speculative_config speculative_model num_speculative_tokens
         ngram_prompt_lookup_max guided_decoding_backend structured_outputs_config reasoning_parser
         limit_mm_per_prompt mm_processor_cache_gb mm_processor_cache_type mm_encoder_tp_mode
-        tokenizer_pool_size safetensors_load_strategy max_loras max_lora_rank max_cpu_loras""",
+        tokenizer_pool_size safetensors_load_strategy max_lora_rank max_cpu_loras""",
         Ignored(),
     ),
     **_each(
@@ -142,7 +142,6 @@ CONSTRAINT: Table = {
 
 CALL: Table = {
     "priority": Ignored(),
-    "lora_request": Only(),
     "chat_template_content_format": SERVER["chat_template_content_format"],
     "mm_processor_kwargs": Only({}, advice="pass it to LLM"),
     "tokenization_kwargs": Only({}, advice="use SamplingParams(truncate_prompt_tokens=...)"),

@@ -13,18 +13,21 @@ from samebits import foreign
 from samebits.engine.request import Request
 from samebits.errors import InvalidRequestError, SamebitsError
 from samebits.inputs import PromptType
+from samebits.lora.request import LoRARequest
 from samebits.outputs import RequestOutput
 from samebits.params import SamplingParams
 from samebits.prompts.chat import ChatOptions
+from samebits.runtime.new_weights import Pairs
 from samebits.runtime.pipeline import Pipeline
 from samebits.runtime.public_tokenizer import PublicTokenizer
 from samebits.runtime.streaming import POLL_SECONDS, Stream
 from samebits.settings import INSIDE_SAMPLING_PARAMS, EngineSettings
 from samebits.util import progress
-from samebits.util.validation import check_integer, field_error, lists_keywords
+from samebits.util.validation import brief, check_integer, field_error, lists_keywords
 
 Conversation = Sequence[Mapping[str, Any]]
 ParamsPerRow = SamplingParams | Sequence[SamplingParams] | None
+AdaptersPerRow = LoRARequest | Sequence[LoRARequest | None] | None
 _Futures = Sequence[concurrent.futures.Future[RequestOutput]]
 
 # transformers takes sampling settings as keywords, so they get advice too.
@@ -32,7 +35,7 @@ _CALL_KEYWORDS = {**foreign.SAMPLING, **INSIDE_SAMPLING_PARAMS, **foreign.CALL}
 
 
 class LLM:
-    """A model from the hub, a folder of safetensors, or a GGUF file.
+    """A model from the hub, a folder of safetensors, a GGUF file, or a LoRA adapter of one.
 
     A result depends only on its request, its seed and `fingerprint`. Any number of threads may call
     at once, and they share one batch. The keywords are the fields of `EngineSettings`. With
@@ -56,6 +59,7 @@ class LLM:
         sampling_params: ParamsPerRow = None,
         *,
         use_tqdm: bool = True,
+        lora_request: AdaptersPerRow = None,
         **keywords: Any,
     ) -> list[RequestOutput]:
         """Continue raw prompts, in which special tokens are control tokens.
@@ -63,7 +67,9 @@ class LLM:
         A prompt is a string, `{"prompt_token_ids": [...]}`, or
         `{"prompt": ..., "multi_modal_data": {"image": ...}}`.
         """
-        return self._run(self._raw_requests(prompts, sampling_params, keywords), use_tqdm)
+        return self._run(
+            self._raw_requests(prompts, sampling_params, lora_request, keywords), use_tqdm
+        )
 
     @lists_keywords(*fields(ChatOptions))
     def chat(
@@ -72,10 +78,13 @@ class LLM:
         sampling_params: ParamsPerRow = None,
         *,
         use_tqdm: bool = True,
+        lora_request: AdaptersPerRow = None,
         **keywords: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation or a list of them. Special tokens in a message stay text."""
-        return self._run(self._chat_requests(messages, sampling_params, keywords), use_tqdm)
+        return self._run(
+            self._chat_requests(messages, sampling_params, lora_request, keywords), use_tqdm
+        )
 
     async def agenerate(
         self,
@@ -83,10 +92,13 @@ class LLM:
         sampling_params: ParamsPerRow = None,
         *,
         use_tqdm: bool = False,
+        lora_request: AdaptersPerRow = None,
         **keywords: Any,
     ) -> list[RequestOutput]:
         """`generate` for asyncio. Cancelling it frees its work."""
-        requests = await asyncio.to_thread(self._raw_requests, prompts, sampling_params, keywords)
+        requests = await asyncio.to_thread(
+            self._raw_requests, prompts, sampling_params, lora_request, keywords
+        )
         return await self._await(requests, use_tqdm)
 
     @lists_keywords(*fields(ChatOptions))
@@ -96,24 +108,36 @@ class LLM:
         sampling_params: ParamsPerRow = None,
         *,
         use_tqdm: bool = False,
+        lora_request: AdaptersPerRow = None,
         **keywords: Any,
     ) -> list[RequestOutput]:
         """`chat` for asyncio. Cancelling it frees its work."""
-        requests = await asyncio.to_thread(self._chat_requests, messages, sampling_params, keywords)
+        requests = await asyncio.to_thread(
+            self._chat_requests, messages, sampling_params, lora_request, keywords
+        )
         return await self._await(requests, use_tqdm)
 
     def stream(
-        self, messages: Conversation, sampling_params: SamplingParams | None = None, **options: Any
+        self,
+        messages: Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
+        **options: Any,
     ) -> Stream:
         """Answer one conversation as a closable iterator of `Delta`. Options as for `chat`."""
         chat_options = ChatOptions.from_keywords("stream", options)
-        request = self._pipeline.prepare_chat(messages, sampling_params, chat_options)
+        request = self._pipeline_for(lora_request).prepare_chat(
+            messages, sampling_params, chat_options
+        )
         return Stream(self._pipeline, request)
 
-    def render_chat(self, messages: Conversation, **options: Any) -> str:
+    def render_chat(
+        self, messages: Conversation, *, lora_request: LoRARequest | None = None, **options: Any
+    ) -> str:
         """The text that the template makes of one conversation. Options as for `chat`."""
         chat_options = ChatOptions.from_keywords("render_chat", options)
-        return self._pipeline.chat_prompt(messages, chat_options).text or ""
+        return self._pipeline_for(lora_request).chat_prompt(messages, chat_options).text or ""
 
     def tokenize(self, text: str) -> list[int]:
         """The ids that `generate` makes of this text, BOS included where the model uses one."""
@@ -133,6 +157,14 @@ class LLM:
         """Its fields are unset, so the checkpoint's defaults apply."""
         return SamplingParams()
 
+    def load_weights(self, weights: Pairs) -> None:
+        """Replace some or all of the model's tensors, from (name, array or tensor) pairs.
+
+        All apply or none. Earlier requests finish on the old weights, and later ones wait.
+        """
+        self._pipeline.load_weights(weights)
+        self.fingerprint = self._pipeline.fingerprint
+
     def close(self) -> None:
         """Stop the engine and free its memory. Requests that are still running fail."""
         pipeline, self._open_pipeline = self._open_pipeline, None
@@ -151,8 +183,19 @@ class LLM:
             raise SamebitsError("this LLM has been closed", code="closed")
         return self._open_pipeline
 
+    def _pipeline_for(self, adapter: object) -> Pipeline:
+        if adapter is None:
+            return self._pipeline
+        if not isinstance(adapter, LoRARequest):
+            raise field_error("lora_request", f"must be a LoRARequest, not {brief(adapter)}")
+        return self._pipeline.with_adapter(adapter.lora_path)
+
     def _raw_requests(
-        self, prompts: Any, sampling_params: ParamsPerRow, keywords: Mapping[str, Any]
+        self,
+        prompts: Any,
+        sampling_params: ParamsPerRow,
+        adapters: AdaptersPerRow,
+        keywords: Mapping[str, Any],
     ) -> list[Request]:
         given = foreign.keep_known("generate()", keywords, ["prompt_token_ids"], _CALL_KEYWORDS)
         if (token_ids := given.get("prompt_token_ids")) is not None:
@@ -162,10 +205,14 @@ class LLM:
         rows = list(prompts) if _is_many(prompts) else [prompts]
         if rows and isinstance(rows[0], Integral):
             rows = [rows]
-        return self._prepare(self._pipeline.prepare_raw, rows, sampling_params)
+        return self._prepare(Pipeline.prepare_raw, rows, sampling_params, adapters)
 
     def _chat_requests(
-        self, messages: Any, sampling_params: ParamsPerRow, keywords: Mapping[str, Any]
+        self,
+        messages: Any,
+        sampling_params: ParamsPerRow,
+        adapters: AdaptersPerRow,
+        keywords: Mapping[str, Any],
     ) -> list[Request]:
         known = ChatOptions.__dataclass_fields__
         options = ChatOptions(**foreign.keep_known("chat()", keywords, known, _CALL_KEYWORDS))
@@ -173,26 +220,31 @@ class LLM:
         if rows and not any(isinstance(row, list | tuple) for row in rows):
             rows = [rows if _is_many(messages) else messages]
 
-        def prepare(conversation: object, params: SamplingParams | None) -> Request:
-            return self._pipeline.prepare_chat(conversation, params, options)
+        def prepare(pipeline: Pipeline, chat: object, params: SamplingParams | None) -> Request:
+            return pipeline.prepare_chat(chat, params, options)
 
-        return self._prepare(prepare, rows, sampling_params)
+        return self._prepare(prepare, rows, sampling_params, adapters)
 
     def _prepare(
         self,
-        prepare: Callable[[Any, SamplingParams | None], Request],
+        prepare: Callable[[Pipeline, Any, SamplingParams | None], Request],
         rows: Sequence[object],
         sampling_params: ParamsPerRow,
+        lora_request: AdaptersPerRow,
     ) -> list[Request]:
         requests, derived_seeds = [], []
-        for index, params in enumerate(_params_per_row(sampling_params, len(rows))):
+        adapters = _per_row("lora_request", lora_request, len(rows))
+        pipelines: dict[int, Pipeline] = {}  # so that one call reads each adapter once
+        for index, params in enumerate(_per_row("sampling_params", sampling_params, len(rows))):
             try:
-                requests.append(request := prepare(rows[index], params))
+                if id(adapter := adapters[index]) not in pipelines:
+                    pipelines[id(adapter)] = self._pipeline_for(adapter)
+                requests.append(request := prepare(pipelines[id(adapter)], rows[index], params))
             except SamebitsError as error:
                 raise _naming_row(error, index) from None
             is_seeded = params is not None and params.seed is not None
             if self._seed is not None and request.sampling.temperature and not is_seeded:
-                derived_seeds.append(request.sampling.seed)
+                derived_seeds.append((request.sampling.seed, request.author))
         if len(set(derived_seeds)) < len(derived_seeds):
             warnings.warn(
                 "with LLM(seed=...), equal prompts get equal samples. For different ones, use "
@@ -248,14 +300,12 @@ def _is_many(rows: object) -> bool:
     return hasattr(rows, "__iter__") and not isinstance(rows, str | bytes | Mapping)
 
 
-def _params_per_row(params: Any, count: int) -> Sequence[SamplingParams | None]:
-    if not isinstance(params, list | tuple):
-        return [params] * count
-    if len(params) != count:
-        raise InvalidRequestError(
-            f"there are {count} prompts but {len(params)} sampling_params", param="sampling_params"
-        )
-    return params
+def _per_row(name: str, given: Any, count: int) -> Sequence[Any]:
+    if not isinstance(given, list | tuple):
+        return [given] * count
+    if len(given) != count:
+        raise InvalidRequestError(f"there are {count} prompts but {len(given)} {name}", param=name)
+    return given
 
 
 def _naming_row(error: SamebitsError, row: int) -> SamebitsError:

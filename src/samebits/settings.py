@@ -73,6 +73,9 @@ class EngineSettings(ModelSettings):
     speculative_tokens: Annotated[int, Between(0, 64)] | None = setting(
         "The longest draft, from repeats in the context or from a grammar; 8 by default."
     )
+    max_loras: Annotated[int, Between(1, 1024)] = setting(
+        "Adapters in a step. Requests with others wait for a place.", 16
+    )
     download_dir: str | None = setting("A folder for hub files, instead of the hub's own cache.")
 
     def __post_init__(self) -> None:

@@ -95,7 +95,7 @@ def test_other_engines_names_get_advice(tmp_path):
     refused("model-Q4_K_M.gguf", "there is no file model-Q4_K_M.gguf")
     refused("./no/such/folder", "neither a folder nor a hub name")
     write_json(tmp_path / "adapter_config.json", {"base_model_name_or_path": "a/base"})
-    refused(tmp_path, "LoRA adapter. Merge it into a/base")
+    refused(tmp_path, "LoRA adapter .* has no adapter_model")
 
 
 def test_a_model_too_large_is_refused_before_its_weights_are_fetched(monkeypatch, tmp_path):

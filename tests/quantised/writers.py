@@ -6,11 +6,9 @@ definitions, because their libraries need other versions of torch and transforme
 
 import json
 import shutil
-import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
-import pytest
 import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
@@ -19,10 +17,7 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 from tests.support.checkpoints import write_json
-
-with pytest.MonkeyPatch.context() as patch:
-    patch.setitem(sys.modules, "kernels", None)  # or, on some CPUs, it asks the hub for a binary
-    import bitsandbytes.functional as bnb
+from tests.support.libraries import bnb
 
 FP8 = torch.float8_e4m3fn
 

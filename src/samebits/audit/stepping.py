@@ -12,7 +12,7 @@ from samebits.runtime.pipeline import Pipeline
 def new_engine(pipeline: Pipeline, **limits: Any) -> Engine:
     """It has an empty cache of its own. Use it only while the pipeline is idle."""
     engine = pipeline.engine
-    return Engine(engine.model, replace(engine.limits, **limits), pipeline.tokenizer.size)
+    return Engine(engine.loaded, replace(engine.limits, **limits))
 
 
 def steps(engine: Engine, tickets: Sequence[Ticket], arrivals: Sequence[int]) -> Iterator[None]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from samebits.util import progress
+from samebits.util.arrays import StoredArray
 from samebits.util.user_cache import cache_folder
 
 NUMERICS_VERSION = 1
@@ -40,6 +41,12 @@ class Fingerprint(str):
 def hash_content(content: object) -> str:
     """A short hash of JSON data, whatever its spacing and key order on disk."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def hash_array(array: StoredArray) -> str:
+    """Of a contiguous array."""
+    content = hashlib.sha256(array.reshape(-1).view("u1").data).hexdigest()
+    return hash_content([array.dtype.name, array.shape, content])
 
 
 def hash_weights(files: Sequence[Path]) -> str:

@@ -14,7 +14,7 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
-from samebits.checkpoint.source import ADAPTER, INDEX, NAME_A_MODEL, Source
+from samebits.checkpoint.source import ADAPTER, CONFIG, INDEX, NAME_A_MODEL, Source
 from samebits.errors import CheckpointError
 from samebits.util import progress
 
@@ -108,18 +108,35 @@ class HubSource(Repository, Source):
     def __init__(self, name: str, revision: str | None, needed: str, cache: Path | None) -> None:
         super().__init__(name, revision, cache)
         self.name, self._needed = name, needed
-        cached = self._cached(needed, revision)
+        if needed == CONFIG and not isinstance(self._cached(CONFIG, revision), str):
+            self._needed = ADAPTER if isinstance(self._cached(ADAPTER, revision), str) else CONFIG
+        cached = self._cached(self._needed, revision)
         self._outage = self._probe(self._revision) if isinstance(cached, str) else None
         with self._explained(needed):
             self.folder = Path(str(cached)).parent if self._outage else self._find_snapshot()
-            if (self.folder / needed).exists():
-                self._fetch_small_files()
+            self._fetch_small_files()
 
     def weight_files(self) -> list[Path]:
         files = super().weight_files()
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(self._fetch, [file.name for file in files if not file.exists()]))
         return files
+
+    def adapter_file(self) -> Path:
+        if not (file := super().adapter_file()).exists():
+            self._fetch(file.name)
+        return file
+
+    def is_adapter(self) -> bool:
+        """Some adapters come with a config.json, so they show only by having no whole weights."""
+        if self._outage or self.has_safetensors() or not (self.folder / CONFIG).exists():
+            return super().is_adapter()
+        try:
+            self.weight_bytes()
+        except CheckpointError:
+            self._fetch(ADAPTER, optional=True)
+            return super().is_adapter()
+        return False
 
     def _size(self, shard: str) -> int:
         if (self.folder / shard).exists():
@@ -137,7 +154,9 @@ class HubSource(Repository, Source):
     def _find_snapshot(self) -> Path:
         for filename in (self._needed, ADAPTER):
             try:
-                return Path(self._download(filename, self._revision)).parent
+                folder = Path(self._download(filename, self._revision)).parent
+                self._needed = filename
+                return folder
             except errors.EntryNotFoundError as error:
                 if status_of(error) != 404:
                     raise

@@ -14,6 +14,7 @@ CONFIG = "config.json"
 ADAPTER = "adapter_config.json"
 INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _HUB_NAME = re.compile(r"(?:(?:hf|huggingface)\.co/)?(\w[\w.-]*/[\w.-]+)(?::(.+))?")
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _INT8_BITS = 8.5  # with a float16 scale for each 32
@@ -74,11 +75,19 @@ class Source:
     def weight_files(self) -> list[Path]:
         return [self.folder / shard for shard in self._shards()]
 
+    def adapter_file(self) -> Path:
+        self._size(_ADAPTER_WEIGHTS)  # which says if it is missing
+        return self.folder / _ADAPTER_WEIGHTS
+
     def open_tensors(self) -> Tensors:
         return open_safetensors(self.weight_files(), self.read_json(CONFIG))
 
     def has_safetensors(self) -> bool:
         return any((self.folder / filename).exists() for filename in (_SINGLE, INDEX))
+
+    def is_adapter(self) -> bool:
+        """A whole model that is saved beside an adapter counts instead of it."""
+        return (self.folder / ADAPTER).exists() and not self.has_safetensors()
 
     def _shards(self) -> list[str]:
         if (self.folder / _SINGLE).exists() or not (index := self.read_json(INDEX)):
@@ -99,6 +108,11 @@ class Source:
             raise self._missing(shard) from None
 
     def _missing(self, shard: str) -> CheckpointError:
+        if shard == _ADAPTER_WEIGHTS:
+            return CheckpointError(
+                f"the LoRA adapter {self.name} has no {shard}. Pickled weights can run code, so "
+                "save it again with save_pretrained()"
+            )
         if shard != _SINGLE:
             return CheckpointError(f"{self.name} lacks {shard}, which its index lists")
         if found := sorted(file.name for file in self.folder.glob("*.safetensors")):
@@ -124,13 +138,7 @@ def open_source(
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise CheckpointError(f"model must be a hub name, a folder or a GGUF file, not {model!r}")
     source = _open(model, revision, CONFIG, download_dir)
-    if source.has_configs and source.read_text(CONFIG) is None:
-        if adapter := source.read_json(ADAPTER):
-            base = adapter.get("base_model_name_or_path") or "its base model"
-            raise CheckpointError(
-                f"{source.name} is a LoRA adapter. Merge it into {base} with peft's "
-                "merge_and_unload(), save that with save_pretrained(), and pass the saved folder"
-            )
+    if source.has_configs and source.read_text(CONFIG) is None and not source.is_adapter():
         raise CheckpointError(f"{source.name} has no config.json and no GGUF model. {NAME_A_MODEL}")
     return source
 
@@ -201,7 +209,7 @@ def _open_local(name: str, needed: str) -> Source | None:
             return None
     folder = Source(name, path)
     is_whole = folder.has_safetensors() if needed == CONFIG else (path / "tokenizer.json").exists()
-    if not tag and is_whole:
+    if not tag and (is_whole or (path / _ADAPTER_WEIGHTS).exists()):
         return folder
     models = names.models_among(folder.find("*") + folder.find("*/*"))
     return _gguf(name, path, names.choose(place, models, tag)) if models or tag else folder

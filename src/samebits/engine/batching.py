@@ -5,7 +5,7 @@ from itertools import accumulate, chain
 
 import numpy as np
 
-from samebits.backends.protocol import BLOCK_SIZE, blocks_for
+from samebits.backends.protocol import BLOCK_SIZE, NO_SLOT, blocks_for
 from samebits.engine.image_cache import ImageCache
 from samebits.engine.request import ImageSpan
 from samebits.engine.sequence import Chunk
@@ -17,7 +17,11 @@ Chunks = Sequence[Chunk[Choice]]
 
 
 def build_batch(
-    chunks: Chunks, outputs: Sequence[Sequence[int]], images: ImageCache, new_states: Sequence[int]
+    chunks: Chunks,
+    outputs: Sequence[Sequence[int]],
+    images: ImageCache,
+    new_states: Sequence[int],
+    adapter_slots: Sequence[int],
 ) -> Batch:
     """`outputs` holds, for each chunk, the positions whose logits are needed.
 
@@ -30,6 +34,7 @@ def build_batch(
     block_tables = np.zeros((len(chunks), max(map(len, tables))), np.int64)
     for row, blocks in enumerate(tables):
         block_tables[row, : len(blocks)] = blocks
+    has_adapters = max(adapter_slots) != NO_SLOT
     return Batch(
         token_ids=_joined(chunk.tokens for chunk in chunks),
         positions=_joined(range(chunk.start, chunk.stop) for chunk in chunks),
@@ -49,6 +54,7 @@ def build_batch(
         state_slots=_state_slots(chunks, new_states) if new_states else None,
         axes=_axes(chunks),
         end_keys=_end_keys(chunks),
+        adapter_slots=np.repeat(adapter_slots, np.diff(query_starts)) if has_adapters else None,
     )
 
 

@@ -4,24 +4,26 @@ import contextlib
 import itertools
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from samebits.backends.protocol import Draw, Tensor
+from samebits.backends.protocol import Draw
+from samebits.engine.adapter_slots import AdapterSlots
 from samebits.engine.batching import build_batch
 from samebits.engine.blocks import BlockPool
+from samebits.engine.head import Head
 from samebits.engine.image_cache import ImageCache, Offload
 from samebits.engine.limits import Limits
 from samebits.engine.passes import Passes
+from samebits.engine.reservations import ImagesAndAdapters
 from samebits.engine.scheduler import Scheduler
 from samebits.engine.sequence import Chunk
 from samebits.engine.states import States
 from samebits.engine.ticket import Choice, Ticket
 from samebits.engine.windows import Windows
 from samebits.errors import CapacityError, SamebitsError
-from samebits.models.decoder import Decoder
+from samebits.models.loaded import LoadedModel
 
 _SCORED_AT_ONCE = 64  # rows of logits, so that scoring memory does not grow with the prompt
 _NAP_SECONDS = 0.002  # while there is nothing to do but wait for pixels
@@ -42,28 +44,33 @@ class Counters:
 
 class Engine:
     def __init__(
-        self,
-        model: Decoder,
-        limits: Limits,
-        known_tokens: int,
-        offload: Offload = lambda work: work(),
+        self, loaded: LoadedModel, limits: Limits, offload: Offload = lambda work: work()
     ) -> None:
-        """Ids from `known_tokens` up only pad the head, and are never generated."""
-        self.model = model
         self.limits = limits
         self.counters = Counters()
-        self._backend = model.backend
-        self._known_tokens = min(known_tokens, model.shape.vocabulary)
-        window, window_blocks = model.footprint.window, limits.blocks_for_windows(model)
-        caches = model.new_caches(limits.cache_blocks, window_blocks, limits.states)
-        self.passes = Passes(model, caches, limits.recordings)
-        self.images = ImageCache(model.vision, limits.image_bytes, offload)
+        self._backend, self._offload = loaded.backend, offload
+        self._window_blocks = limits.blocks_for_windows(loaded.decoder)
+        self._caches = loaded.decoder.new_caches(
+            limits.cache_blocks, self._window_blocks, limits.states
+        )
+        self.use(loaded)
+
+    def use(self, loaded: LoadedModel) -> None:
+        """While idle, turn to these weights, and forget all that was computed with others."""
+        limits, window = self.limits, loaded.decoder.footprint.window
+        self.loaded, self.model = loaded, loaded.decoder
+        self.passes = Passes(self.model, self._backend, self._caches, limits.recordings)
+        self._own_passes: dict[int, Passes] = {}  # by the slot of an adapter with its own decoder
+        self.adapters = AdapterSlots(loaded, limits.adapters)
+        self.images = ImageCache(
+            self.model.vision, self.adapters, limits.image_bytes, self._offload
+        )
         self.scheduler: Scheduler[Choice] = Scheduler(
             BlockPool(limits.cache_blocks),
-            self.images,
+            ImagesAndAdapters(self.images, self.adapters),
             min(limits.sequences, limits.states // 2) if limits.states else limits.sequences,
             limits.prefix_caching,
-            Windows(window_blocks, window) if window else None,
+            Windows(self._window_blocks, window) if window else None,
             States(limits.states) if limits.states else None,
         )
 
@@ -74,6 +81,7 @@ class Engine:
     def add(self, ticket: Ticket) -> None:
         with ticket.guard:
             self.check_fits(len(ticket.request.prompt.token_ids))
+            ticket.fingerprint = ticket.request.author.fingerprint(self.loaded.digest)
             for choice in ticket.choices:
                 self.scheduler.add(choice)
 
@@ -130,8 +138,13 @@ class Engine:
         while pending:
             group = pending.pop()
             try:
-                with states.advancing(group) if states else contextlib.nullcontext([]) as slots:
-                    self._compute(group, slots)
+                if len(apart := self._by_pass(group)) > 1:
+                    pending += reversed(apart)
+                    continue
+                with contextlib.ExitStack() as stack:
+                    self._compute(
+                        group, stack.enter_context(states.advancing(group)) if states else []
+                    )
                 done += group
             except Exception as error:
                 if isinstance(error, SamebitsError) and error.code == "closed":
@@ -146,12 +159,38 @@ class Engine:
                 return [*done, *group]  # so that the update removes the failed ticket
         return done
 
+    def _by_pass(self, chunks: list[Chunk[Choice]]) -> list[list[Chunk[Choice]]]:
+        """All share one, but for adapters that replace tensors or add tokens."""
+        groups: defaultdict[tuple[Passes, int], list[Chunk[Choice]]] = defaultdict(list)
+        for chunk in chunks:
+            choice = chunk.sequence
+            groups[self._passes_for(choice), choice.request.author.known_tokens].append(chunk)
+        return list(groups.values())
+
+    def _passes_for(self, choice: Choice) -> Passes:
+        decoder, slot, own = (
+            self.adapters.decoder(choice),
+            self.adapters.slot(choice),
+            self._own_passes,
+        )
+        if decoder is self.model:
+            own.pop(slot, None)
+            return self.passes
+        if slot not in own or own[slot].model is not decoder:
+            own[slot] = Passes(decoder, self._backend, self._caches, self.limits.recordings)
+        return own[slot]
+
     def _compute(self, chunks: Sequence[Chunk[Choice]], new_states: Sequence[int]) -> None:
         scored = [self._scored_positions(chunk) for chunk in chunks]
         sampled = [self._sampled_positions(chunk) for chunk in chunks]
         outputs = [[*a, *b] for a, b in zip(scored, sampled, strict=True)]
-        batch = build_batch(chunks, outputs, self.images, new_states)
-        states = self.passes.forward(batch)
+        slots = [self.adapters.slot(chunk.sequence) for chunk in chunks]
+        batch = build_batch(chunks, outputs, self.images, new_states, slots)
+        passes, known = (
+            self._passes_for(chunks[0].sequence),
+            chunks[0].sequence.request.author.known_tokens,
+        )
+        head = Head(passes.model, self._backend, passes.forward(batch), batch, known)
 
         to_score, to_sample, row = [], [], 0
         for chunk, scores, samples in zip(chunks, scored, sampled, strict=True):
@@ -160,8 +199,8 @@ class Engine:
             if samples:
                 to_sample.append((chunk, range(row, row + len(samples))))
             row += len(samples)
-        self._score(states, to_score)
-        self._sample(states, to_sample)
+        self._score(head, to_score)
+        self._sample(head, to_sample)
         self._backend.synchronize()
 
     def _add_drafts(self, chunks: Sequence[Chunk[Choice]]) -> None:
@@ -191,8 +230,8 @@ class Engine:
         choice = chunk.sequence
         return range(len(choice.tokens) - 1, chunk.stop) if choice.tokens_left else range(0)
 
-    def _score(self, states: Tensor, wanted: Sequence[tuple[Choice, int, int]]) -> None:
-        """`wanted` holds a choice, a prompt position, and the row of `states` that predicts it."""
+    def _score(self, head: Head, wanted: Sequence[tuple[Choice, int, int]]) -> None:
+        """`wanted` holds a choice, a prompt position, and the output row that predicts it."""
         for start in range(0, len(wanted), _SCORED_AT_ONCE):
             group = wanted[start : start + _SCORED_AT_ONCE]
             draws = [
@@ -200,18 +239,18 @@ class Engine:
                 for i, (c, position, _) in enumerate(group)
                 if c.has_score(position)
             ]
-            logits = self._logits(states, [row for *_, row in group])
-            picks = iter(self._backend.sample(logits, draws, self._known_tokens))
+            logits = head.logits([row for *_, row in group])
+            picks = iter(head.sample(logits, draws))
             for choice, position, _ in group:
                 with choice.ticket.guard:
                     choice.add_score(next(picks) if choice.has_score(position) else None)
 
-    def _sample(self, states: Tensor, wanted: Sequence[tuple[Chunk[Choice], range]]) -> None:
+    def _sample(self, head: Head, wanted: Sequence[tuple[Chunk[Choice], range]]) -> None:
         """Draw one token for each chunk, then another for each whose draft was right, and so on.
 
         Each draw sees the state that its predecessor left, exactly as if it had its own step.
         """
-        logits = self._logits(states, [row for _, rows in wanted for row in rows])
+        logits = head.logits([row for _, rows in wanted for row in rows])
         first_rows = itertools.accumulate((len(rows) for _, rows in wanted), initial=0)
         active = [(chunk, row) for (chunk, _), row in zip(wanted, first_rows, strict=False)]
         accepted = 0
@@ -222,7 +261,7 @@ class Engine:
                     with chunk.sequence.ticket.guard:
                         draws.append(chunk.sequence.sampler.draw(row + accepted))
                         drawing.append((chunk, row))
-            picks = self._backend.sample(logits, draws, self._known_tokens)
+            picks = head.sample(logits, draws)
             self.counters.generated_tokens += len(picks)
             active = []
             for (chunk, row), pick in zip(drawing, picks, strict=True):
@@ -236,10 +275,6 @@ class Engine:
                         choice.drafter.record(len(chunk.draft), accepted)
                         self.counters.accepted_tokens += accepted
             accepted += 1
-
-    def _logits(self, states: Tensor, rows: Sequence[int]) -> Tensor:
-        indices = self._backend.indices(np.array(rows, np.int64))
-        return self.model.logits(self._backend.take_rows(states, indices))
 
     def _update(self, chunks: Sequence[Chunk[Choice]]) -> None:
         for chunk in chunks:

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from samebits.engine.adapter_slots import AdapterSlots
 from samebits.engine.request import ImageSpan
 from samebits.engine.ticket import Choice
 from samebits.models.decoder import Vision
@@ -31,9 +32,12 @@ class _Entry:
 class ImageCache:
     """An admitted choice pins its images. One that needs more than the bound runs alone."""
 
-    def __init__(self, vision: Vision | None, capacity: int, offload: Offload) -> None:
+    def __init__(
+        self, vision: Vision | None, adapters: AdapterSlots, capacity: int, offload: Offload
+    ) -> None:
         self.encoded_images = 0
         self._vision = vision
+        self._adapters = adapters
         self._capacity = capacity
         self._offload = offload
         self._entries: OrderedDict[bytes, _Entry] = OrderedDict()  # least recently used first
@@ -79,7 +83,7 @@ class ImageCache:
         for span in self._missing(sequence):
             entry = self._entries[span.key]
             # Taken out while they run, so that after a fault another holder starts afresh.
-            pieces, entry.pieces = entry.pieces or self._pieces(span, entry), None
+            pieces, entry.pieces = entry.pieces or self._pieces(sequence, span, entry), None
             for work in pieces:
                 spent += work or 0
                 if work is None or spent >= budget:
@@ -92,9 +96,8 @@ class ImageCache:
         spans = {span.key: span for span in sequence.request.prompt.spans_from(sequence.computed)}
         return [span for key, span in spans.items() if self._entries[key].encoding is None]
 
-    def _pieces(self, span: ImageSpan, entry: _Entry) -> Iterator[int | None]:
+    def _pieces(self, sequence: Choice, span: ImageSpan, entry: _Entry) -> Iterator[int | None]:
         """The multiply-adds of each piece, or None while the pixels are being decoded and cut."""
-        assert self._vision is not None
         tiles: Future[list[FloatArray]] = Future()
 
         def load() -> None:
@@ -106,5 +109,5 @@ class ImageCache:
         self._offload(load)
         while not tiles.done():
             yield None
-        entry.encoding = yield from self._vision.encode(span.images, tiles.result())
+        entry.encoding = yield from self._adapters.encode(sequence, span.images, tiles.result())
         self.encoded_images += len(span.images)

@@ -24,6 +24,7 @@ class Limits:
     window_blocks: int  # for sliding layers
     states: int  # for recurrent layers
     image_bytes: int
+    adapters: int
     prefix_caching: bool
     draft_tokens: int
     spare_rows: int
@@ -61,6 +62,7 @@ class Limits:
             states=states,
             # An encoding is worth keeping for about as long as its prefix stays cached.
             image_bytes=min(int(free * _IMAGE_SHARE), _MAX_IMAGE_BYTES, cache_bytes // 2),
+            adapters=settings.max_loras,
             prefix_caching=settings.enable_prefix_caching,
             draft_tokens=_DEFAULT_DRAFT if draft is None else draft,
             spare_rows=capacity.spare_rows,

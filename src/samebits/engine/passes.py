@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from samebits.backends.protocol import Cache, Recording, Tensor
+from samebits.models.adaptable import Adaptable
 from samebits.models.batch import Batch
 from samebits.models.decoder import Decoder
 from samebits.models.step import Recipe
@@ -23,23 +24,27 @@ class _Pass:
 class Passes:
     """A shape of batch is run plainly when first met, recorded when met again, then rerun."""
 
-    def __init__(self, model: Decoder, caches: Sequence[Cache], kept: int) -> None:
+    def __init__(self, model: Decoder, ops: Adaptable, caches: Sequence[Cache], kept: int) -> None:
         self.count = 0
-        self._model, self._caches, self._kept = model, caches, kept
+        self.model, self._ops, self._caches, self._kept = model, ops, caches, kept
         self._passes: OrderedDict[tuple[int, ...], _Pass] = OrderedDict()  # least recent first
         self._encodings: list[Any] = []
 
     def forward(self, batch: Batch) -> Tensor:
         """As `Decoder.forward`. The result is good until the next call."""
-        step, rows = self._model.new_step(batch), len(batch.token_ids)
+        step, rows = self.model.new_step(batch), len(batch.token_ids)
         self._forget_other_images(step.encodings)
 
+        is_adapted = batch.adapter_slots is not None
+
         def run() -> Tensor:
-            return self._model.forward(step, self._caches)
+            with self._ops.adapting((lambda _: step.adapter_slots()) if is_adapted else None):
+                return self.model.forward(step, self._caches)
 
         if not batch.outputs_every_row or rows > _MOST_ROWS:
             return run()
-        shape = (rows, *(len(use.rows) for use in batch.images))
+        corrected = self._ops.corrected_matrices if is_adapted else 0
+        shape = (rows, corrected, *(len(use.rows) for use in batch.images))
         if shape not in self._passes:
             states = run()
             self._passes[shape] = _Pass(step.recipes)
@@ -55,7 +60,7 @@ class Passes:
         if known.recording and (states := known.recording.rerun(inputs)) is not None:
             self.count += 1
             return states
-        states, known.recording = self._model.backend.record(run, inputs)
+        states, known.recording = self._ops.record(run, inputs)
         known.can_be_recorded = known.recording is not None
         return states
 
@@ -63,5 +68,5 @@ class Passes:
         """A recording reads the encodings that it was made with, and keeps them in memory."""
         if list(map(id, encodings)) != list(map(id, self._encodings)):
             self._encodings = encodings
-            for shape in [shape for shape in self._passes if len(shape) > 1]:
+            for shape in [shape for shape in self._passes if len(shape) > 2]:
                 del self._passes[shape]

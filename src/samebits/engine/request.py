@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 
+from samebits.checkpoint.adapter import Adapter
+from samebits.checkpoint.fingerprint import Fingerprint
 from samebits.models.batch import TiledImage
 from samebits.outputs import RequestOutput
 from samebits.util.arrays import IntArray
@@ -26,10 +28,11 @@ class ImageSpan:
     end: int | None  # no token from here on needs the encoding; None if all later ones do
     cross_attended: bool = False  # seen by every token up to `end`, not only by the placeholders
     both_ways: bool = False  # each run of placeholders attends to all of itself
+    salt: bytes = b""  # what else the encoding depends on
 
     @property
     def key(self) -> bytes:
-        return b"".join(image.digest for image in self.images)
+        return self.salt + b"".join(image.digest for image in self.images)
 
     def marks(self) -> dict[int, bytes]:
         """Each image's digest, by the position of its first token."""
@@ -138,8 +141,33 @@ class Grammar(Protocol):
         """Runs on the engine's thread, so anything slow must have been done before."""
 
 
+@dataclass(eq=False)
+class Author:
+    """What answers a request: the base model or one of its adapters, with its tokenizer."""
+
+    tokenizer: Spelling
+    vocabulary: int  # the head's width
+    known_tokens: int  # ids from here up only pad the head, and are never generated
+    adapter: Adapter | None
+    parts: Mapping[str, str]  # of its fingerprint, but for the weights, which can change
+    _fingerprints: dict[str, Fingerprint] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        tokenizer = self.tokenizer
+        self.spell: Callable[[int], str] = functools.cache(lambda t: tokenizer.decode([t]))
+        # Requests that share a prefix must also share a pass, which stores it before it is read.
+        self.salt = f"{self.adapter.digest}:{self.known_tokens}:".encode() if self.adapter else b""
+
+    def fingerprint(self, weights: str) -> Fingerprint:
+        if (known := self._fingerprints.get(weights)) is None:
+            known = Fingerprint.of({"weights": weights, **self.parts})
+            self._fingerprints = {weights: known}
+        return known
+
+
 @dataclass(frozen=True)
 class Request:
+    author: Author
     prompt: Prompt
     sampling: Sampling
     grammar: Grammar | None = None

@@ -1,15 +1,12 @@
 """Finished choices, made into results away from the engine's thread."""
 
 import contextlib
-import functools
 import math
 import queue
 import threading
-from collections.abc import Callable
 from concurrent.futures import InvalidStateError
 
 from samebits.engine.picks import ranked_logprobs
-from samebits.engine.request import Spelling
 from samebits.engine.ticket import Choice, Ticket
 from samebits.outputs import CompletionOutput, RequestOutput, result_digest
 
@@ -19,9 +16,9 @@ _QUICK_VALUES = 10_000  # log-probabilities; that many take some 20 ms to format
 class ResultMaker:
     """One thread takes the quick results in turn. Any other gets a thread, and delays nobody."""
 
-    def __init__(self, tokenizer: Spelling, fingerprint: str) -> None:
-        self._spell: Callable[[int], str] = functools.cache(lambda t: tokenizer.decode([t]))
-        self._fingerprint = fingerprint
+    def __init__(
+        self,
+    ) -> None:
         self._inbox: queue.SimpleQueue[tuple[Ticket, list[Choice]] | None] = queue.SimpleQueue()
         self._large = threading.Lock()  # each busy thread makes the engine wait longer for the GIL
         threading.Thread(target=self._serve, name="samebits-results", daemon=True).start()
@@ -62,10 +59,10 @@ class ResultMaker:
         return True
 
     def _result(self, ticket: Ticket, choices: list[Choice]) -> RequestOutput:
-        prompt, first = ticket.request.prompt, choices[0]
+        prompt, first, spell = ticket.request.prompt, choices[0], ticket.request.author.spell
         entries = scored = None
         if picks := list(first.prompt_picks or ()):
-            entries = [ranked_logprobs(pick, self._spell) if pick else None for pick in picks]
+            entries = [ranked_logprobs(pick, spell) if pick else None for pick in picks]
             scored = [pick.logprob for pick in picks if pick]
         return RequestOutput(
             prompt=prompt.text,
@@ -74,7 +71,7 @@ class ResultMaker:
             outputs=[self._output(choice, scored) for choice in choices],
             num_cached_tokens=first.cached_at_start or 0,
             seed=ticket.request.sampling.seed,
-            fingerprint=self._fingerprint,
+            fingerprint=ticket.fingerprint,
             request_id=ticket.request_id,
         )
 
@@ -82,12 +79,13 @@ class ResultMaker:
         assert choice.finish_reason is not None
         picks, text = [pick for pick in choice.picks if pick], choice.text.text
         token_ids, values = [pick.token for pick in picks], [pick.logprob for pick in picks]
+        spell = choice.request.author.spell
         wants_logprobs = choice.request.sampling.logprobs is not None
         return CompletionOutput(
             index=choice.index,
             text=text,
             token_ids=token_ids,
-            logprobs=[ranked_logprobs(p, self._spell) for p in picks] if wants_logprobs else None,
+            logprobs=[ranked_logprobs(p, spell) for p in picks] if wants_logprobs else None,
             cumulative_logprob=math.fsum(values),
             finish_reason=choice.finish_reason,
             digest=result_digest(token_ids, values, text, choice.finish_reason, prompt_logprobs),

@@ -69,16 +69,13 @@ class Ticket:
         self,
         request: Request,
         listener: Listener | None,
-        tokenizer: Spelling,
-        vocabulary: int,
         deliver: Callable[["Ticket", list["Choice"]], None],
         request_id: str = "",
     ) -> None:
         self.request_id = request_id
         self.request = request
         self.listener = listener
-        self.tokenizer = tokenizer
-        self.vocabulary = vocabulary
+        self.fingerprint = ""  # known once the engine takes it in
         self.deliver = deliver
         self.future: Future[RequestOutput] = Future()  # stays pending, so it can be cancelled
         self.guard = _Guard(self.future)
@@ -108,7 +105,7 @@ class Choice(TokenSequence):
     @functools.cached_property
     def sampler(self) -> Sampler:
         """Made at the first draw, so that a waiting choice holds no copy of its grammar."""
-        return Sampler(self.request, self.index, self.ticket.vocabulary)
+        return Sampler(self.request, self.index, self.request.author.vocabulary)
 
     @property
     def first_needed(self) -> int:
@@ -130,7 +127,8 @@ class Choice(TokenSequence):
 
     def has_score(self, position: int) -> bool:
         """Image placeholders are given, not predicted, and some ids lie past the head."""
-        return position not in self._placeholders and self.tokens[position] < self.ticket.vocabulary
+        is_in_head = self.tokens[position] < self.request.author.vocabulary
+        return is_in_head and position not in self._placeholders
 
     def add_score(self, pick: Pick | None) -> None:
         assert self.prompt_picks is not None
@@ -139,7 +137,7 @@ class Choice(TokenSequence):
     def add_token(self, pick: Pick) -> None:
         sampling, tokenizer, token = (
             self.request.sampling,
-            self.ticket.tokenizer,
+            self.request.author.tokenizer,
             _checked(pick).token,
         )
         self.tokens.append(token)

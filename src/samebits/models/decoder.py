@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -66,6 +66,14 @@ class TextShape:
         return shape
 
 
+class Tables(NamedTuple):
+    """The names of two weights, and of the one that is stored if they are the same."""
+
+    embeddings: str
+    head: str
+    shared: str | None
+
+
 class RmsNorm:
     """Over the whole width, unless `factors` are given: then over each run of as many columns."""
 
@@ -121,15 +129,16 @@ class Decoder:
         # The two largest tensors come first, while there is room for a mapped file beside its copy.
         # A tied model may store either one. If it stores both, they may have been trained apart.
         table = body["embed_tokens"]
+        self.tables = Tables(f"{table.prefix}weight", f"{head.prefix}weight", None)
         if shape.tied and not extra_embeddings and ("weight" in table) != ("weight" in head):
-            table = head = table if "weight" in table else head
+            table = table if "weight" in table else head
+            self.tables = self.tables._replace(shared=f"{table.prefix}weight")
         self._embeddings = table.table("weight", self.embedding_rows, shape.width)
-        if head is table:
-            self._head = self._embeddings
+        if self.tables.shared:
+            self._head, places = self._embeddings, body.ledger.places
+            places |= dict.fromkeys(self.tables[:2], places[self.tables.shared])
         else:
-            stored = head.weight("weight", shape.vocabulary, shape.width)
-            self._head = head.at_depth(1.0).matrix([stored])
-            del stored
+            self._head = head.at_depth(1.0).linear({"": shape.vocabulary}, shape.width)
         self._norm = RmsNorm(body["norm"].at_depth(1.0), shape)
         self._layers: list[Layer] = []
         with progress.bar("Loading", shape.layers, unit="layer", leave=False) as bar:

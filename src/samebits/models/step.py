@@ -4,7 +4,8 @@ Layers read no values from a batch themselves: they name a recipe. That lets the
 pass, and run it again on what the same recipes make of a later batch.
 """
 
-from collections.abc import Callable, Hashable
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,7 @@ from samebits.models.rope import RopeTable
 from samebits.util.arrays import FloatArray, IntArray
 
 Recipe = Callable[[Batch], Input]
+Rows = Callable[[Batch], IntArray]
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Step:
         self._backend, self._batch, self._rope = backend, batch, rope
         self._heads = (heads, kv_heads)
         self._inputs: dict[Hashable, Input] = {}
+        self._computed: Rows | None = None  # the rows that products now take, unless all
 
     def input(self, key: Hashable, recipe: Recipe) -> Input:
         if key not in self._inputs:
@@ -81,7 +84,20 @@ class Step:
         return self.plan((reach, is_subset), lambda batch: _causal(batch, reach, is_subset))
 
     def output_rows(self, x: Tensor) -> Tensor:
-        return self._backend.take_rows(x, self.indices("outputs", lambda batch: batch.output_rows))
+        """No later product of the pass may take other rows."""
+        self._computed = _output_rows
+        return self._backend.take_rows(x, self.indices("outputs", _output_rows))
+
+    @contextlib.contextmanager
+    def computing_only(self, rows: Rows) -> Iterator[None]:
+        """For products that take only these rows, so that each still gets its own adapter."""
+        before, self._computed = self._computed, rows
+        yield
+        self._computed = before
+
+    def adapter_slots(self) -> Indices:
+        rows = self._computed
+        return self.indices(("adapters", rows), lambda batch: _adapter_slots(batch, rows))
 
     def kept_rows(self, x: Tensor, last: bool) -> Tensor:
         """The rows that a layer passes on."""
@@ -100,6 +116,15 @@ def _causal(batch: Batch, reach: Reach, outputs_only: bool) -> Visibility:
         positions, ends = positions[batch.output_rows], ends[batch.output_rows]
     tables = batch.pages(reach.window is not None).block_tables
     return Visibility(starts, tables, reach.first_keys(positions), ends)
+
+
+def _output_rows(batch: Batch) -> IntArray:
+    return batch.output_rows
+
+
+def _adapter_slots(batch: Batch, rows: Rows | None) -> IntArray:
+    assert batch.adapter_slots is not None
+    return batch.adapter_slots[rows(batch)] if rows else batch.adapter_slots
 
 
 def _runs(batch: Batch) -> IntArray:

@@ -1,17 +1,20 @@
 """Checkpoint tensors by name, loaded onto a back end."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 
 from samebits.backends.protocol import Backend, Matrix, Tensor
 from samebits.checkpoint.tensors import Tensors
+from samebits.models.ledger import Ledger, Place
 from samebits.quantised.int8 import to_int8
 from samebits.quantised.weight import Quantised, StoredWeight
 from samebits.util import portable_math
 from samebits.util.arrays import FloatArray, IntArray, StoredArray
+
+_AS_STORED = slice(None)
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Weights:
     full_precision: bool = False
     prefix: str = ""
     depth: float = 0.0
+    ledger: Ledger = field(default_factory=Ledger)
 
     def __getitem__(self, name: str) -> Self:
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -40,6 +44,7 @@ class Weights:
         return replace(self, depth=depth)
 
     def read(self, name: str, *shape: int) -> StoredArray:
+        self.ledger.shapes[self.prefix + name] = shape
         return self.files.read(self.prefix + name, shape)
 
     def as_stored(self) -> Self:
@@ -47,6 +52,7 @@ class Weights:
         return replace(self, makes_int8=False)
 
     def weight(self, name: str, outputs: int, inputs: int) -> StoredWeight:
+        self.ledger.shapes[self.prefix + name] = outputs, inputs
         return self.files.read_weight(self.prefix + name, outputs, inputs)
 
     def floats(self, name: str, *shape: int) -> FloatArray:
@@ -61,16 +67,22 @@ class Weights:
     def matrix(
         self, parts: Sequence[StoredWeight], bias: FloatArray | None = None, *, gated: bool = False
     ) -> Matrix:
-        if self.makes_int8:
-            parts = [part if isinstance(part, Quantised) else to_int8(part) for part in parts]
-        return self.backend.load_matrix(parts, bias, gated=gated, depth=self.depth)
+        """Of parts that come from tensors under this prefix."""
+        return self.ledger.matrix((self.prefix,), lambda: self._load(parts, bias, gated))
 
     def table(self, name: str, rows: int, width: int) -> Matrix:
         """For `Backend.embed`, which reads a row's values in the order that they are stored."""
-        stored = self.weight(name, rows, width)
-        if isinstance(stored, Quantised) and stored.input_order is not None:
-            stored = stored.dequantise()
-        return self.matrix([stored])
+
+        def load() -> Matrix:
+            stored = self.weight(name, rows, width)
+            if isinstance(stored, Quantised) and stored.input_order is not None:
+                stored = stored.dequantise()
+            return self._load([stored])
+
+        matrix = self.ledger.matrix((self.prefix + name,), load)
+        place = Place(matrix, 0, 1, _AS_STORED, _AS_STORED, self.makes_int8)
+        self.ledger.places[self.prefix + name] = place
+        return matrix
 
     def linear(
         self,
@@ -81,18 +93,49 @@ class Weights:
         gated: bool = False,
         adjacent_pairs: Mapping[str, int] | None = None,
         orders: Mapping[str, IntArray] | None = None,
+        input_order: IntArray | slice = _AS_STORED,
     ) -> Matrix:
-        """Linear layers that share an input, by name and width, as one matrix.
+        """Linear layers that share an input, by name and width, as one matrix. The name "" is
+        this prefix's own layer.
 
         `adjacent_pairs` gives the head size of each layer whose rope turns channel 2i with 2i + 1.
         Its outputs are reordered into halves, which leaves query-key products as they were and
-        lets one rope serve all models. `orders` lists any other layer's outputs in a new order.
+        lets one rope serve all models. `orders` lists any other layer's outputs in a new order,
+        and `input_order` the inputs of all.
         """
-        parts, biases = [], []
-        for name, width in outputs.items():
-            order: IntArray | slice = (orders or {}).get(name, slice(None))
-            if head_dim := (adjacent_pairs or {}).get(name):
-                order = np.arange(width).reshape(-1, head_dim // 2, 2).swapaxes(1, 2).ravel()
-            parts.append(self.weight(f"{name}.weight", width, inputs)[order])
-            biases += [self.floats(f"{name}.bias", width)[order]] if bias else []
-        return self.matrix(parts, np.concatenate(biases) if bias else None, gated=gated)
+        known: dict[str, IntArray | slice] = dict(orders or {})
+        for name, head_dim in (adjacent_pairs or {}).items():
+            pairs = np.arange(outputs[name]).reshape(-1, head_dim // 2, 2)
+            known[name] = pairs.swapaxes(1, 2).ravel()
+        layers = [
+            (self[name] if name else self, width, known.get(name, _AS_STORED))
+            for name, width in outputs.items()
+        ]
+
+        def load() -> Matrix:
+            parts = [own.weight("weight", width, inputs)[order] for own, width, order in layers]
+            if not isinstance(input_order, slice):
+                parts = [_with_inputs(part, input_order) for part in parts]
+            biases = [own.floats("bias", width)[order] for own, width, order in layers if bias]
+            return self._load(parts, np.concatenate(biases) if bias else None, gated)
+
+        matrix = self.ledger.matrix(tuple(own.prefix for own, *_ in layers), load)
+        for part, (own, _, order) in enumerate(layers):
+            place = Place(matrix, part, len(layers), order, input_order, self.makes_int8)
+            self.ledger.places[f"{own.prefix}weight"] = place
+        return matrix
+
+    def _load(
+        self, parts: Sequence[StoredWeight], bias: FloatArray | None = None, gated: bool = False
+    ) -> Matrix:
+        if self.makes_int8:
+            parts = [part if isinstance(part, Quantised) else to_int8(part) for part in parts]
+        return self.backend.load_matrix(parts, bias, gated=gated, depth=self.depth)
+
+
+def _with_inputs(stored: StoredWeight, columns: IntArray) -> StoredWeight:
+    if not isinstance(stored, Quantised):
+        return stored[:, columns]
+    order = np.argsort(columns)  # its blocks stay whole, so it is the inputs that move
+    own = stored.input_order
+    return replace(stored, input_order=order if own is None else order[own])

@@ -4,121 +4,148 @@ Every front end (Python, command line, HTTP, batch jobs) goes through here, whic
 give the same bits. Everything on a `Pipeline` is thread-safe.
 """
 
-import contextlib
+import copy
+import functools
 import hashlib
-import itertools
 import os
-import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from numbers import Integral
+from pathlib import Path
 
 import numpy as np
 
-from samebits.backends import open_backend
-from samebits.backends.protocol import Backend
-from samebits.checkpoint.config import Config
-from samebits.checkpoint.fingerprint import Fingerprint, hash_content, hash_weights
-from samebits.checkpoint.quantisers import is_quantised_with
+from samebits.checkpoint.adapter import Adapter, open_adapter, open_base, read_adapter
+from samebits.checkpoint.fingerprint import Fingerprint, hash_content
 from samebits.checkpoint.source import Source, open_source, open_tokenizer_source
-from samebits.engine.core import Engine
 from samebits.engine.defaults import SamplingDefaults, checked_params, end_tokens
-from samebits.engine.image_cache import on_new_thread
-from samebits.engine.limits import Limits
-from samebits.engine.loop import EngineLoop
-from samebits.engine.request import Prompt, Request
-from samebits.engine.results import ResultMaker
+from samebits.engine.request import Author, Prompt, Request
 from samebits.engine.ticket import Choice, Listener, Ticket
 from samebits.errors import CapacityError, InvalidRequestError
-from samebits.models.families import find_architecture
-from samebits.models.tiling import open_tiler
-from samebits.models.weights import Weights
 from samebits.outputs import RequestOutput
 from samebits.params import SamplingParams
 from samebits.prompts.builder import PromptBuilder
 from samebits.prompts.chat import ChatOptions
 from samebits.prompts.template import find_templates
 from samebits.prompts.tokenizer import Tokenizer
+from samebits.runtime.host import Host
+from samebits.runtime.new_weights import Pairs
 from samebits.settings import EngineSettings
 from samebits.structured.chats import Chats
 from samebits.structured.constraint import Constrainer, StructuredAnswer, listener_for
 from samebits.util.machine import free_memory, gigabytes
+from samebits.util.recent import RecentlyUsed
 
 _NEGLIGIBLE_BYTES = 10_000_000  # not worth asking the system about
 
 
+@dataclass(frozen=True)
+class _Words:
+    tokenizer: Tokenizer
+    templates: dict[str, str]
+
+    @functools.cached_property
+    def parts(self) -> dict[str, str]:
+        return {
+            "tokenizer": hash_content(self.tokenizer.stored),
+            "chat_template": hash_content(self.templates),
+        }
+
+
 class Pipeline:
+    """That of the base model, or of one adapter. Those of one model share a batch, and any of them
+    can submit what another has prepared."""
+
     def __init__(
         self, model: str | os.PathLike[str], settings: EngineSettings, seed: int | None = None
     ) -> None:
         """With a `seed`, a request that has none gets one made from it and from its prompt."""
-        words = source = open_source(model, settings.revision, settings.download_dir)
-        if settings.tokenizer is not None:
-            words = open_tokenizer_source(settings.tokenizer, settings.download_dir)
-        self.name = source.name
-        self.settings = settings
-        with contextlib.ExitStack() as on_failure:
-            # Whatever can be refused without the weights is, before they are fetched.
-            backend = None if source.has_configs else _backend_for(source, settings, on_failure)
-            config, generation = (
-                Config(source.read_json(filename), filename)
-                for filename in ("config.json", "generation_config.json")
-            )
-            architecture = find_architecture(config)
-            _check_stored_method(config, settings)
-            text = architecture.text_config(config)
-            self.max_model_len = _context_limit(text, settings)
-            self.tokenizer = Tokenizer(words)
-            image_settings = settings.mm_processor_kwargs or {}
-            tiler = open_tiler(architecture.tiler, source, config, image_settings)
-            self.takes_images = tiler is not None
-            templates = find_templates(words, self.tokenizer.settings, self.takes_images)
-            if not templates and words is not source:
-                own_settings = source.read_json("tokenizer_config.json")
-                templates = find_templates(source, own_settings, self.takes_images)
-            self.vocabulary = text.size("vocab_size")  # the head's width
-            ends = end_tokens([generation, config, text]) | self.tokenizer.end_ids
-            self.defaults = SamplingDefaults(
-                generation, ends, self.vocabulary, self.max_model_len, seed
-            )
+        source = named = open_source(model, settings.revision, settings.download_dir)
+        adapter = read_adapter(named) if named.is_adapter() else None
+        if adapter:
+            source = open_base(named, settings.download_dir)
+        self.settings, self._seed = settings, seed
+        self._host = host = Host(source, settings)
+        self._adapted: RecentlyUsed[Hashable, Pipeline] = RecentlyUsed(2 * settings.max_loras)
+        self.max_model_len, self.takes_images = host.max_model_len, host.tiler is not None
+        try:
+            self._base_words = words = self._read_words()
+            if adapter:
+                words = self._words_of_adapter(named)
+            host.start()
+            self.engine = host.engine
+            self._become(named.name, words, adapter)
+        except BaseException:
+            host.close()
+            raise
 
-            backend = backend or _backend_for(source, settings, on_failure)
-            int8 = settings.quantization == "int8"
-            weights = Weights(source.open_tensors(), backend, int8, settings.full_precision)
-            decoder = architecture.load(config, weights)
-            limits = Limits.choose(settings, decoder, self.max_model_len)
-            self.engine = Engine(decoder, limits, self.tokenizer.size, on_new_thread)
-            self.fingerprint = Fingerprint.of(
-                {
-                    "weights": hash_weights(source.weight_files()),
-                    "config": hash_content([config.values, generation.values]),
-                    "tokenizer": hash_content(self.tokenizer.stored),
-                    "chat_template": hash_content(templates),
-                    "image_settings": hash_content(tiler and tiler.settings.values),
-                    "dtype": "float32" if settings.full_precision else "auto",
-                    "max_model_len": str(self.max_model_len),
-                    **({"quantization": "int8"} if int8 else {}),
-                    **backend.identity,
-                }
-            )
-            on_failure.pop_all()
-        self.templates = templates
-        self.prompts = PromptBuilder(self.tokenizer, templates, tiler, decoder.embedding_rows)
-        self.constrainer = Constrainer(self.tokenizer, self.vocabulary, self.defaults.end_tokens)
-        model_type = config.text("model_type")
-        self._chats = Chats(model_type, self.prompts.renderer, self.tokenizer, self.constrainer)
-        self._results = ResultMaker(self.tokenizer, self.fingerprint)
-        self._ids = map(str, itertools.count())
-        self._loop = EngineLoop(self.engine, self._results)
-        self._finalizer = weakref.finalize(self, self._loop.close)  # also runs at exit
+    @property
+    def fingerprint(self) -> Fingerprint:
+        return self._author.fingerprint(self.engine.loaded.digest)
 
     @property
     def is_alive(self) -> bool:
-        return self._loop.is_alive
+        return self._host.loop.is_alive
 
     def close(self) -> None:
         """Requests that are still running fail."""
-        self._finalizer()
+        self._host.close()
+
+    def with_adapter(self, place: str | os.PathLike[str]) -> "Pipeline":
+        """The base model with the adapter that this folder or hub name now holds."""
+        key = _state_of(place)
+        if (known := self._adapted.get(key)) is not None:
+            return known
+        source = open_adapter(place, self.settings.download_dir)
+        adapter, adapted = read_adapter(source), copy.copy(self)
+        adapted._adapted = RecentlyUsed(0)  # no cycle, so that memory is freed at once
+        adapted._become(source.name, self._words_of_adapter(source), adapter)
+        self._adapted.put(key, adapted)
+        return adapted
+
+    def load_weights(self, pairs: Pairs) -> None:
+        self._host.load_weights(pairs)
+
+    def _read_words(self) -> _Words:
+        words = source = self._host.source
+        if self.settings.tokenizer is not None:
+            words = open_tokenizer_source(self.settings.tokenizer, self.settings.download_dir)
+        tokenizer = Tokenizer(words)
+        templates = find_templates(words, tokenizer.settings, self.takes_images)
+        return _Words(tokenizer, templates or self._templates_of(source))
+
+    def _templates_of(self, source: Source) -> dict[str, str]:
+        return find_templates(source, source.read_json("tokenizer_config.json"), self.takes_images)
+
+    def _words_of_adapter(self, source: Source) -> _Words:
+        """It was trained with the tokenizer and the template that were saved beside it."""
+        base = self._base_words
+        if self.settings.tokenizer is not None:
+            return base
+        has_own = source.find("tokenizer.json") or source.find("added_tokens.json")
+        tokenizer = Tokenizer(source) if has_own else base.tokenizer
+        own = _Words(tokenizer, self._templates_of(source) or base.templates)
+        return base if not has_own and own.templates == base.templates else own
+
+    def _become(self, name: str, words: _Words, adapter: Adapter | None) -> None:
+        host, loaded, tokenizer = self._host, self.engine.loaded, words.tokenizer
+        base_size = loaded.decoder.shape.vocabulary
+        self.name, self.tokenizer, self.templates = name, tokenizer, words.templates
+        self.vocabulary = size = loaded.fit(adapter).vocabulary if adapter else base_size
+        ends = end_tokens([host.generation, host.config, host.text_config]) | tokenizer.end_ids
+        self.defaults = SamplingDefaults(
+            host.generation, ends, size, self.max_model_len, self._seed
+        )
+        rows = loaded.decoder.embedding_rows + size - base_size
+        self.prompts = PromptBuilder(tokenizer, words.templates, host.tiler, rows)
+        self.constrainer = Constrainer(tokenizer, size, self.defaults.end_tokens)
+        model_type = host.config.text("model_type")
+        self._chats = Chats(model_type, self.prompts.renderer, tokenizer, self.constrainer)
+        parts = (
+            host.fingerprint_parts | words.parts | ({"adapter": adapter.digest} if adapter else {})
+        )
+        self._author = Author(tokenizer, size, min(tokenizer.size, size), adapter, parts)
 
     def prepare_raw(self, prompt: object, params: SamplingParams | None) -> Request:
         """Check, tokenise and compile one prompt of `LLM.generate`, on the caller's thread."""
@@ -153,28 +180,20 @@ class Pipeline:
     def submit_all(
         self, requests: Sequence[Request], listener: Listener | None = None
     ) -> list[Future[RequestOutput]]:
-        later = self._results.deliver_later
+        later, ids = self._host.results.deliver_later, self._host.request_ids
         tickets = [
-            Ticket(
-                request,
-                listener_for(request, listener),
-                self.tokenizer,
-                self.vocabulary,
-                later,
-                next(self._ids),
-            )
-            for request in requests
+            Ticket(each, listener_for(each, listener), later, next(ids)) for each in requests
         ]
-        self._loop.submit(tickets)
+        self._host.loop.submit(tickets)
         return [ticket.future for ticket in tickets]
 
     def result_of(self, choice: Choice) -> RequestOutput:
         """One finished choice, before the others end. Not for requests that score the prompt."""
-        return self._results.result_of(choice)
+        return self._host.results.result_of(choice)
 
     def new_ticket(self, request: Request) -> Ticket:
         """For an engine that the caller steps. The result is there when its last step returns."""
-        return Ticket(request, None, self.tokenizer, self.vocabulary, self._results.deliver)
+        return Ticket(request, None, self._host.results.deliver)
 
     def _request(self, build: Callable[[int], Prompt], params: SamplingParams | None) -> Request:
         """`build` takes the length at which to give up on the prompt, or 0 for none."""
@@ -183,7 +202,9 @@ class Pipeline:
         prompt = build(self.max_model_len) if kept is None else self._last_tokens(build(0), kept)
         sampling = self.defaults.resolve(asked, prompt, lambda w: self.prompts.tokenize(w, False))
         salt = hashlib.sha256(asked.cache_salt.encode()).digest() if asked.cache_salt else b""
-        request = Request(prompt, sampling, salt=salt)
+        author = self._author
+        prompt = replace(prompt, spans=[replace(span, salt=author.salt) for span in prompt.spans])
+        request = Request(author, prompt, sampling, salt=author.salt + salt)
         self.engine.check_fits(len(prompt.token_ids))
         _check_result_fits(request)
         return request
@@ -201,24 +222,12 @@ class Pipeline:
         return Prompt(prompt.text and self.tokenizer.decode(token_ids), token_ids)
 
 
-def _check_stored_method(config: Config, settings: EngineSettings) -> None:
-    method = settings.quantization
-    if method is not None and method != "int8" and not is_quantised_with(config, method):
-        raise InvalidRequestError(
-            f"quantization is {method!r}, but the checkpoint is not stored that way. Leave it "
-            "out, or use 'int8', the one method that is applied while loading",
-            param="quantization",
-        )
-
-
-def _context_limit(text: Config, settings: EngineSettings) -> int:
-    limit = text.size("max_position_embeddings")
-    if (settings.max_model_len or 0) > limit:
-        raise InvalidRequestError(
-            f"max_model_len is {settings.max_model_len}, but the model's limit is {limit}",
-            param="max_model_len",
-        )
-    return settings.max_model_len or limit
+def _state_of(place: str | os.PathLike[str]) -> Hashable:
+    """It changes when a folder's files do. A hub name is read once."""
+    folder = Path(place).expanduser()
+    stats = {file.name: file.stat() for file in folder.glob("*") if file.is_file()}
+    files = [(n, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for n, s in stats.items()]
+    return os.fspath(place), frozenset(files)
 
 
 def _check_result_fits(request: Request) -> None:
@@ -231,21 +240,3 @@ def _check_result_fits(request: Request) -> None:
             f"the result would take {gigabytes(size)}, but only {gigabytes(free)} of memory is "
             "free. Lower n, max_tokens or logprobs"
         )
-
-
-def _backend_for(
-    source: Source, settings: EngineSettings, on_failure: contextlib.ExitStack
-) -> Backend:
-    """One that has room for the weights."""
-    int8 = settings.quantization == "int8"
-    size = source.weight_bytes(halved=not settings.full_precision, int8=int8)
-    backend = open_backend(settings, size)
-    on_failure.callback(backend.close)
-    if backend.identity["backend"] == "cpu":  # which does not round float32
-        size = source.weight_bytes(int8=int8)
-    if size > (free := backend.free_memory()):
-        raise CapacityError(
-            f"{source.name} has {gigabytes(size)} of weights, but only {gigabytes(free)} "
-            "of memory is free. Use a smaller or quantised model, or a larger machine"
-        )
-    return backend

@@ -42,6 +42,9 @@ class GgufSource(Source):
     def is_quantised(self) -> bool:
         return any(each.type not in FLOAT_TYPES for each in self._header.tensors.values())
 
+    def is_adapter(self) -> bool:
+        return False
+
     def weight_files(self) -> list[Path]:
         for part in self._parts:
             if not (self.folder / part).exists():

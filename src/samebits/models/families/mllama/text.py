@@ -48,7 +48,7 @@ class Mllama(Decoder):
 class _CrossKeys:
     """The keys and values of adjacent images, one after another, for each cross layer."""
 
-    caches: dict["_CrossLayer", Cache]
+    caches: dict[float, Cache]  # by the layer's depth
     image_ends: IntArray
 
 
@@ -56,7 +56,7 @@ class _CrossLayer:
     keeps = None
 
     def __init__(self, config: Config, shape: TextShape, weights: Weights) -> None:
-        self._backend, self._shape, self._depth = weights.backend, shape, weights.depth
+        self._backend, self._shape, self.depth = weights.backend, shape, weights.depth
         attention, width = weights["cross_attn"], shape.width
         query_width = shape.heads * shape.head_dim
         key_width = shape.kv_heads * shape.head_dim
@@ -74,9 +74,7 @@ class _CrossLayer:
 
     def new_cache(self, keys: int) -> Cache:
         shape = self._shape
-        return self._backend.new_cache(
-            blocks_for(keys), shape.kv_heads, shape.head_dim, self._depth
-        )
+        return self._backend.new_cache(blocks_for(keys), shape.kv_heads, shape.head_dim, self.depth)
 
     def store(self, cache: Cache, features: Tensor, slots: IntArray) -> None:
         ops = self._backend
@@ -88,7 +86,8 @@ class _CrossLayer:
         if step.encodings:
             ops = self._backend
             sighted = step.indices("sighted", _sighted_rows)
-            x = ops.put_rows(x, sighted, self._look(ops.take_rows(x, sighted), step))
+            with step.computing_only(_sighted_rows):
+                x = ops.put_rows(x, sighted, self._look(ops.take_rows(x, sighted), step))
         return step.kept_rows(x, last)
 
     def _look(self, x: Tensor, step: Step) -> Tensor:
@@ -100,7 +99,7 @@ class _CrossLayer:
         for use, keys in enumerate(step.encodings):
             rows = step.indices(("among sighted", use), partial(_rows_among_sighted, use))
             plan = step.plan(("images", use), partial(_visible_images, use))
-            seen = ops.attend(ops.take_rows(queries, rows), keys.caches[self], plan)
+            seen = ops.attend(ops.take_rows(queries, rows), keys.caches[self.depth], plan)
             mixed = ops.put_rows(mixed, rows, seen)
         x = ops.linear(mixed, self._output, residual=x, scale=self._gate)
         return self._mlp(ops.rms_norm(x, self._mlp_norm, shape.eps), x)
@@ -131,11 +130,11 @@ class _CrossVision:
     ) -> InPieces[_CrossKeys]:
         counts = [self.encoder.feature_rows(image) for image in images]
         ends = np.cumsum(counts)
-        caches = {layer: layer.new_cache(sum(counts)) for layer in self.layers}
+        caches = {layer.depth: layer.new_cache(sum(counts)) for layer in self.layers}
         for image, own, count, end in zip(images, tiles, counts, ends, strict=True):
             features = yield from self.encoder(image, own)
-            for layer, cache in caches.items():
-                layer.store(cache, features, np.arange(end - count, end))
+            for layer in self.layers:
+                layer.store(caches[layer.depth], features, np.arange(end - count, end))
         return _CrossKeys(caches, ends)
 
     def encoded_bytes(self, images: Sequence[TiledImage]) -> int:

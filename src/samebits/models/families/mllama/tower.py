@@ -5,8 +5,6 @@ tokens. Real tokens attend to all of that padding, and padding attends only to r
 the real tokens first and the padding after, so that each token's keys are one range.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from samebits.backends.protocol import Matrix, Tensor
@@ -16,7 +14,6 @@ from samebits.models.batch import TiledImage
 from samebits.models.decoder import InPieces
 from samebits.models.tiling import CanvasTiler, tile_grids
 from samebits.models.weights import Weights
-from samebits.quantised.weight import Quantised
 from samebits.util.arrays import FloatArray, IntArray
 
 _OUTER_NORM_EPS = 1e-5
@@ -142,13 +139,6 @@ class Encoder:
         """The checkpoint interleaves the tapped states channel by channel. Reordering the
         weight's columns once lets us lay the states side by side."""
         width, taps = self._shape.width, len(self._taps)
-        stored = weights.weight("weight", text_width, width * (1 + taps))
         tapped = width + np.arange(width * taps).reshape(width, taps).T.ravel()
         columns = np.concatenate([np.arange(width), tapped])
-        if isinstance(stored, Quantised):  # its blocks stay whole, so its inputs are reordered
-            order = np.argsort(columns)
-            order = order if stored.input_order is None else order[stored.input_order]
-            stored = replace(stored, input_order=order)
-        else:
-            stored = stored[:, columns]
-        return weights.matrix([stored], weights.floats("bias", text_width))
+        return weights.linear({"": text_width}, len(columns), bias=True, input_order=columns)

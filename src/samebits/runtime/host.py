@@ -1,0 +1,125 @@
+"""A checkpoint, loaded and running. The pipelines of the base model and its adapters share it."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, cast
+
+from samebits.backends import open_backend
+from samebits.backends.protocol import Backend
+from samebits.checkpoint.config import Config
+from samebits.checkpoint.fingerprint import hash_array, hash_content, hash_weights
+from samebits.checkpoint.quantisers import is_quantised_with
+from samebits.checkpoint.source import Source
+from samebits.engine.core import Engine
+from samebits.engine.image_cache import on_new_thread
+from samebits.engine.limits import Limits
+from samebits.engine.loop import EngineLoop
+from samebits.engine.results import ResultMaker
+from samebits.errors import CapacityError, InvalidRequestError
+from samebits.models.adaptable import Adaptable
+from samebits.models.families import find_architecture
+from samebits.models.loaded import LoadedModel
+from samebits.models.tiling import open_tiler
+from samebits.models.weights import Weights
+from samebits.runtime.new_weights import Pairs, own_copies
+from samebits.settings import EngineSettings
+from samebits.util.machine import gigabytes
+
+
+class Host:
+    """Making one refuses what can be refused without the weights. `start` fetches them."""
+
+    def __init__(self, source: Source, settings: EngineSettings) -> None:
+        self.source, self._settings = source, settings
+        self._makes_int8 = settings.quantization == "int8"
+        self._backend: Backend | None = None
+        self._finalizer: Any = None
+        if not source.has_configs:  # they come with the weights, which must be known to fit
+            self._open_backend()
+        self.config, self.generation = (
+            Config(source.read_json(filename), filename)
+            for filename in ("config.json", "generation_config.json")
+        )
+        self._architecture = find_architecture(self.config)
+        self.text_config = self._architecture.text_config(self.config)
+        _check_stored_method(self.config, settings)
+        self.max_model_len = _context_limit(self.text_config, settings)
+        image_settings = settings.mm_processor_kwargs or {}
+        self.tiler = open_tiler(self._architecture.tiler, source, self.config, image_settings)
+
+    def start(self) -> None:
+        source, settings = self.source, self._settings
+        backend = cast(
+            Backend, Adaptable(self._backend or self._open_backend(), settings.max_loras)
+        )
+        weights = Weights(source.open_tensors(), backend, self._makes_int8, settings.full_precision)
+        hashes = {"": hash_weights(source.weight_files())}
+        model = LoadedModel(self._architecture.load, self.config, weights, hashes)
+        limits = Limits.choose(settings, model.decoder, self.max_model_len)
+        self.engine = Engine(model, limits, on_new_thread)
+        self.fingerprint_parts = {
+            "config": hash_content([self.config.values, self.generation.values]),
+            "image_settings": hash_content(self.tiler and self.tiler.settings.values),
+            "dtype": "float32" if settings.full_precision else "auto",
+            "max_model_len": str(self.max_model_len),
+            **({"quantization": "int8"} if self._makes_int8 else {}),
+            **backend.identity,
+        }
+        self.results = ResultMaker()
+        self.request_ids = map(str, itertools.count())
+        self.loop = EngineLoop(self.engine, self.results)
+        self._on_closing(self.loop.close)
+
+    def load_weights(self, pairs: Pairs) -> None:
+        engine = self.engine
+        new = engine.loaded.fitter.new_weights(own_copies(pairs))
+        with ThreadPoolExecutor() as pool:
+            hashes = dict(zip(new, pool.map(hash_array, new.values()), strict=True))
+        self.loop.when_idle(lambda: engine.use(engine.loaded.updated(new, hashes))).result()
+
+    def close(self) -> None:
+        if self._finalizer:
+            self._finalizer()
+
+    def _on_closing(self, close: Callable[[], None]) -> None:
+        """That is also when nobody refers to this any more, and at exit."""
+        if self._finalizer:
+            self._finalizer.detach()
+        self._finalizer = weakref.finalize(self, close)
+
+    def _open_backend(self) -> Backend:
+        """One that has room for the weights."""
+        source, int8 = self.source, self._makes_int8
+        size = source.weight_bytes(halved=not self._settings.full_precision, int8=int8)
+        self._backend = backend = open_backend(self._settings, size)
+        self._on_closing(backend.close)
+        if backend.identity["backend"] == "cpu":  # which does not round float32
+            size = source.weight_bytes(int8=int8)
+        if size > (free := backend.free_memory()):
+            raise CapacityError(
+                f"{source.name} has {gigabytes(size)} of weights, but only {gigabytes(free)} "
+                "of memory is free. Use a smaller or quantised model, or a larger machine"
+            )
+        return backend
+
+
+def _check_stored_method(config: Config, settings: EngineSettings) -> None:
+    method = settings.quantization
+    if method is not None and method != "int8" and not is_quantised_with(config, method):
+        raise InvalidRequestError(
+            f"quantization is {method!r}, but the checkpoint is not stored that way. Leave it "
+            "out, or use 'int8', the one method that is applied while loading",
+            param="quantization",
+        )
+
+
+def _context_limit(text: Config, settings: EngineSettings) -> int:
+    limit = text.size("max_position_embeddings")
+    if (settings.max_model_len or 0) > limit:
+        raise InvalidRequestError(
+            f"max_model_len is {settings.max_model_len}, but the model's limit is {limit}",
+            param="max_model_len",
+        )
+    return settings.max_model_len or limit

@@ -1,0 +1,47 @@
+"""Weights that a trainer hands over, as arrays of our own."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from samebits.errors import CheckpointError
+from samebits.util.arrays import StoredArray
+from samebits.util.validation import brief
+
+Pairs = Iterable[tuple[str, Any]] | Mapping[str, Any]
+_FLOATS = (np.float32, np.float16, ml_dtypes.bfloat16)
+
+
+def own_copies(pairs: Pairs) -> dict[str, StoredArray]:
+    """Copies, since the trainer goes on changing its tensors."""
+    if isinstance(pairs, str) or not isinstance(pairs, Iterable):
+        raise CheckpointError(f"weights must be (name, tensor) pairs, not {brief(pairs)}")
+    copies: dict[str, StoredArray] = {}
+    for pair in pairs.items() if isinstance(pairs, Mapping) else pairs:
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+            raise CheckpointError(f"each weight must be a (name, tensor) pair, not {brief(pair)}")
+        name, tensor = pair
+        if name in copies:
+            raise CheckpointError(f"{name} was given twice")
+        array = _as_array(tensor)
+        if not isinstance(array, np.ndarray) or array.dtype not in _FLOATS:
+            kind = getattr(tensor, "dtype", type(tensor).__name__)
+            raise CheckpointError(
+                f"{name} must be an array or tensor of float32, float16 or bfloat16, not {kind}"
+            )
+        copies[name] = np.array(array, order="C")
+    if not copies:
+        raise CheckpointError("no weights were given")
+    return copies
+
+
+def _as_array(tensor: Any) -> Any:
+    torch = sys.modules.get("torch")  # whoever has its tensors has imported it
+    if torch is None or not isinstance(tensor, torch.Tensor):
+        return tensor
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.numpy(force=True)

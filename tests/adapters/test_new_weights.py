@@ -1,0 +1,164 @@
+"""`load_weights`: afterwards an engine is one that loaded those weights from their files."""
+
+import gc
+import shutil
+import threading
+import weakref
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from samebits import LLM, CheckpointError, LoRARequest, SamplingParams
+from samebits.backends.cpu.backend import CpuBackend
+from samebits.prompts.chat import ChatOptions
+from tests.support import conformance
+from tests.support.checkpoints import VISION_MODELS, model_class
+
+PARAMS = SamplingParams(seed=3, max_tokens=20, ignore_eos=True)
+CHAT = conformance.conversations(False)[1]
+
+
+def digest(llm, chat=CHAT, **options):
+    return llm.chat(chat, PARAMS, **options)[0].outputs[0].digest
+
+
+def trainee(folder, dtype=torch.bfloat16):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    return model_class(config).from_pretrained(folder, dtype=dtype)
+
+
+@torch.no_grad()
+def train(model, part=""):
+    changed = [(name, tensor) for name, tensor in model.named_parameters() if part in name]
+    torch.manual_seed(len(changed))
+    for _, tensor in changed:
+        tensor += 0.03 * torch.randn(tensor.shape)
+    return changed
+
+
+def saved(model, source, folder):
+    ignored = shutil.ignore_patterns("*.safetensors*")
+    model.save_pretrained(folder)
+    return shutil.copytree(source, folder, ignore=ignored, dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "settings"),
+    [
+        ("llama", torch.bfloat16, {}),
+        ("llama", torch.float32, {"quantization": "int8"}),
+        ("qwen2", torch.float16, {}),
+        ("gemma3_text", torch.bfloat16, {}),
+        ("qwen3_5_text", torch.bfloat16, {}),
+        ("llama4_text", torch.bfloat16, {}),
+        ("mllama", torch.bfloat16, {}),
+    ],
+    ids=str,
+)
+def test_digests_equal_a_fresh_engines(tiny, tmp_path, name, dtype, settings):
+    model, chat = trainee(tiny(name), dtype), conformance.conversations(name in VISION_MODELS)[1]
+    with LLM(tiny(name), device="cpu", **settings) as llm:
+        seen = [(llm.fingerprint, digest(llm, chat))]
+        for step, part in enumerate(["", "k_proj", "down_proj"]):  # all, then parts of matrices
+            changed = train(model, part)
+            llm.load_weights(iter(changed) if part else model.state_dict())
+            with LLM(
+                saved(model, tiny(name), tmp_path / str(step)), device="cpu", **settings
+            ) as new:
+                assert digest(llm, chat) == digest(new, chat)
+            seen.append((llm.chat(chat, PARAMS)[0].fingerprint, digest(llm, chat)))
+            assert seen[-1][0] == llm.fingerprint
+    assert [len(set(column)) for column in zip(*seen, strict=True)] == [4, 4]
+
+
+def test_adapters_follow_the_new_base(tiny, adapter, tmp_path):
+    model = trainee(tiny("llama"))
+    requests = [LoRARequest("a", 1, adapter(kind)) for kind in ("DoRA", "tables", "saved modules")]
+    with LLM(tiny("llama"), device="cpu") as llm:
+        before = [digest(llm, lora_request=request) for request in requests]
+        llm.load_weights(train(model, "layers.1"))
+        after = [digest(llm, lora_request=request) for request in requests]
+    with LLM(saved(model, tiny("llama"), tmp_path), device="cpu") as new:
+        assert after == [digest(new, lora_request=request) for request in requests]
+    assert not set(before) & set(after)
+
+
+def test_no_request_sees_two_versions(tiny):
+    model = trainee(tiny("llama"))
+    with LLM(tiny("llama"), device="cpu") as llm:
+        pipeline, old = llm._pipeline, (llm.fingerprint, digest(llm))
+        request = pipeline.prepare_chat(CHAT, PARAMS, ChatOptions())
+        started, go_on, sent = threading.Event(), threading.Event(), threading.Event()
+        earlier = pipeline.submit(request, lambda _: (started.set(), go_on.wait(60)))
+        loop = pipeline._host.loop
+        when_idle = loop.when_idle
+        loop.when_idle = lambda work: (when_idle(work), sent.set())[0]
+        update = threading.Thread(target=llm.load_weights, args=[train(model)])
+        assert started.wait(60)
+        update.start()
+        assert sent.wait(60)
+        later, cancelled = pipeline.submit(request), pipeline.submit(request)
+        assert cancelled.cancel()
+        go_on.set()
+        update.join()
+        first, second = (future.result(60) for future in (earlier, later))
+        assert (first.fingerprint, first.outputs[0].digest) == old
+        assert (second.fingerprint, second.outputs[0].digest) == (llm.fingerprint, digest(llm))
+        assert second.outputs[0].digest != old[1]
+
+
+_NORM = np.ones(72, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("pair", "named"),
+    [
+        (("model.nrom.weight", _NORM), "no tensor model.nrom.weight"),
+        (("model.layers.0.input_layernorm.weight", _NORM[:9]), r"has shape \[9\]"),
+        (("model.layers.0.input_layernorm.weight", _NORM.astype(np.float64)), "not float64"),
+        (("model.norm.weight", _NORM), "given twice"),
+        (("norm.weight", 2 * _NORM), "given other values"),
+        ("model.norm.weight", "pair"),
+    ],
+    ids=range(6),
+)
+def test_one_bad_pair_applies_none(llms, pair, named):
+    llm = llms("llama", max_loras=3)
+    before = llm.fingerprint, digest(llm)
+    with pytest.raises(CheckpointError, match=named):
+        llm.load_weights([("model.norm.weight", _NORM), pair])
+    assert (llm.fingerprint, digest(llm)) == before
+
+
+def test_running_out_of_memory_part_way_applies_none(llms, tiny, adapter, monkeypatch):
+    llm, request = llms("llama", max_loras=3), LoRARequest("a", 1, adapter("plain"))
+    before, load_matrix = (
+        (llm.fingerprint, digest(llm, lora_request=request)),
+        CpuBackend.load_matrix,
+    )
+
+    def running_out(self, parts, *others, gated, **options):
+        if gated:
+            raise MemoryError
+        return load_matrix(self, parts, *others, **options)
+
+    monkeypatch.setattr(CpuBackend, "load_matrix", running_out)
+    with pytest.raises(MemoryError):
+        llm.load_weights(train(trainee(tiny("llama"))))
+    assert (llm.fingerprint, digest(llm, lora_request=request)) == before
+
+
+def test_old_matrices_are_freed_at_once_and_unchanged_ones_shared(tiny):
+    gc.disable()
+    try:
+        with LLM(tiny("llama"), device="cpu") as llm:
+            digest(llm)
+            model = llm._pipeline.engine.model
+            head, table = weakref.ref(model._head), model._embeddings
+            del model
+            llm.load_weights(train(trainee(tiny("llama")), "lm_head"))
+            assert head() is None and llm._pipeline.engine.model._embeddings is table
+    finally:
+        gc.enable()
