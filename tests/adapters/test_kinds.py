@@ -123,6 +123,7 @@ def test_no_tensor_is_skipped(llms, adapter, tmp_path, changes, named):
 def test_other_folders_are_refused_with_the_cause(llms, tiny, adapter, tmp_path):
     assert "does not fit" in refusal(llms, adapter("cross-attention"))
     assert "is not a LoRA adapter" in refusal(llms, tiny("llama"))
+    assert "cannot read the adapter" in refusal(llms, "a" * 300)
     pickled = shutil.copytree(adapter("plain"), tmp_path / "pickled")
     (pickled / "adapter_model.safetensors").rename(pickled / "adapter_model.bin")
     assert "Pickled" in refusal(llms, pickled)

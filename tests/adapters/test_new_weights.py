@@ -121,8 +121,10 @@ _NORM = np.ones(72, np.float32)
         (("model.norm.weight", _NORM), "given twice"),
         (("norm.weight", 2 * _NORM), "given other values"),
         ("model.norm.weight", "pair"),
+        (("model.layers.0.input_layernorm.weight", -np.inf * _NORM.astype(np.float16)), "infinity"),
+        (("model.layers.0.input_layernorm.weight", torch.full([72], torch.nan).bfloat16()), "NaN"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_one_bad_pair_applies_none(llms, pair, named):
     llm = llms("llama", max_loras=3)

@@ -8,15 +8,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-
 from samebits.checkpoint.config import Config
 from samebits.checkpoint.fingerprint import hash_array, hash_content
 from samebits.checkpoint.overlay import plain_name
 from samebits.checkpoint.source import ADAPTER, Source, open_source
 from samebits.checkpoint.tensor_files import FLOATS, TensorFiles, index
 from samebits.errors import CheckpointError
-from samebits.util.arrays import StoredArray
+from samebits.util.arrays import StoredArray, all_finite
 
 _UNSUPPORTED = (
     "alora_invocation_tokens arrow_config fan_in_fan_out kasa_config layer_replication lora_bias "
@@ -101,6 +99,8 @@ def read_adapter(source: Source) -> Adapter:
         if stored.entry(key).dtype not in FLOATS:
             raise CheckpointError(f"{key} in {source.name} is not stored as floats")
         array, name = stored.view(key, None, FLOATS).copy(), key.removeprefix("base_model.model.")
+        if not all_finite(array):
+            raise CheckpointError(f"{key} in {source.name} holds NaN or infinity")
         if found := _FACTOR.fullmatch(name):
             factors[found[1]][found[2]], name = array, f"{found[1]}.lora_{found[2]}"
         elif found := _TOKEN_ROWS.fullmatch(name):
@@ -143,8 +143,6 @@ def _low_rank(config: Config, module: str, factors: Mapping[str, StoredArray]) -
             f"{config.where} gives {module} rank {rank}, but its factors have shapes "
             f"{list(a.shape)} and {list(b.shape)}"
         )
-    if not all(np.isfinite(each).all() for each in factors.values()):
-        raise CheckpointError(f"{config.where}: the adapter of {module} holds NaN or infinity")
     scale = alpha / (math.sqrt(rank) if config.flag("use_rslora", False) else rank)
     return LowRank(a, b, scale, factors.get("magnitude_vector"), is_embedding)
 

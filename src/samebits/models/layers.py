@@ -16,12 +16,9 @@ UNLIMITED = Reach()
 
 def layer_types(config: Config, other: str, interval: int) -> list[str]:
     """Each layer's kind. Unless the config lists them, every `interval`th is full attention."""
-    kinds, count = ("full_attention", other), config.size("num_hidden_layers")
-    pattern = [other if (index + 1) % interval else kinds[0] for index in range(count)]
-    listed = config.items("layer_types", pattern)
-    if len(listed) != count or any(kind not in kinds for kind in listed):
-        raise config.fault("layer_types", f"must give {count} layers {' or '.join(kinds)}")
-    return listed
+    count, full = config.size("num_hidden_layers"), "full_attention"
+    pattern = [other if (index + 1) % interval else full for index in range(count)]
+    return config.per_layer("layer_types", pattern, (full, other))
 
 
 def split_columns(ops: Backend, x: Tensor, *widths: int) -> list[Tensor]:

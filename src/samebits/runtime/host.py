@@ -21,6 +21,7 @@ from samebits.errors import CapacityError, InvalidRequestError
 from samebits.models.adaptable import Adaptable
 from samebits.models.families import find_architecture
 from samebits.models.loaded import LoadedModel
+from samebits.models.rope import context_length
 from samebits.models.tiling import open_tiler
 from samebits.models.weights import Weights
 from samebits.runtime.new_weights import Pairs, own_copies
@@ -42,12 +43,12 @@ class Host:
             Config(source.read_json(filename), filename)
             for filename in ("config.json", "generation_config.json")
         )
-        self._architecture = find_architecture(self.config)
-        self.text_config = self._architecture.text_config(self.config)
+        self.architecture = find_architecture(self.config)
+        self.text_config = self.architecture.text_config(self.config)
         _check_stored_method(self.config, settings)
         self.max_model_len = _context_limit(self.text_config, settings)
         image_settings = settings.mm_processor_kwargs or {}
-        self.tiler = open_tiler(self._architecture.tiler, source, self.config, image_settings)
+        self.tiler = open_tiler(self.architecture.tiler, source, self.config, image_settings)
 
     def start(self) -> None:
         source, settings = self.source, self._settings
@@ -56,7 +57,7 @@ class Host:
         )
         weights = Weights(source.open_tensors(), backend, self._makes_int8, settings.full_precision)
         hashes = {"": hash_weights(source.weight_files())}
-        model = LoadedModel(self._architecture.load, self.config, weights, hashes)
+        model = LoadedModel(self.architecture.load, self.config, weights, hashes)
         limits = Limits.choose(settings, model.decoder, self.max_model_len)
         self.engine = Engine(model, limits, on_new_thread)
         self.fingerprint_parts = {
@@ -116,7 +117,7 @@ def _check_stored_method(config: Config, settings: EngineSettings) -> None:
 
 
 def _context_limit(text: Config, settings: EngineSettings) -> int:
-    limit = text.size("max_position_embeddings")
+    limit = context_length(text)
     if (settings.max_model_len or 0) > limit:
         raise InvalidRequestError(
             f"max_model_len is {settings.max_model_len}, but the model's limit is {limit}",

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from samebits.errors import CheckpointError
-from samebits.util.arrays import StoredArray
+from samebits.util.arrays import StoredArray, all_finite
 from samebits.util.validation import brief
 
 Pairs = Iterable[tuple[str, Any]] | Mapping[str, Any]
@@ -33,6 +33,8 @@ def own_copies(pairs: Pairs) -> dict[str, StoredArray]:
                 f"{name} must be an array or tensor of float32, float16 or bfloat16, not {kind}"
             )
         copies[name] = np.array(array, order="C")
+        if not all_finite(copies[name]):
+            raise CheckpointError(f"{name} holds NaN or infinity")
     if not copies:
         raise CheckpointError("no weights were given")
     return copies

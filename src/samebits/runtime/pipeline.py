@@ -8,9 +8,10 @@ import copy
 import functools
 import hashlib
 import os
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from samebits.checkpoint.source import Source, open_source, open_tokenizer_sourc
 from samebits.engine.defaults import SamplingDefaults, checked_params, end_tokens
 from samebits.engine.request import Author, Prompt, Request
 from samebits.engine.ticket import Choice, Listener, Ticket
-from samebits.errors import CapacityError, InvalidRequestError
+from samebits.errors import CapacityError, CheckpointError, InvalidRequestError
 from samebits.outputs import RequestOutput
 from samebits.params import SamplingParams
 from samebits.prompts.builder import PromptBuilder
@@ -36,6 +37,7 @@ from samebits.structured.chats import Chats
 from samebits.structured.constraint import Constrainer, StructuredAnswer, listener_for
 from samebits.util.machine import free_memory, gigabytes
 from samebits.util.recent import RecentlyUsed
+from samebits.util.validation import brief
 
 _NEGLIGIBLE_BYTES = 10_000_000  # not worth asking the system about
 
@@ -44,6 +46,7 @@ _NEGLIGIBLE_BYTES = 10_000_000  # not worth asking the system about
 class _Words:
     tokenizer: Tokenizer
     templates: dict[str, str]
+    constrainers: dict[int, Constrainer] = field(default_factory=dict)  # by the head's width
 
     @functools.cached_property
     def parts(self) -> dict[str, str]:
@@ -71,6 +74,8 @@ class Pipeline:
         self.max_model_len, self.takes_images = host.max_model_len, host.tiler is not None
         try:
             self._base_words = words = self._read_words()
+            # Most adapters come with a copy of the same tokenizer, which is large.
+            self._known_words = weakref.WeakValueDictionary({hash_content(words.parts): words})
             if adapter:
                 words = self._words_of_adapter(named)
             host.start()
@@ -94,7 +99,10 @@ class Pipeline:
 
     def with_adapter(self, place: str | os.PathLike[str]) -> "Pipeline":
         """The base model with the adapter that this folder or hub name now holds."""
-        key = _state_of(place)
+        try:
+            key = _state_of(place)
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"cannot read the adapter {brief(place)}: {error}") from None
         if (known := self._adapted.get(key)) is not None:
             return known
         source = open_adapter(place, self.settings.download_dir)
@@ -111,7 +119,7 @@ class Pipeline:
         words = source = self._host.source
         if self.settings.tokenizer is not None:
             words = open_tokenizer_source(self.settings.tokenizer, self.settings.download_dir)
-        tokenizer = Tokenizer(words)
+        tokenizer = Tokenizer(words, self._host.architecture.tokenizer_class)
         templates = find_templates(words, tokenizer.settings, self.takes_images)
         return _Words(tokenizer, templates or self._templates_of(source))
 
@@ -124,9 +132,10 @@ class Pipeline:
         if self.settings.tokenizer is not None:
             return base
         has_own = source.find("tokenizer.json") or source.find("added_tokens.json")
-        tokenizer = Tokenizer(source) if has_own else base.tokenizer
+        kind = self._host.architecture.tokenizer_class
+        tokenizer = Tokenizer(source, kind) if has_own else base.tokenizer
         own = _Words(tokenizer, self._templates_of(source) or base.templates)
-        return base if not has_own and own.templates == base.templates else own
+        return self._known_words.setdefault(hash_content(own.parts), own)
 
     def _become(self, name: str, words: _Words, adapter: Adapter | None) -> None:
         host, loaded, tokenizer = self._host, self.engine.loaded, words.tokenizer
@@ -139,7 +148,9 @@ class Pipeline:
         )
         rows = loaded.decoder.embedding_rows + size - base_size
         self.prompts = PromptBuilder(tokenizer, words.templates, host.tiler, rows)
-        self.constrainer = Constrainer(tokenizer, size, self.defaults.end_tokens)
+        if size not in words.constrainers:
+            words.constrainers[size] = Constrainer(tokenizer, size, self.defaults.end_tokens)
+        self._words, self.constrainer = words, words.constrainers[size]
         model_type = host.config.text("model_type")
         self._chats = Chats(model_type, self.prompts.renderer, tokenizer, self.constrainer)
         parts = (

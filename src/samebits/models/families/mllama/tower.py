@@ -19,12 +19,18 @@ from samebits.util.arrays import FloatArray, IntArray
 _OUTER_NORM_EPS = 1e-5
 
 
+def _vision_shape(config: Config) -> vision.VisionShape:
+    heads, eps = config.size("attention_heads"), config.number("norm_eps", 1e-5)
+    return vision.read_vision_shape(config, heads=heads, eps=eps, activation="gelu")
+
+
 class MllamaTiler(CanvasTiler):
     placeholder = slot_token = "<|image|>"
     cross_attends = True
 
     def __init__(self, config: Config, settings: Config) -> None:
         super().__init__(config, settings)
+        _vision_shape(config.section("vision_config"))  # to refuse it before the download
         self.grids = tile_grids(config.section("vision_config").size("max_num_tiles", 4))
 
     def expand(self, image: TiledImage) -> str:
@@ -52,10 +58,7 @@ class _GatedTable:
 class Encoder:
     def __init__(self, config: Config, weights: Weights, text_width: int) -> None:
         self._backend = weights.backend
-        heads, eps = config.size("attention_heads"), config.number("norm_eps", 1e-5)
-        self._shape = shape = vision.read_vision_shape(
-            config, heads=heads, eps=eps, activation="gelu"
-        )
+        self._shape = shape = _vision_shape(config)
         self._slots = config.size("max_num_tiles", 4)
         self._tokens = shape.patches + 1  # in a tile, its class token first
         grids = config.items("supported_aspect_ratios", tile_grids(self._slots))
