@@ -22,6 +22,7 @@ _REASONING_KEYS = ("reasoning_content", "reasoning")  # templates and clients ea
 
 FOLLOW_TEMPLATE = "follow_template"
 """Among `chat_template_kwargs`, so that every way in can set it and a batch job records it."""
+HOW_TO_FOLLOW = f'chat_template_kwargs={{"{FOLLOW_TEMPLATE}": true}}'
 
 
 @dataclass(frozen=True, kw_only=True)

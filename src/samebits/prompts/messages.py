@@ -7,7 +7,10 @@ from typing import Any
 
 from samebits.util.validation import brief, check_text, field_error
 
-_ROLES = ("system", "user", "assistant", "tool", "ipython")
+RawMessage = Mapping[str, Any]
+
+RESULT_ROLES = ("tool", "ipython")
+_ROLES = ("system", "user", "assistant", *RESULT_ROLES)
 _UNREAD_ANSWERS = {"audio", "function_call"}  # a turn with only these would be lost
 _IMAGE_FORM = '{"type": "image_url", "image_url": {"url": "photo.jpg"}}'
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from samebits.engine.request import Request
 from samebits.params import SamplingParams
-from samebits.prompts.chat import FOLLOW_TEMPLATE, ChatOptions, ChatRenderer
+from samebits.prompts.chat import FOLLOW_TEMPLATE, HOW_TO_FOLLOW, ChatOptions, ChatRenderer
 from samebits.prompts.tokenizer import Tokenizer
 from samebits.structured.constraint import ChatRequest, Constrainer
 from samebits.structured.thinking import Thinking
@@ -14,8 +14,6 @@ from samebits.structured.tools.use import ToolUse
 # These ran before thinking and most call formats were understood, whatever their templates, and
 # their answers must keep their digests. So whatever would change a token has to be asked for.
 _FIRST_ARCHITECTURES = frozenset({"llama", "llama4", "llama4_text", "mllama", "idefics3", "qwen2"})
-
-_HOW_TO_FOLLOW = f'chat_template_kwargs={{"{FOLLOW_TEMPLATE}": true}}'
 
 
 class Chats:
@@ -44,7 +42,7 @@ class Chats:
         """`plain` holds the prompt that was made of what `for_template` gave."""
         options = self._settled(options)
         constraint = self._tools.constraint(options, params)
-        warnings = self._tools.warnings(options, _HOW_TO_FOLLOW)
+        warnings = self._tools.shortcomings(options)
         thinking = self._thinking_with(self._renderer.template_for(options))
         thinking = thinking and thinking.after(
             plain.prompt.token_ids, options.continue_final_message
@@ -53,7 +51,7 @@ class Chats:
             thinking = None
             warnings.append(
                 "the answer is constrained from its first token, so the model cannot think. "
-                f"To let it, pass {_HOW_TO_FOLLOW}"
+                f"To let it, pass {HOW_TO_FOLLOW}"
             )
         request = ChatRequest(
             **vars(plain),
@@ -77,5 +75,5 @@ def _unwanted_thinking(options: ChatOptions) -> list[str]:
     if variables.get("enable_thinking") is False:
         return ["the model thought all the same, since its chat template has no such switch"]
     if variables.get("reasoning_effort") == "none" and "enable_thinking" not in variables:
-        return [f"the model thought all the same. For reasoning_effort, pass {_HOW_TO_FOLLOW}"]
+        return [f"the model thought all the same. For reasoning_effort, pass {HOW_TO_FOLLOW}"]
     return []

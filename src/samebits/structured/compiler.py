@@ -17,6 +17,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from samebits.errors import CheckpointError, GenerationError, InvalidRequestError
 from samebits.prompts.tokenizer import Tokenizer
 from samebits.structured.forms import Form
+from samebits.structured.thinking import single_token
 from samebits.util.arrays import IntArray
 from samebits.util.validation import Json, field_error
 
@@ -45,6 +46,7 @@ class Compiler:
         except ValueError as error:
             raise CheckpointError(f"llguidance cannot use this tokenizer: {error}") from None
         is_special = self._tokenizer.is_special_token
+        self._own_tokenizer = tokenizer
         self._head_width = head_width
         self._textual_ends = [token for token in end_tokens if not is_special(token)]
         controls = (tokenizer.decode([t]) for t in range(tokenizer.size) if is_special(t))
@@ -72,6 +74,17 @@ class Compiler:
         tokens = self._tokenizer.tokenize_str(text, parse_special=True)
         is_control = len(tokens) == 1 and self._tokenizer.is_special_token(tokens[0])
         return is_control and tokens[0] < self._head_width
+
+    def control_token(self, text: str) -> str | None:
+        """How Lark rules name it by its id, if the text is one. This also serves `[ARGS]`."""
+        token = single_token(text, self._own_tokenizer)
+        if (
+            token is None
+            or token >= self._head_width
+            or not self._tokenizer.is_special_token(token)
+        ):
+            return None
+        return f"<[{token}]>"
 
     def _may_force(self, literals: Sequence[str] | None) -> bool:
         """Whether llguidance may narrow the mask to the usual tokens for text that must come next.

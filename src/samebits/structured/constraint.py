@@ -26,6 +26,8 @@ _log = logging.getLogger("samebits")
 
 
 class Constraint(Protocol):
+    needs_special_tokens: bool  # in the text, for `read`
+
     def compile(self, compiler: Compiler) -> Grammar: ...
 
     def watch(self, listener: Listener) -> Listener:
@@ -39,6 +41,8 @@ class Constraint(Protocol):
 
 
 class StructuredAnswer:
+    needs_special_tokens = False
+
     def __init__(self, structured: StructuredOutputsParams) -> None:
         from samebits.structured.forms import answer_form
 
@@ -150,6 +154,8 @@ class Constrainer:
         if isinstance(request, ChatRequest) and request.thinking:
             grammar = request.thinking.before(grammar, self._head_width, self._end_tokens)
         sampling = replace(request.sampling, min_tokens=0)  # which only the checkpoint can have set
+        if constraint.needs_special_tokens:
+            sampling = replace(sampling, skip_special_tokens=False)
         kept = vars(replace(request, sampling=sampling, grammar=grammar))
         return ConstrainedRequest(**kept, constraint=constraint, grammar_ends=self._end_tokens)
 

@@ -57,7 +57,7 @@ def answer_form(structured: StructuredOutputsParams) -> Form:
         return TextForm("regex", f"start: {_terminal(structured.regex)}")
     if structured.choice is not None:
         _check_length("choice", sum(len(text) + 1 for text in structured.choice), MAX_CHOICES)
-        options = " | ".join(json.dumps(text, ensure_ascii=False) for text in structured.choice)
+        options = " | ".join(map(lark_literal, structured.choice))
         return TextForm("choice", f"start: CHOICE\nCHOICE: {options}", structured.choice)
     if structured.grammar is not None:
         return TextForm("grammar", _as_lark(structured.grammar))
@@ -184,6 +184,11 @@ def _without(plain: Json, removed: Sequence[Keyword]) -> Any:
         return kept | ({"anyOf": copy(value["oneOf"])} if (id(value), "oneOf") in gone else {})
 
     return copy(plain)
+
+
+def lark_literal(text: str) -> str:
+    """Like a JSON string, except that DEL too must be escaped."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def _terminal(regex: str) -> str:

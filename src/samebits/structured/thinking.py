@@ -36,9 +36,9 @@ class Thinking:
     def shown_by(cls, templates: Collection[str], tokenizer: Tokenizer) -> "Thinking | None":
         for marks in THINKING_MARKS:
             if any(mark in template for mark in marks for template in templates):
-                opener, closer = (_token(mark, tokenizer) for mark in marks)
+                opener, closer = (single_token(mark, tokenizer) for mark in marks)
                 if opener is not None and closer is not None:
-                    line_ends = {_token(text, tokenizer) for text in ("\n", "\n\n")}
+                    line_ends = {single_token(text, tokenizer) for text in ("\n", "\n\n")}
                     gap = frozenset(token for token in line_ends if token is not None)
                     return cls(tokenizer, opener, closer, gap)
         return None
@@ -84,8 +84,8 @@ class Thinking:
         return _ThinkingGrammar(self, answer, _mask(slice(None), width) & ~_mask(end_tokens, width))
 
 
-def _token(text: str, tokenizer: Tokenizer) -> int | None:
-    """SentencePiece may put a space before it."""
+def single_token(text: str, tokenizer: Tokenizer) -> int | None:
+    """The token that spells exactly this text, if any. SentencePiece may put a space before it."""
     last = tokenizer.encode(text)[-1:]
     return last[0] if tokenizer.decode(last) == text and last[0] < tokenizer.size else None
 

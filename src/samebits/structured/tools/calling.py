@@ -17,7 +17,8 @@ from samebits.structured.schema import Schema, read_schema
 from samebits.structured.tools.declarations import Tool, ToolChoice
 from samebits.structured.tools.formats import CallFormat
 from samebits.structured.tools.parser import CallParser, ToolCall
-from samebits.structured.tools.rules import call_rules
+from samebits.structured.tools.rules import call_rules, opened_call_rules
+from samebits.structured.tools.tags import tagged_arguments
 
 _log = logging.getLogger("samebits")
 
@@ -37,7 +38,10 @@ class ToolCalling:
         self._answer = answer
         self._schemas = {tool.name: _schema_of(tool) for tool in choice.tools}
         may_write_text = not choice.is_required and answer is None
-        self._parser = CallParser(self._schemas, choice.is_parallel, may_write_text)
+        self._parser = CallParser(self._schemas, choice.is_parallel, may_write_text, call_format)
+        self.needs_special_tokens = (
+            call_format.style == "name_first"
+        )  # nothing else sets off a name
 
     def compile(self, compiler: Compiler) -> Grammar:
         parts: dict[str, Form] = {
@@ -45,7 +49,13 @@ class ToolCalling:
         }
         if self._answer is not None:
             parts["answer"] = self._answer.form
-        rules = call_rules(self._choice, self._format, "answer" in parts, compiler.has_token)
+        asked = (self._choice, self._format, "answer" in parts)
+        if self._format.style == "object":
+            return compiler.compile(call_rules(*asked, compiler.has_token), parts, "tools")
+        rules = opened_call_rules(*asked, compiler.control_token)
+        for i, schema in enumerate(self._schemas.values() if self._format.style == "tags" else ()):
+            own_rules, own_parts = tagged_arguments(schema).grammar(f"tags_{i}", f"arguments_{i}")
+            rules, parts = "\n".join([rules, *own_rules]), parts | own_parts
         return compiler.compile(rules, parts, "tools")
 
     def watch(self, listener: Listener) -> Listener:
@@ -67,7 +77,10 @@ class ToolCalling:
     def read(self, output: CompletionOutput, is_whole: bool) -> CompletionOutput:
         content, calls = self._split(output.text, output.finish_reason)
         if calls:
-            shaped = [_openai_shape(call, output, number) for number, call in enumerate(calls)]
+            shaped = [
+                _openai_shape(call, output, number, self._format.id_length)
+                for number, call in enumerate(calls)
+            ]
             output = replace(output, text=content, tool_calls=shaped, finish_reason="tool_calls")
         elif self._answer:
             return self._answer.read(output, is_whole)
@@ -100,7 +113,10 @@ def _as_far_as_possible(schema: Schema) -> Schema:
     return schema
 
 
-def _openai_shape(call: ToolCall, output: CompletionOutput, number: int) -> dict[str, Any]:
+def _openai_shape(
+    call: ToolCall, output: CompletionOutput, number: int, id_length: int | None
+) -> dict[str, Any]:
     unique = hashlib.sha256(f"{output.digest}/{output.index}/{number}".encode()).hexdigest()
     function = {"name": call.name, "arguments": call.arguments}
-    return {"id": f"call_{unique[:24]}", "type": "function", "function": function}
+    call_id = unique[:id_length] if id_length else f"call_{unique[:24]}"
+    return {"id": call_id, "type": "function", "function": function}

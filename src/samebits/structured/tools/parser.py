@@ -1,7 +1,8 @@
 """An answer as content, followed by the calls that run to its end.
 
-Every family's spelling is read whatever the model, since models mix them and control tokens may be
-hidden from the text. A call counts only if its tool is declared and its arguments fit.
+Calls in JSON or Python are read whatever the model, since models mix them and control tokens may be
+hidden from the text. Other styles are read where the template has them.
+A call counts only if its tool is declared and its arguments fit.
 """
 
 import ast
@@ -12,16 +13,25 @@ from dataclasses import dataclass
 from typing import Any
 
 from samebits.structured.schema import Schema
-from samebits.structured.tools.formats import ARGUMENT_KEYS, MARKS
+from samebits.structured.tools.formats import (
+    ARGUMENT_KEYS,
+    BARE,
+    BEFORE_ARGUMENTS,
+    BEFORE_ID,
+    MARKS,
+    CallFormat,
+)
+from samebits.structured.tools.tags import tagged_arguments
 from samebits.structured.validator import DECODER, validate
 
-_MARK = "|".join(map(re.escape, MARKS))
-_BETWEEN_CALLS = re.compile(rf"(?:\s|;|{_MARK})*")
 _JSON_HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"]*)"\s*,\s*'
     rf'"(?:{"|".join(ARGUMENT_KEYS)})"\s*:\s*'
 )
 _JSON_END = re.compile(r"\s*\}")
+_JSON_END_WITH_ID = re.compile(r'(?:\s*,\s*"id"\s*:\s*"\w*")?\s*\}')
+_TAG_HEAD = re.compile(r"<function=([\w.:/-]+)>\s*")
+_AFTER_NAME = rf"(?:{re.escape(BEFORE_ID)}\w*)?{re.escape(BEFORE_ARGUMENTS)}\s*"
 _LIST_START = re.compile(r"\[\s*")
 _LIST_NEXT = re.compile(r"\s*(?:(\])|,\s*)")
 _PYTHON_HEAD = re.compile(r"([\w.:/-]+)\(")
@@ -43,12 +53,24 @@ class _NoCall(Exception):
 
 
 class CallParser:
-    def __init__(self, schemas: Mapping[str, Schema], is_parallel: bool, after_text: bool) -> None:
+    def __init__(
+        self,
+        schemas: Mapping[str, Schema],
+        is_parallel: bool,
+        after_text: bool,
+        call_format: CallFormat = BARE,
+    ) -> None:
         """Without `after_text`, an answer is either all calls or all content."""
         self._schemas = schemas
         self._is_parallel = is_parallel
         self._after_text = after_text
-        self._heads = (*MARKS, *(head for name in schemas for head in _heads(name)))
+        self._style = style = call_format.style
+        marks = [*MARKS, *filter(None, [call_format.opener, call_format.closer])]
+        self._between_calls = re.compile(rf"(?:\s|;|{'|'.join(map(re.escape, marks))})*")
+        name_first = rf"(?<={re.escape(call_format.opener or '')})([\w.:/-]+){_AFTER_NAME}"
+        own_heads = {"tags": _TAG_HEAD, "name_first": re.compile(name_first)}
+        self._own_head = own_heads.get(style, _JSON_HEAD)  # that of calls which are constrained
+        self._heads = (*marks, *(head for name in schemas for head in _heads(name, style)))
         self._longest_head = max(map(len, self._heads))
 
     def split(self, text: str) -> tuple[str, list[ToolCall]]:
@@ -78,8 +100,8 @@ class CallParser:
         return len(text[:end].rstrip())
 
     def unfit_call(self, content: str) -> str | None:
-        """What is wrong with a call in JSON, which the grammar constrains, that `split` left."""
-        for head in _JSON_HEAD.finditer(content):
+        """What is wrong with a call that `split` left, in the style that the grammar constrains."""
+        for head in self._own_head.finditer(content):
             try:
                 self._read_call(content, head.start(), [])
             except _NoCall as failure:
@@ -89,7 +111,7 @@ class CallParser:
 
     def _calls_to_end(self, text: str, position: int) -> list[ToolCall]:
         calls: list[ToolCall] = []
-        while (position := _skip(_BETWEEN_CALLS, text, position)) < len(text) or not calls:
+        while (position := _skip(self._between_calls, text, position)) < len(text) or not calls:
             if text.startswith("[", position):
                 position = self._read_list(text, position, calls)
             else:
@@ -108,13 +130,13 @@ class CallParser:
 
     def _read_call(self, text: str, position: int, calls: list[ToolCall]) -> int:
         """Append the call that starts here, and return where it ends."""
-        head = _JSON_HEAD.match(text, position) or _PYTHON_HEAD.match(text, position)
+        heads = (each.match(text, position) for each in (self._own_head, _JSON_HEAD, _PYTHON_HEAD))
+        head = next(filter(None, heads), None)
         if head is None or head[1] not in self._schemas:
             raise _NoCall(position)
         end = head.end()
         try:
-            read = _json_arguments if head.re is _JSON_HEAD else _python_arguments
-            arguments, end = read(text, end)
+            arguments, end = self._read_arguments(text, head)
             validate(arguments, self._schemas[head[1]])
             encoded = json.dumps(arguments, ensure_ascii=False)
             encoded.encode()  # an escape may have spelled a lone surrogate
@@ -123,24 +145,30 @@ class CallParser:
         calls.append(ToolCall(head[1], encoded))
         return end
 
+    def _read_arguments(self, text: str, head: re.Match[str]) -> tuple[Any, int]:
+        if head.re is _PYTHON_HEAD:
+            return _python_arguments(text, head.end())
+        if head.re is _TAG_HEAD:
+            return tagged_arguments(self._schemas[head[1]]).read(text, head.end())
+        arguments, end = DECODER.raw_decode(text, head.end())
+        if head.re is not _JSON_HEAD:
+            return arguments, end
+        if closing := (_JSON_END_WITH_ID if self._style == "list" else _JSON_END).match(text, end):
+            return arguments, closing.end()
+        raise ValueError("the call has other keys")
 
-def _heads(name: str) -> list[str]:
+
+def _heads(name: str, style: str) -> list[str]:
     """The ways in which a call can start, without whitespace."""
     kinds = ("", '"type":"function",')
     in_json = [f'{{{kind}"name":"{name}","{key}"' for kind in kinds for key in ARGUMENT_KEYS]
-    return [bracket + head for head in [*in_json, f"{name}("] for bracket in ("", "[")]
+    in_tags = [f"<function={name}>"] if style == "tags" else []
+    return [bracket + head for head in [*in_json, *in_tags, f"{name}("] for bracket in ("", "[")]
 
 
 def _skip(pattern: re.Pattern[str], text: str, position: int) -> int:
     found = pattern.match(text, position)
     return found.end() if found else position
-
-
-def _json_arguments(text: str, start: int) -> tuple[Any, int]:
-    arguments, end = DECODER.raw_decode(text, start)
-    if not (closing := _JSON_END.match(text, end)):
-        raise ValueError("the call has other keys")
-    return arguments, closing.end()
 
 
 def _python_arguments(text: str, start: int) -> tuple[Any, int]:

@@ -5,10 +5,17 @@ import warnings
 from dataclasses import replace
 
 from samebits.params import SamplingParams, refuse_length_overrides
-from samebits.prompts.chat import ChatOptions, ChatRenderer
+from samebits.prompts.chat import HOW_TO_FOLLOW, ChatOptions, ChatRenderer
 from samebits.structured.constraint import Constraint, StructuredAnswer
 from samebits.structured.tools.declarations import read_tool_choice
-from samebits.structured.tools.history import TemplateSupport, has_tool_turns, replayable
+from samebits.structured.tools.description import with_description
+from samebits.structured.tools.formats import format_of
+from samebits.structured.tools.history import (
+    TemplateSupport,
+    has_tool_turns,
+    replayable,
+    under_own_name,
+)
 
 _UNSEEN_UNDER_AUTO = (
     "this model's chat template has no place for tools, so with tool_choice 'auto' it "
@@ -18,6 +25,7 @@ _UNSEEN = (
     "this model's chat template has no place for tools, so it made its call without seeing them. "
     "Describe them in a message to get better arguments"
 )
+_OTHER_FORMAT = f"the template's own way with tools was not used. For that, pass {HOW_TO_FOLLOW}"
 
 
 class ToolUse:
@@ -31,6 +39,11 @@ class ToolUse:
             options = replace(options, tools=None)
         if has_tool_turns(messages):
             messages = replayable(messages, self._support(options))
+        if options.tools:
+            support = self._support(options)
+            options = under_own_name(options, support.format)
+            if support.needs_description:
+                messages = with_description(messages, options.tools, support.format)
         return messages, options
 
     def constraint(self, options: ChatOptions, params: SamplingParams | None) -> Constraint | None:
@@ -38,10 +51,10 @@ class ToolUse:
         if (choice := read_tool_choice(options)) is None:
             return answer
         support = self._support(options)
-        if not choice.is_required and not support.shows_tools:
+        if not choice.is_required and support.drops_tools:
             warnings.warn(_UNSEEN_UNDER_AUTO, stacklevel=1)
             return answer
-        if not support.shows_tools:  # such a model would repeat its call up to the token limit
+        if support.drops_tools:  # such a model would repeat its call up to the token limit
             choice = replace(choice, is_parallel=False)
         if params is not None:
             refuse_length_overrides(params, "tools")
@@ -49,10 +62,17 @@ class ToolUse:
 
         return ToolCalling(choice, support.format, answer)
 
-    def warnings(self, options: ChatOptions, how_to_follow: str) -> list[str]:
-        if (choice := read_tool_choice(options)) is None or self._support(options).shows_tools:
+    def shortcomings(self, options: ChatOptions) -> list[str]:
+        """For the result's `warnings`."""
+        if (choice := read_tool_choice(options)) is None:
             return []
-        return [_UNSEEN if choice.is_required else _UNSEEN_UNDER_AUTO]
+        support, found = self._support(options), []
+        if support.drops_tools:
+            found.append(_UNSEEN if choice.is_required else _UNSEEN_UNDER_AUTO)
+        if support.format != format_of(self._renderer.template_for(options), True):
+            found.append(_OTHER_FORMAT)
+        return found
 
     def _support(self, options: ChatOptions) -> TemplateSupport:
-        return self._probe(self._renderer.template_for(options))
+        template = self._renderer.template_for(options)
+        return self._probe(template, format_of(template, options.follows_template))
