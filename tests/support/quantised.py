@@ -3,28 +3,7 @@
 import numpy as np
 
 from samebits.audit.quantised_answers import FORMATS as FORMATS
-from samebits.quantised.weight import FLOAT_TYPES, Quantised
-
-
-def random_weight(kind, outputs, inputs, seed=0):
-    """Every bit is random but those of d and m, which make the values about 1 / sqrt(inputs)."""
-    rng, count = np.random.default_rng([seed, outputs, inputs]), -(-inputs // kind.weights)
-    blocks = rng.integers(0, 256, (outputs, count, kind.size), np.uint8)
-    if kind.floats and kind.bits == 8:
-        blocks[blocks & 0x7F == 0x7F] = 0  # NaN
-
-    def with_factors(size):
-        for byte in {kind.d, kind.m} - {None}:
-            factors = (
-                rng.uniform(0.5, 1.5, (outputs, count, 1))
-                * rng.choice([-size, size], count)[:, None]
-            )
-            stored = factors.astype(FLOAT_TYPES[kind.d_type]).view(np.uint8)
-            blocks[..., byte : byte + stored.shape[-1]] = stored
-        return Quantised(kind, blocks.reshape(outputs, -1), inputs)
-
-    spread = np.sqrt(np.mean(with_factors(1).dequantise() ** 2))
-    return with_factors(1 / spread / np.sqrt(inputs))
+from samebits.quantised.random_blocks import random_weight as random_weight
 
 
 def _fma(a, b, c):

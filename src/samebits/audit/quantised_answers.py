@@ -19,7 +19,8 @@ from samebits.audit.tiny_model import hash_bytes
 from samebits.backends.cpu.backend import CpuBackend
 from samebits.backends.protocol import Backend
 from samebits.quantised import formats
-from samebits.quantised.weight import FLOAT_TYPES, Quantised
+from samebits.quantised.random_blocks import write_factors
+from samebits.quantised.weight import Quantised
 
 FORMATS = [
     *formats.GGUF.values(),
@@ -60,9 +61,7 @@ def _weight(kind: formats.Format) -> Quantised:
     if kind.floats and kind.bits == 8:
         blocks &= 0xFE  # no NaN
     for byte in {kind.d} if kind.m is None else {kind.d, kind.m}:
-        factors = blocks[..., byte, None].view(np.int8) / np.float32(1024)
-        stored = factors.astype(FLOAT_TYPES[kind.d_type]).view(np.uint8)
-        blocks[..., byte : byte + stored.shape[-1]] = stored
+        write_factors(kind, blocks, byte, blocks[..., byte, None].view(np.int8) / np.float32(1024))
     return Quantised(kind, blocks.reshape(_OUTPUTS, -1), _INPUTS)
 
 

@@ -17,12 +17,17 @@ from samebits.util.validation import brief
 _GPU_NAME = re.compile(r"(?:cuda:)?([0-9]{1,4})|cuda")
 
 
-def open_backend(settings: EngineSettings, weight_bytes: int) -> Backend:
+def is_portable(settings: EngineSettings, is_quantised: bool) -> bool:
+    """Whether a GPU would follow the CPU's roundings."""
+    return is_quantised if settings.arithmetic == "auto" else settings.arithmetic == "portable"
+
+
+def open_backend(settings: EngineSettings, weight_bytes: int, portable: bool = False) -> Backend:
     """The back end that `settings.device` asks for, for weights of this size on a GPU."""
     if settings.device == "cpu":
         return _open_cpu(settings)
     if settings.device == "auto":
-        return _open_best(settings, weight_bytes)
+        return _open_best(settings, weight_bytes, portable)
     indices = _gpu_indices(settings.device)
     if not _interpreter_requested() and not count_gpus():
         raise _refusal(
@@ -32,7 +37,7 @@ def open_backend(settings: EngineSettings, weight_bytes: int) -> Backend:
     _require_extra()
     from samebits.backends.cuda import gpus, opening
 
-    return opening.open_gpus(gpus.named_gpus(indices), settings.full_precision)
+    return opening.open_gpus(gpus.named_gpus(indices), settings.dtype, portable)
 
 
 def count_gpus() -> int:
@@ -57,7 +62,7 @@ def _open_cpu(settings: EngineSettings) -> Backend:
     return CpuBackend(settings.threads, settings.full_precision)
 
 
-def _open_best(settings: EngineSettings, weight_bytes: int) -> Backend:
+def _open_best(settings: EngineSettings, weight_bytes: int, portable: bool) -> Backend:
     if _interpreter_requested() or not count_gpus():
         progress.note("running on the CPU")
         return _open_cpu(settings)
@@ -71,7 +76,7 @@ def _open_best(settings: EngineSettings, weight_bytes: int) -> Backend:
         return _open_cpu(settings)
     names = ", ".join(str(gpu.device) for gpu in chosen)
     progress.note(f"running on {names} ({chosen[0].name})")
-    return opening.open_gpus(chosen, settings.full_precision)
+    return opening.open_gpus(chosen, settings.dtype, portable)
 
 
 def _gpu_indices(device: object) -> list[int]:

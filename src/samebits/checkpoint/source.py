@@ -61,7 +61,7 @@ class Source:
     def weight_bytes(self, *, halved: bool = False, int8: bool = False) -> int:
         """Their size in memory: as stored, with float32 `halved` to 16 bits, or as `int8`."""
         config, total = self.read_json(CONFIG), 0
-        is_packed = bool(config.get("quantization_config"))  # then few weights have 16 bits
+        is_packed = self.is_quantised()  # then few weights have 16 bits
         for shard in self._shards():
             size, wide = self._size(shard), 0
             if (halved or int8) and (self.folder / shard).exists():
@@ -71,6 +71,9 @@ class Source:
             total += bytes_in_memory(wide, 32, halved, int8)
             total += bytes_in_memory(size - wide, 16, halved, int8 and not is_packed)
         return total
+
+    def is_quantised(self) -> bool:
+        return bool(self.read_json(CONFIG).get("quantization_config"))
 
     def weight_files(self) -> list[Path]:
         return [self.folder / shard for shard in self._shards()]

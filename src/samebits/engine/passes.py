@@ -27,24 +27,25 @@ class Passes:
     def __init__(self, model: Decoder, ops: Adaptable, caches: Sequence[Cache], kept: int) -> None:
         self.count = 0
         self.model, self._ops, self._caches, self._kept = model, ops, caches, kept
-        self._passes: OrderedDict[tuple[int, ...], _Pass] = OrderedDict()  # least recent first
+        self._passes: OrderedDict[tuple[Any, ...], _Pass] = OrderedDict()  # least recent first
         self._encodings: list[Any] = []
 
     def forward(self, batch: Batch) -> Tensor:
-        """As `Decoder.forward`. The result is good until the next call."""
-        step, rows = self.model.new_step(batch), len(batch.token_ids)
+        """As `Decoder.forward`. The result is good until the next call, and may have spare rows."""
+        step = self.model.new_step(batch)
         self._forget_other_images(step.encodings)
 
         is_adapted = batch.adapter_slots is not None
 
         def run() -> Tensor:
-            with self._ops.adapting((lambda _: step.adapter_slots()) if is_adapted else None):
+            slots = (lambda _: step.adapter_slots()) if is_adapted else None
+            with self._ops.adapting(slots), step.computing_only(None):  # so that it can run twice
                 return self.model.forward(step, self._caches)
 
-        if not batch.outputs_every_row or rows > _MOST_ROWS:
+        if (size := self._size(batch)) is None:
             return run()
         corrected = self._ops.corrected_matrices if is_adapted else 0
-        shape = (rows, corrected, *(len(use.rows) for use in batch.images))
+        shape = (size, corrected, *(len(use.rows) for use in batch.images))
         if shape not in self._passes:
             states = run()
             self._passes[shape] = _Pass(step.recipes)
@@ -63,6 +64,18 @@ class Passes:
         states, known.recording = self._ops.record(run, inputs)
         known.can_be_recorded = known.recording is not None
         return states
+
+    def _size(self, batch: Batch) -> Hashable | None:
+        """Steps that hold a prompt seldom repeat their rows, so they are recorded only where a
+        recording serves fewer rows too."""
+        rows, padding = len(batch.token_ids), self._ops.capacity.padding_rows
+        if rows > _MOST_ROWS:
+            return None
+        if batch.outputs_every_row:
+            return rows
+        if padding and not batch.images:
+            return -(-rows // padding), -(-len(batch.output_rows) // padding)
+        return None
 
     def _forget_other_images(self, encodings: list[Any]) -> None:
         """A recording reads the encodings that it was made with, and keeps them in memory."""

@@ -89,7 +89,7 @@ class Step:
         return self._backend.take_rows(x, self.indices("outputs", _output_rows))
 
     @contextlib.contextmanager
-    def computing_only(self, rows: Rows) -> Iterator[None]:
+    def computing_only(self, rows: Rows | None) -> Iterator[None]:
         """For products that take only these rows, so that each still gets its own adapter."""
         before, self._computed = self._computed, rows
         yield

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
 
-from samebits.backends import open_backend
+from samebits.backends import is_portable, open_backend
 from samebits.backends.protocol import Backend
 from samebits.checkpoint.config import Config
 from samebits.checkpoint.fingerprint import hash_array, hash_content, hash_weights
@@ -35,10 +35,9 @@ class Host:
     def __init__(self, source: Source, settings: EngineSettings) -> None:
         self.source, self._settings = source, settings
         self._makes_int8 = settings.quantization == "int8"
-        self._backend: Backend | None = None
         self._finalizer: Any = None
         if not source.has_configs:  # they come with the weights, which must be known to fit
-            self._open_backend()
+            self._open_backend().close()  # until then, only a name tells if they are quantised
         self.config, self.generation = (
             Config(source.read_json(filename), filename)
             for filename in ("config.json", "generation_config.json")
@@ -52,9 +51,7 @@ class Host:
 
     def start(self) -> None:
         source, settings = self.source, self._settings
-        backend = cast(
-            Backend, Adaptable(self._backend or self._open_backend(), settings.max_loras)
-        )
+        backend = cast(Backend, Adaptable(self._open_backend(), settings.max_loras))
         weights = Weights(source.open_tensors(), backend, self._makes_int8, settings.full_precision)
         hashes = {"": hash_weights(source.weight_files())}
         model = LoadedModel(self.architecture.load, self.config, weights, hashes)
@@ -92,11 +89,12 @@ class Host:
 
     def _open_backend(self) -> Backend:
         """One that has room for the weights."""
-        source, int8 = self.source, self._makes_int8
-        size = source.weight_bytes(halved=not self._settings.full_precision, int8=int8)
-        self._backend = backend = open_backend(self._settings, size)
+        source, settings, int8 = self.source, self._settings, self._makes_int8
+        portable = is_portable(settings, int8 or source.is_quantised())
+        size = source.weight_bytes(halved=not (settings.full_precision or portable), int8=int8)
+        backend = open_backend(settings, size, portable)
         self._on_closing(backend.close)
-        if backend.identity["backend"] == "cpu":  # which does not round float32
+        if not portable and backend.identity["backend"] == "cpu":  # which does not round float32
             size = source.weight_bytes(int8=int8)
         if size > (free := backend.free_memory()):
             raise CapacityError(

@@ -1,4 +1,4 @@
-"""Paged attention. Prefill, decoding, vision and cross-attention all run the same two binaries.
+"""The paged cache, and native attention, whose two binaries serve prefill, decoding and vision.
 
 A program steps through keys in tiles at fixed positions. Keys that a query cannot see get a weight
 of exactly 0, so a tile that is visited only for a neighbour's sake leaves its sums as they were.
@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from samebits.backends.cuda.attention_plan import SPLIT, divide_work
+from samebits.backends.cuda.attention_plan import SPLIT, Work, divide_work
 from samebits.backends.cuda.device_io import (
     INTERPRETED,
     blocks,
@@ -23,11 +23,13 @@ from samebits.backends.cuda.device_io import (
     power_of_two,
     upload,
 )
+from samebits.backends.numerics import PARTITION
 from samebits.backends.protocol import BLOCK_SIZE, Visibility
 from samebits.util.arrays import IntArray
 
 TILE = 64  # lanes in a program, and keys in each of its steps
 FLOAT32_TILE = TILE if INTERPRETED else 32  # without tensor cores, no more fit in registers
+PORTABLE_TILES = (4, 64 if INTERPRETED else 32)  # lanes, for decoding and for prompts
 WAVE_HEADS = 1 << 19  # partial results held at once, counted by head: 268 MB at a head size of 128
 _BLOCK_SIZE, _SPLIT = tl.constexpr(BLOCK_SIZE), tl.constexpr(SPLIT)
 _HEADS_TOGETHER = tl.constexpr(256 if INTERPRETED else 16)  # in a program that stores or merges
@@ -37,8 +39,8 @@ _LOWEST = tl.constexpr(float(np.finfo(np.float32).min))
 
 @dataclass(frozen=True)
 class Cache:
-    keys: torch.Tensor  # [slots, kv_heads, head_dim]
-    values: torch.Tensor
+    keys: torch.Tensor  # as the values, or if portable [blocks, kv_heads, head_dim, BLOCK_SIZE]
+    values: torch.Tensor  # [slots, kv_heads, head_dim]
 
 
 @dataclass(frozen=True)
@@ -46,16 +48,27 @@ class _Tables:
     block_tables: torch.Tensor
     ranges: torch.Tensor
     programs: list[torch.Tensor]  # for each wave
+    whole: list[torch.Tensor]  # only if portable
 
 
 class Plan:
     def __init__(
-        self, visibility: Visibility, heads: int, kv_heads: int, dtype: torch.dtype
+        self, visibility: Visibility, heads: int, kv_heads: int, dtype: torch.dtype, portable: bool
     ) -> None:
-        self.tile = FLOAT32_TILE if dtype == torch.float32 else TILE
-        self.work = divide_work(visibility, heads // kv_heads, self.tile, WAVE_HEADS // heads)
+        group, self._portable = heads // kv_heads, portable
+        if portable:
+            narrow, wide = PORTABLE_TILES
+            lanes_each = len(visibility.end_keys) * group / max(len(visibility.block_tables), 1)
+            self.tile = narrow if lanes_each <= 2 * narrow else wide
+        else:
+            self.tile = FLOAT32_TILE if dtype == torch.float32 else TILE
+        split = PARTITION if portable else SPLIT
+        self.work = divide_work(visibility, group, self.tile, split, WAVE_HEADS // heads)
         self._block_tables: IntArray = visibility.block_tables.astype(np.int32)
         self._tables: dict[torch.device, _Tables] = {}
+
+    def __len__(self) -> int:
+        return len(self.work.ranges)
 
     def on(self, device: torch.device) -> _Tables:
         if device not in self._tables:
@@ -63,31 +76,39 @@ class Plan:
                 upload(self._block_tables, device),
                 upload(self.work.ranges, device),
                 [upload(wave.programs, device) for wave in self.work.waves],
+                [upload(wave.whole, device) for wave in self.work.waves if self._portable],
             )
         return self._tables[device]
 
-    def make_room(self, device: torch.device) -> None:
+    def make_room(self, rows: int, device: torch.device) -> None:
         """Pad a plan of one wave, so that those of the steps to come fit its tables and grid."""
-        (wave,), rows = self.work.waves, len(self.work.ranges)
-        programs = _padded(wave.programs, (_room_for(len(wave.programs), 4), 5))  # with no lanes
-        wave = replace(wave, end_partial=_room_for(wave.end_partial, 4), programs=programs)
-        self.work = replace(self.work, waves=[wave])
-        blocks_each = _room_for(self._block_tables.shape[1], 64)
-        self._block_tables = _padded(self._block_tables, (rows, blocks_each))
+        (wave,), (sequences, width) = self.work.waves, self._block_tables.shape
+        spare = rows - len(self)  # each of which may come to be a sequence of its own
+        programs, whole = (  # with no lanes
+            _padded(table, (_room_for(len(table) + spare, 4), 5))
+            for table in (wave.programs, wave.whole)
+        )
+        wave = replace(wave, end_row=rows, programs=programs, whole=whole)
+        wave = replace(wave, end_partial=_room_for(wave.end_partial + spare, 4))
+        self.work = Work(_padded(self.work.ranges, (rows, 4)), [wave])
+        room = max(rows, sequences), _room_for(width, 64)
+        self._block_tables = _padded(self._block_tables, room)
         self._tables.clear()
         self.on(device)
 
     def take_over(self, other: "Plan", device: torch.device) -> bool:
         """Fill the tables on `device` with the work of `other`, if it fits."""
-        (wave,), (new, *further) = self.work.waves, other.work.waves
-        needed = (len(new.programs), new.end_partial, *other._block_tables.shape)
-        room = (len(wave.programs), wave.end_partial, *self._block_tables.shape)
-        if further or any(need > limit for need, limit in zip(needed, room, strict=True)):
+        if len(other.work.waves) != 1 or other.tile != self.tile:
             return False
-        tables = self.on(device)
-        overwrite(tables.block_tables, _padded(other._block_tables, self._block_tables.shape))
-        overwrite(tables.ranges, other.work.ranges)
-        overwrite(tables.programs[0], _padded(new.programs, wave.programs.shape))
+        (wave,), (new,), tables = self.work.waves, other.work.waves, self.on(device)
+        pairs = [(tables.block_tables, other._block_tables), (tables.ranges, other.work.ranges)]
+        pairs += [(tables.programs[0], new.programs), *((own, new.whole) for own in tables.whole)]
+        if new.end_partial > wave.end_partial or any(
+            len(table) > len(own) or table.shape[1] > own.shape[1] for own, table in pairs
+        ):
+            return False
+        for own, table in pairs:
+            overwrite(own, _padded(table, tuple(own.shape)))
         return True
 
 
@@ -102,18 +123,25 @@ def _padded(table: IntArray, shape: tuple[int, ...]) -> IntArray:
 
 
 def new_cache(
-    slots: int, kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device
+    count: int,
+    kv_heads: int,
+    head_dim: int,
+    dtype: torch.dtype,
+    portable: bool,
+    device: torch.device,
 ) -> Cache:
-    shape = (slots, kv_heads, head_dim)
-    return Cache(empty(shape, dtype, device), empty(shape, dtype, device).zero_())
+    shape = (count * BLOCK_SIZE, kv_heads, head_dim)
+    keys = empty((count, kv_heads, head_dim, BLOCK_SIZE) if portable else shape, dtype, device)
+    return Cache(keys, empty(shape, dtype, device).zero_())
 
 
 def store(cache: Cache, keys: torch.Tensor, values: torch.Tensor, slots: torch.Tensor) -> None:
-    count, (_, kv_heads, head_dim) = keys.shape[0], cache.keys.shape
+    count, (_, kv_heads, head_dim) = keys.shape[0], cache.values.shape
     launch(
         _store, (blocks(count * kv_heads, _HEADS_TOGETHER.value),),
         cache.keys, cache.values, keys, values, slots, keys.stride(0), values.stride(0), count,
         KV_HEADS=kv_heads, DIM=head_dim, PADDED=power_of_two(head_dim),
+        PORTABLE=cache.keys.dim() == 4,
     )  # fmt: skip
 
 
@@ -132,7 +160,7 @@ def attend(queries: torch.Tensor, cache: Cache, plan: Plan) -> torch.Tensor:
             tables.block_tables, tables.ranges, programs,
             queries.stride(0), tables.block_tables.shape[1], wave.first_partial,
             math.log2(math.e) / math.sqrt(head_dim),
-            KV_HEADS=kv_heads, TILE=plan.tile, num_stages=2, **sizes,
+            KV_HEADS=kv_heads, TILE=plan.tile, num_stages=2 if head_dim <= 128 else 1, **sizes,
         )  # fmt: skip
         results = (wave.end_row - wave.first_row) * heads
         launch(
@@ -146,21 +174,47 @@ def attend(queries: torch.Tensor, cache: Cache, plan: Plan) -> torch.Tensor:
 @triton.jit(do_not_specialize=["count"])
 def _store(
     cached_keys, cached_values, keys, values, slots, keys_stride, values_stride, count,
-    KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, PORTABLE: tl.constexpr,
 ):  # fmt: skip
     index = tl.program_id(0).to(tl.int64) * _HEADS_TOGETHER + tl.arange(0, _HEADS_TOGETHER)[:, None]
     row, channel = index // KV_HEADS, tl.arange(0, PADDED)[None, :]
     column = index % KV_HEADS * DIM + channel
-    inside = (row < count) & (channel < DIM)
+    slot = tl.load(slots + row, row < count, -1)
+    inside = (slot >= 0) & (channel < DIM)
     key = tl.load(keys + row * keys_stride + column, inside, 0.0).to(tl.float32)
     value = tl.load(values + row * values_stride + column, inside, 0.0).to(tl.float32)
     value = value.to(cached_values.dtype.element_ty).to(tl.float32)
     # Zero times infinity is NaN, which would reach queries that cannot see this slot. A NaN in the
     # key instead reaches exactly those that can.
     is_finite = tl.abs(value) < _INFINITY
-    place = tl.load(slots + row, row < count, 0) * (KV_HEADS * DIM) + column
-    tl.store(cached_keys + place, tl.where(is_finite, key, value - value), inside)
+    place = slot * (KV_HEADS * DIM) + column
     tl.store(cached_values + place, tl.where(is_finite, value, 0.0), inside)
+    if PORTABLE:
+        place = (slot // _BLOCK_SIZE * (KV_HEADS * DIM) + column) * _BLOCK_SIZE + slot % _BLOCK_SIZE
+    tl.store(cached_keys + place, tl.where(is_finite, key, value - value), inside)
+
+
+@triton.jit
+def own_lanes(programs, block_tables, ranges, table_width, group, TILE: tl.constexpr):
+    """This program's block table and range of keys. Then, for each lane, its row and head, whether
+    it is one at all, and its own range."""
+    program = programs + tl.program_id(0).to(tl.int64) * 5
+    table = block_tables + tl.load(program).to(tl.int64) * table_width
+    lane = tl.load(program + 1) + tl.arange(0, TILE)
+    is_lane = lane < tl.load(program + 2)
+    row, head = (lane // group).to(tl.int64), tl.program_id(1) * group + lane % group
+    first_key = tl.load(ranges + row * 4, is_lane, 0).to(tl.int32)
+    end_key = tl.load(ranges + row * 4 + 1, is_lane, 0).to(tl.int32)
+    return table, tl.load(program + 3), tl.load(program + 4), row, head, is_lane, first_key, end_key
+
+
+@triton.jit
+def partial_index(ranges, row, is_lane, first_key, end_key, key, first_partial, SIZE: tl.constexpr):
+    """Each lane's partial result for the split that holds `key`, and whether it has one."""
+    split = key // SIZE
+    touches = is_lane & (first_key // SIZE <= split) & (split * SIZE < end_key)
+    partial = tl.load(ranges + row * 4 + 2, is_lane, 0) + split - first_key // SIZE
+    return partial - first_partial, touches
 
 
 @triton.jit(do_not_specialize=["table_width", "first_partial"])
@@ -171,18 +225,13 @@ def _attend_split(
     TILE: tl.constexpr,
 ):  # fmt: skip
     """Unnormalised attention over one split. Scores are in powers of two."""
-    program, kv_head = programs + tl.program_id(0).to(tl.int64) * 5, tl.program_id(1)
-    table = block_tables + tl.load(program).to(tl.int64) * table_width
-    lane = tl.load(program + 1) + tl.arange(0, TILE)
-    is_lane = lane < tl.load(program + 2)
-    start, stop = tl.load(program + 3), tl.load(program + 4)
+    table, start, stop, row, head, is_lane, first_key, end_key = own_lanes(
+        programs, block_tables, ranges, table_width, HEADS // KV_HEADS, TILE
+    )
     if start == stop:  # padding
         return
 
-    row = (lane // (HEADS // KV_HEADS)).to(tl.int64)
-    head = kv_head * (HEADS // KV_HEADS) + lane % (HEADS // KV_HEADS)
-    first_key = tl.load(ranges + row * 4, is_lane, 0).to(tl.int32)
-    end_key = tl.load(ranges + row * 4 + 1, is_lane, 0).to(tl.int32)
+    kv_head = tl.program_id(1)
     channel = tl.arange(0, PADDED)[None, :]
     is_channel = channel < DIM
     query_start = queries + row * queries_stride + head * DIM
@@ -209,10 +258,10 @@ def _attend_split(
         top, total = new_top, total * shrink + tl.sum(weights, 1)
         mixed = tl.dot(weights.to(value.dtype), value, mixed * shrink[:, None], "ieee")
 
-    split = start // _SPLIT
-    touches = is_lane & (first_key // _SPLIT <= split) & (split * _SPLIT < end_key)
-    partial = tl.load(ranges + row * 4 + 2, is_lane, 0) + split - first_key // _SPLIT
-    index = (partial - first_partial) * HEADS + head
+    index, touches = partial_index(
+        ranges, row, is_lane, first_key, end_key, start, first_partial, _SPLIT
+    )
+    index = index * HEADS + head
     tl.store(scales + index * 2, top, touches)
     tl.store(scales + index * 2 + 1, total, touches)
     tl.store(sums + index[:, None] * DIM + channel, mixed, touches[:, None] & is_channel)

@@ -1,17 +1,31 @@
 """The back-end protocol on GPUs. An operation runs where its weight or cache lies.
 
 Activations are torch tensors. The residual stream and the logits are float32. What only feeds a
-product (the result of a norm, an activation or attention) is kept in the type of the products.
+product (the result of a norm, an activation or attention) is kept in the type of the products,
+which in the portable arithmetic is float32 too.
 """
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 import triton
 
-from samebits.backends.cuda import attention, matmul, norms, packed, sampling
+from samebits.backends.cuda import (
+    attention,
+    matmul,
+    norms,
+    packed,
+    portable_attention,
+    recurrence,
+    routing,
+    sampling,
+    weights,
+)
 from samebits.backends.cuda import rows as row_kernels
+from samebits.backends.cuda.corrections import Corrections
 from samebits.backends.cuda.device_io import (
     INTERPRETED,
     Indices,
@@ -20,17 +34,38 @@ from samebits.backends.cuda.device_io import (
     on_device,
     upload,
 )
-from samebits.backends.cuda.experts import Expert, Experts
+from samebits.backends.cuda.experts import Experts
 from samebits.backends.cuda.gpus import Gpu, Layout
-from samebits.backends.cuda.matmul import Arithmetic, Joined, Matrix
 from samebits.backends.cuda.recording import Input, Recorder, Recording
-from samebits.backends.cuda.tiles import FEWEST_ROWS, Tiles, tiles_for
-from samebits.backends.protocol import BLOCK_SIZE, Activation, Capacity, Draw, Pick, Visibility
+from samebits.backends.cuda.tiles import FEW_ROWS, FEWEST_ROWS, Tiles
+from samebits.backends.cuda.weights import Joined, Matrix
+from samebits.backends.protocol import (
+    Activation,
+    Capacity,
+    Correction,
+    Draw,
+    Gate,
+    Pick,
+    Recurrence,
+    Visibility,
+    Weighting,
+)
+from samebits.errors import SamebitsError
 from samebits.quantised.formats import Format
-from samebits.quantised.weight import Quantised, StoredWeight
+from samebits.quantised.weight import StoredWeight
 from samebits.util.arrays import FloatArray, IntArray
 
 Tensor = torch.Tensor
+
+
+class Subject(NamedTuple):
+    """Kernels that are checked together, when a model first needs them."""
+
+    family: Literal["general", "products", "experts", "recurrence"]
+    stored: Format | str | None = None  # the weights' format, or the name of their type
+
+    def __str__(self) -> str:
+        return f"{self.stored} {self.family}" if self.stored else f"{self.family} kernels"
 
 
 class CudaBackend:
@@ -39,35 +74,58 @@ class CudaBackend:
         gpus: Sequence[Gpu],
         dtype: torch.dtype,
         tiles: Tiles = (),
-        check_format: Callable[[Format], None] = lambda _: None,
+        *,
+        portable: bool = False,
+        check: Callable[[Subject], bool] = lambda _: False,
     ) -> None:
-        """`gpus` are of one type. `dtype` is that of the cache and of the operands of products.
-        `check_format` may refuse a quantised weight before it loads."""
+        """`gpus` are of one type. `dtype` is that of the cache and, natively, of the operands of
+        products. `check` says whether kernels give the CPU's bits, and may refuse them."""
+        self._arithmetic = matmul.Arithmetic(gpus[0].capability, dtype, portable, tiles)
+        self._portable, self._dtype = portable, self._arithmetic.dtype
+        self._check = check
+        self._has_cpu_bits, self._has_told_identity = check(Subject("general")), False
         self._layout = Layout(gpus)
-        self._dtype = dtype
-        self._arithmetic = Arithmetic(
-            dtype,
-            tiles or tiles_for(gpus[0].capability, dtype),
-            tiles or tiles_for(gpus[0].capability, dtype, packed=True),
-        )
-        self._check_format = check_format
-        self._experts: dict[tuple[Expert, ...], Experts] = {}
+        self._experts: dict[object, list[Experts]] = {}
         self._recorder = Recorder(gpus[0].device)
 
     @property
     def identity(self) -> dict[str, str]:
-        return {"backend": "cuda", "gpu": self._layout.gpus[0].name, "triton": triton.__version__}
+        """Final once a model and its states have loaded."""
+        self._has_told_identity = True
+        if self._has_cpu_bits:
+            return {"backend": "cpu"}
+        own = {"backend": "cuda", "gpu": self._layout.gpus[0].name, "triton": triton.__version__}
+        if self._portable:
+            own["arithmetic"] = "portable"
+        elif self._dtype == torch.float16 and not INTERPRETED:  # where `auto` means that
+            own["dtype"] = "float16"
+        return own
+
+    def _require(self, subject: Subject) -> None:
+        if not self._check(subject) and self._has_cpu_bits:
+            if self._has_told_identity:
+                raise SamebitsError(
+                    f"this engine has the CPU's fingerprint, but its {subject} do not give the "
+                    "CPU's bits. Use arithmetic='native' or device='cpu'",
+                    code="self_test_failed",
+                )
+            self._has_cpu_bits = False
 
     @property
     def capacity(self) -> Capacity:
-        sequences = 16 if INTERPRETED else 256  # the default cache grows with it
-        return Capacity(sequences, batched_tokens=4096, spare_rows=FEWEST_ROWS, recordings=256)
+        return Capacity(
+            sequences=16 if INTERPRETED else 256,  # the default cache grows with it
+            batched_tokens=4096,
+            spare_rows=FEW_ROWS if self._portable else FEWEST_ROWS,
+            recordings=256,
+            padding_rows=FEWEST_ROWS,
+        )
 
     def free_memory(self) -> int:
         return self._layout.free_memory()
 
     def cache_bytes(self, kv_heads: int, head_dim: int) -> int:
-        return 2 * kv_heads * head_dim * self._dtype.itemsize
+        return 2 * kv_heads * head_dim * self._arithmetic.cache_dtype.itemsize
 
     def synchronize(self) -> None:
         for gpu in self._layout.gpus:
@@ -77,13 +135,13 @@ class CudaBackend:
         """There are no threads to stop, and a step is too short to be worth cutting."""
 
     def record(
-        self, work: Callable[[], Tensor], inputs: Sequence[Input]
+        self, work: Callable[[], Tensor], inputs: Sequence[Input], *, padded: bool = False
     ) -> tuple[Tensor, Recording | None]:
         if len(self._layout.gpus) > 1:
             return work(), None
-        if any(isinstance(each, attention.Plan) and len(each.work.waves) > 1 for each in inputs):
+        if any(isinstance(each, attention.Plan) and len(each.work.waves) != 1 for each in inputs):
             return work(), None
-        recording = self._recorder.record(work, inputs)
+        recording = self._recorder.record(work, inputs, FEWEST_ROWS if padded else 1)
         return recording.run(), recording
 
     # Weights and data
@@ -96,10 +154,11 @@ class CudaBackend:
         gated: bool = False,
         depth: float = 0.0,
     ) -> Matrix | Joined:
-        for part in parts:
-            if isinstance(part, Quantised):
-                self._check_format(part.format)
-        return matmul.load_matrix(parts, bias, gated, self._dtype, self._layout.device_at(depth))
+        device = self._layout.device_at(depth)
+        matrix = weights.load_matrix(parts, bias, gated, self._dtype, device)
+        for part in matrix.parts:
+            self._require(Subject("products", part.stored))
+        return matrix
 
     def tensor(self, values: FloatArray, depth: float = 0.0) -> Tensor:
         return upload(np.asarray(values, np.float32), self._layout.device_at(depth))
@@ -112,10 +171,22 @@ class CudaBackend:
 
     # Moving values
 
-    def embed(self, table: Matrix, rows: Indices) -> Tensor:
+    def embed(
+        self,
+        table: Matrix,
+        rows: Indices,
+        *,
+        corrections: Corrections | None = None,
+        slots: Indices | None = None,
+    ) -> Tensor:
+        ids = rows.on(table.device)
         if table.packing:
-            return packed.embed(table.weight, table.packing, rows.on(table.device))
-        return self._gather(table.weight, rows, torch.float32)
+            out = packed.embed(table.weight, table.packing, ids)
+        else:
+            out = self._gather(table.weight, rows, torch.float32)
+        if corrections and slots:
+            corrections.apply(out, ids, slots)
+        return out
 
     def zeros(self, rows: int, width: int) -> Tensor:
         return empty((rows, width), torch.float32, self._layout.device_at(0.0)).zero_()
@@ -147,42 +218,90 @@ class CudaBackend:
         activation: Activation | None = None,
         residual: Tensor | None = None,
         scale: float = 1.0,
+        corrections: Corrections | None = None,
+        slots: Indices | None = None,
     ) -> Tensor:
-        device = matrix.device
+        x, correct = on_device(x, matrix.device), None
         if residual is not None:
-            residual = on_device(residual, device)
-        x = on_device(x, device)
-        return matmul.linear(x, matrix, activation, residual, scale, self._arithmetic)
+            residual = on_device(residual, x.device)
+        if corrections and slots:
+            correct = functools.partial(corrections.apply, slots=slots)
+        return matmul.linear(x, matrix, activation, residual, scale, self._arithmetic, correct)
+
+    def gate(self, x: Tensor, gates: Tensor, function: Gate) -> Tensor:
+        x = on_device(x, gates.device)
+        return row_kernels.conclude(gates.expand_as(x), function, x, torch.float32, self._portable)
 
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
-        return row_kernels.add(x, on_device(y, x.device), scale)
+        return row_kernels.add(x, on_device(y, x.device), scale, self._portable)
 
     def scale_rows(self, x: Tensor, factors: Tensor) -> Tensor:
         return row_kernels.scale(x, on_device(factors, x.device))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return norms.normalise(on_device(x, weight.device), weight, None, eps, self._dtype)
+        return self._normalise(x, weight, None, eps)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        x, bias = on_device(x, weight.device), on_device(bias, weight.device)
+        return self._normalise(x, weight, on_device(bias, weight.device), eps)
+
+    def _normalise(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+        x = on_device(x, weight.device)
+        if self._portable:
+            return norms.normalise_portably(x, weight, bias, eps)
         return norms.normalise(x, weight, bias, eps, self._dtype)
 
     def rope(self, x: Tensor, rotation: Tensor) -> Tensor:
         return row_kernels.rope(x, on_device(rotation, x.device))
 
+    # Experts
+
+    def load_experts(self, matrices: Sequence[Matrix | Joined]) -> Experts:
+        for stored in dict.fromkeys(part.stored for each in matrices for part in each.parts):
+            self._require(Subject("experts", stored))
+        return Experts(matrices, self._arithmetic)
+
+    def route(self, logits: Tensor, top_k: int, weighting: Weighting) -> routing.Routes:
+        return routing.route(logits, top_k, weighting, self._portable)
+
+    def grouped_linear(
+        self, x: Tensor, experts: Experts, routes: routing.Routes, *, weighted: bool = False
+    ) -> Tensor:
+        return experts.multiply(on_device(x, experts.device), routes, weighted)
+
+    def add_routed(
+        self, residual: Tensor, y: Tensor, routes: routing.Routes, *, weighted: bool = False
+    ) -> Tensor:
+        return routing.add_routed(on_device(residual, y.device), y, routes, weighted)
+
     def experts(
         self,
         x: Tensor,
         router_logits: Tensor,
-        experts: Sequence[Expert],
+        experts: Sequence[tuple[Matrix, Matrix]],
         top_k: int,
         residual: Tensor,
     ) -> Tensor:
-        key = tuple(experts)
-        if (layer := self._experts.get(key)) is None:
-            layer = self._experts[key] = Experts(key, self._arithmetic)
-        x, logits, residual = (on_device(t, layer.device) for t in (x, router_logits, residual))
-        return layer(x, logits, top_k, residual)
+        if (key := tuple(experts)) not in self._experts:
+            self._experts[key] = [self.load_experts(each) for each in zip(*experts, strict=True)]
+        (gate_up, down), routes = self._experts[key], self.route(router_logits, top_k, "sigmoid")
+        inner = self.grouped_linear(x, gate_up, routes, weighted=True)
+        return self.add_routed(residual, self.grouped_linear(inner, down, routes), routes)
+
+    # Low-rank corrections
+
+    def new_corrections(
+        self, matrix: Matrix | Joined, slots: int, *, for_embedding: bool = False
+    ) -> Corrections:
+        if for_embedding:
+            return Corrections(slots, [matrix.parts[0].inputs], False, matrix.device)
+        interleaved = isinstance(matrix, Matrix) and matrix.gated
+        return Corrections(slots, matrix.widths, interleaved, matrix.device)
+
+    def set_corrections(
+        self, corrections: Corrections, slot: int, parts: Sequence[Correction | None]
+    ) -> None:
+        self.synchronize()
+        corrections.fill(slot, parts)
 
     # Attention
 
@@ -190,21 +309,50 @@ class CudaBackend:
         self, blocks: int, kv_heads: int, head_dim: int, depth: float = 0.0
     ) -> attention.Cache:
         device = self._layout.device_at(depth)
-        return attention.new_cache(
-            int(blocks) * BLOCK_SIZE, kv_heads, head_dim, self._dtype, device
-        )
+        dtype = self._arithmetic.cache_dtype
+        return attention.new_cache(int(blocks), kv_heads, head_dim, dtype, self._portable, device)
 
     def store(self, cache: attention.Cache, keys: Tensor, values: Tensor, slots: Indices) -> None:
         device = cache.keys.device
         attention.store(cache, on_device(keys, device), on_device(values, device), slots.on(device))
 
     def plan_attention(self, visibility: Visibility, heads: int, kv_heads: int) -> attention.Plan:
-        return attention.Plan(visibility, heads, kv_heads, self._dtype)
+        return attention.Plan(visibility, heads, kv_heads, self._dtype, self._portable)
 
     def attend(self, queries: Tensor, cache: attention.Cache, plan: attention.Plan) -> Tensor:
-        return attention.attend(on_device(queries, cache.keys.device), cache, plan)
+        kernels = portable_attention if self._portable else attention
+        result: Tensor = kernels.attend(on_device(queries, cache.keys.device), cache, plan)
+        return result
+
+    # Recurrence
+
+    def state_bytes(self, shape: Recurrence) -> int:
+        return recurrence.state_bytes(shape)
+
+    def new_states(self, slots: int, shape: Recurrence, depth: float = 0.0) -> recurrence.States:
+        self._require(Subject("recurrence"))
+        return recurrence.new_states(slots, shape, self._layout.device_at(depth))
+
+    def convolve(self, x: Tensor, taps: Tensor, states: recurrence.States, runs: Indices) -> Tensor:
+        device = states.inputs.device
+        x, taps = on_device(x, device), on_device(taps, device)
+        return recurrence.convolve(x, taps, states, runs.on(device))
+
+    def delta_rule(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        gates: Tensor,
+        rates: Tensor,
+        states: recurrence.States,
+        runs: Indices,
+    ) -> Tensor:
+        device = states.matrices.device
+        inputs = [on_device(x, device) for x in (queries, keys, values, gates)]
+        return recurrence.delta_rule(inputs, on_device(rates, device), states, runs.on(device))
 
     # Sampling
 
     def sample(self, logits: Tensor, draws: Sequence[Draw], vocabulary: int) -> list[Pick]:
-        return sampling.sample(logits, draws, vocabulary)
+        return sampling.sample(logits, draws, vocabulary, self._portable)

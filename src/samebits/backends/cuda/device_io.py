@@ -1,6 +1,7 @@
 """Device memory and kernel launches: every kernel family reaches a GPU through here."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
@@ -19,6 +20,14 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 
 if INTERPRETED:
     interpreter.mend()
+
+NO_ROW = -1
+"""Pads the `Indices` of a recording that is rerun for fewer rows. Kernels pass over it."""
+
+
+def interpreted_as(stand_in: Callable[..., Any]) -> Callable[[Any], Any]:
+    """For a Triton function whose meaning on a GPU the interpreter does not know."""
+    return lambda function: stand_in if INTERPRETED else function
 
 
 class DeviceMemoryError(CapacityError, MemoryError):
@@ -40,9 +49,19 @@ class Indices:
             self._copies[device] = upload(self._values, device)
         return self._copies[device]
 
-    def take_over(self, other: "Indices", device: torch.device) -> None:
-        """Give the copy on `device` the values of `other`, at the same address."""
-        overwrite(self.on(device), other._values)
+    def make_room(self, count: int, device: torch.device) -> None:
+        self._values, self._copies = self._padded(count), {}
+        self.on(device)
+
+    def take_over(self, other: "Indices", device: torch.device) -> bool:
+        """Give the copy on `device` the values of `other`, at the same address, if they fit."""
+        if fits := len(other) <= len(self):
+            overwrite(self.on(device), other._padded(len(self)))
+        return fits
+
+    def _padded(self, count: int) -> IntArray:
+        spare = count - len(self)
+        return np.append(self._values, np.full(spare, NO_ROW)) if spare else self._values
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -1,11 +1,10 @@
-"""Routed experts: group the rows by expert on the device, then multiply all groups in one launch.
+"""Every chosen expert's product in one launch.
 
 A row's arithmetic is that of `matmul`, whichever rows share its tile. Where a layer's experts
 differ in format, each kind of expert has launches of its own.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -14,13 +13,9 @@ import triton.language as tl
 
 from samebits.backends.cuda import rows
 from samebits.backends.cuda.device_io import blocks, empty, launch, power_of_two, upload
-from samebits.backends.cuda.matmul import Arithmetic, Joined, Matrix, multiply_tile
-from samebits.backends.cuda.ordering import BELOW_ALL, key_index, to_key
-
-_ROUTED_ROWS, _ROUTED_COLUMNS = tl.constexpr(16), tl.constexpr(256)
-_GROUPED_ROWS = tl.constexpr(1024)
-
-Expert = tuple[Matrix | Joined, Matrix]
+from samebits.backends.cuda.matmul import Arithmetic, finish_tile, multiply_tile
+from samebits.backends.cuda.routing import Routes
+from samebits.backends.cuda.weights import Joined, Matrix
 
 
 class _Stack:
@@ -40,164 +35,100 @@ class _Stack:
             self.input_orders = torch.stack([order for order in orders if order is not None])
 
 
-@dataclass(frozen=True)
-class _Groups:
-    chosen: torch.Tensor  # [rows]: each row's expert
-    members: torch.Tensor  # [experts, rows]: each expert's rows, then nothing of meaning
-    sizes: torch.Tensor  # [experts]
-
-
-def _products(expert: Expert) -> list[Matrix]:
-    """Gate and up, as one matrix or two, and then down."""
-    gate_up, down = expert
-    return [*(gate_up.parts if isinstance(gate_up, Joined) else [gate_up]), down]
-
-
-def _kind(matrix: Matrix) -> object:
-    absent = matrix.bias is None, matrix.input_order is None
-    return matrix.weight.shape, matrix.weight.dtype, matrix.scheme, absent
+def _stacks(matrices: Mapping[int, Matrix], experts: int) -> list[_Stack]:
+    kinds: dict[object, dict[int, Matrix]] = {}
+    for expert, each in matrices.items():
+        kind = each.stored, each.bias is None, each.input_order is None
+        kinds.setdefault(kind, {})[expert] = each
+    return [_Stack(kind, experts) for kind in kinds.values()]
 
 
 class Experts:
-    def __init__(self, experts: Sequence[Expert], arithmetic: Arithmetic) -> None:
-        self._arithmetic, self.device = arithmetic, experts[0][1].device
-        if any(matrix.device != self.device for expert in experts for matrix in expert):
+    def __init__(self, matrices: Sequence[Matrix | Joined], arithmetic: Arithmetic) -> None:
+        first, numbered = matrices[0], list(enumerate(matrices))
+        self._arithmetic, self.device = arithmetic, first.device
+        self._gated, self._outputs = first.gated, first.parts[0].outputs
+        if any(each.device != self.device for each in matrices):
             raise ValueError("the experts of a layer must share their depth")
-        kinds: dict[object, dict[int, list[Matrix]]] = {}
-        for number, products in enumerate(map(_products, experts)):
-            kinds.setdefault(tuple(map(_kind, products)), {})[number] = products
-        self._kinds = [
-            [
-                _Stack(dict(zip(kind, matrices, strict=True)), len(experts))
-                for matrices in zip(*kind.values(), strict=True)
-            ]
-            for kind in kinds.values()
+        self._whole = _stacks({i: m for i, m in numbered if isinstance(m, Matrix)}, len(matrices))
+        joined = {i: m for i, m in numbered if isinstance(m, Joined)}
+        assert self._gated or not joined, "only gate and up may differ in format"
+        self._halves = [
+            _stacks({i: each.parts[half] for i, each in joined.items()}, len(matrices))
+            for half in range(2 if joined else 0)
         ]
 
-    def __call__(
-        self, x: torch.Tensor, logits: torch.Tensor, top_k: int, residual: torch.Tensor
+    def multiply(self, x: torch.Tensor, routes: Routes, weighted: bool) -> torch.Tensor:
+        arithmetic, shape = self._arithmetic, (len(routes.chosen), self._outputs)
+        dtype = arithmetic.dtype if self._gated else torch.float32
+        if weighted:
+            x = rows.spread(x, arithmetic.dtype, _repeat(x, routes), routes.weights)
+        if self._halves:  # whose results for the other experts are overwritten below
+            gates, ups = (
+                self._fill(empty(shape, torch.float32, self.device), x, stacks, routes)
+                for stacks in self._halves
+            )
+            out = rows.conclude(gates, "silu", ups, dtype, arithmetic.portable)
+        else:
+            out = empty(shape, dtype, self.device)
+        return self._fill(out, x, self._whole, routes)
+
+    def _fill(
+        self, out: torch.Tensor, x: torch.Tensor, stacks: Sequence[_Stack], routes: Routes
     ) -> torch.Tensor:
-        residual = rows.dense(residual, torch.float32)
-        for rank in range(top_k):  # each row has exactly one expert of each rank
-            scaled, groups = self._route(x, logits, rank)
-            out = empty(tuple(residual.shape), torch.float32, self.device)
-            for *gate_up, down in self._kinds:
-                self._multiply(out, self._hidden(scaled, gate_up, groups), down, groups, residual)
-            residual = out
-        return residual
-
-    def _hidden(self, x: torch.Tensor, stacks: Sequence[_Stack], groups: _Groups) -> torch.Tensor:
-        """The rows of other kinds of expert hold nothing of meaning."""
-        dtype, is_fused = self._arithmetic.dtype, len(stacks) == 1
-        shape = len(x), stacks[0].first.outputs
-        outs = [empty(shape, dtype if is_fused else torch.float32, self.device) for _ in stacks]
-        for out, stack in zip(outs, stacks, strict=True):
-            self._multiply(out, x, stack, groups, None)
-        return outs[0] if is_fused else rows.gate(outs[0], outs[1], dtype)
-
-    def _route(
-        self, x: torch.Tensor, logits: torch.Tensor, rank: int
-    ) -> tuple[torch.Tensor, _Groups]:
-        (count, width), experts, device = x.shape, logits.shape[1], self.device
-        scaled = empty((count, width), self._arithmetic.dtype, device)
-        chosen = empty((count,), torch.int32, device)
-        launch(
-            _route, (blocks(count, _ROUTED_ROWS.value), blocks(width, _ROUTED_COLUMNS.value)),
-            scaled, chosen, x, logits, x.stride(0), logits.stride(0), count, width, rank,
-            EXPERTS=experts, PADDED=power_of_two(experts),
-        )  # fmt: skip
-        members = empty((experts, count), torch.int32, device)
-        sizes = empty((experts,), torch.int32, device)
-        launch(_group, (experts if count else 0,), members, sizes, chosen, count)
-        return scaled, _Groups(chosen, members, sizes)
-
-    def _multiply(
-        self,
-        out: torch.Tensor,
-        x: torch.Tensor,
-        stack: _Stack,
-        groups: _Groups,
-        residual: torch.Tensor | None,
-    ) -> None:
-        first, experts, (count, inputs) = stack.first, len(groups.sizes), x.shape
-        columns = len(first.weight)
-        if stack.input_orders is not None:
-            x = rows.reorder(x, stack.input_orders, groups.chosen)
-        tile = self._arithmetic.tile(first, count // experts, columns * min(experts, count))
-        most_tiles = min(count, count // tile.rows + experts)  # a group may end in a partial one
-        launch(
-            _grouped_linear, (most_tiles, blocks(columns, tile.columns)),
-            out, *self._arithmetic.operands(x, first), first.weight, first.places, first.bias,
-            stack.addresses, groups.members, groups.sizes, residual, count, first.outputs, inputs,
-            EXPERTS=experts, PADDED=power_of_two(experts), SCHEME=first.scheme, GATED=first.gated,
-            **tile.settings,
-        )  # fmt: skip
+        count, experts = len(out), len(routes.sizes)
+        for stack in stacks:
+            first, columns, own = stack.first, len(stack.first.weight), x
+            if (orders := stack.input_orders) is not None:
+                own = rows.spread(x, x.dtype, _repeat(x, routes), None, orders, routes.chosen)
+            tile, operands, constants = self._arithmetic.prepare(
+                own, first, count // experts, columns * min(experts, count)
+            )
+            most_tiles = min(count, count // tile.rows + experts)  # a group's last may be partial
+            launch(
+                _grouped_linear, (most_tiles, blocks(columns, tile.columns)),
+                out, *operands, first.weight, first.levels, first.bias, stack.addresses,
+                routes.members, routes.sizes, count, _repeat(own, routes), first.outputs,
+                x.shape[1], experts,
+                PADDED=power_of_two(experts), GATED=first.gated, **constants,
+            )  # fmt: skip
+        return out
 
 
-@triton.jit(do_not_specialize=["count", "rank"])
-def _route(
-    scaled, chosen, x, logits, x_stride, logits_stride, count, width, rank,
-    EXPERTS: tl.constexpr, PADDED: tl.constexpr,
-):  # fmt: skip
-    """Find each row's expert of this rank, and scale the row by the sigmoid of its logit."""
-    row = tl.program_id(0).to(tl.int64) * _ROUTED_ROWS + tl.arange(0, _ROUTED_ROWS)[:, None]
-    is_row = row < count
-    expert = tl.arange(0, PADDED)[None, :]
-    scores = tl.load(logits + row * logits_stride + expert, is_row & (expert < EXPERTS), 0.0)
-    keys = tl.where(expert < EXPERTS, to_key(scores.to(tl.float32), expert), BELOW_ALL)
-    for _ in range(rank):
-        keys = tl.where(keys == tl.max(keys, 1, keep_dims=True), BELOW_ALL, keys)
-    best = key_index(tl.max(keys, 1, keep_dims=True))
-    tl.store(chosen + row, best, is_row & (tl.program_id(1) == 0))
-
-    gain = tl.sigmoid(tl.load(logits + row * logits_stride + best, is_row, 0.0).to(tl.float32))
-    column = tl.program_id(1) * _ROUTED_COLUMNS + tl.arange(0, _ROUTED_COLUMNS)[None, :]
-    inside = is_row & (column < width)
-    values = tl.load(x + row * x_stride + column, inside).to(tl.float32)
-    tl.store(scaled + row * width + column, values * gain, inside)
+def _repeat(x: torch.Tensor, routes: Routes) -> int:
+    """How many choices read each row of `x`."""
+    return 1 if len(x) == len(routes.chosen) else routes.top_k
 
 
-@triton.jit(do_not_specialize=["count"])
-def _group(members, sizes, chosen, count):
-    expert = tl.program_id(0)
-    size = 0
-    for start in range(0, count, _GROUPED_ROWS):
-        row = start + tl.arange(0, _GROUPED_ROWS)
-        is_member = tl.load(chosen + row, row < count, -1) == expert
-        place = size + tl.cumsum(is_member.to(tl.int32), 0) - 1
-        tl.store(members + expert.to(tl.int64) * count + place, row, is_member)
-        size += tl.sum(is_member.to(tl.int32), 0)
-    tl.store(sizes + expert, size)
-
-
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "repeat", "experts"])
 def _grouped_linear(
-    out, x, scales, sums, first_weight, places, first_bias, addresses, members, sizes, residual,
-    count, outputs, inputs,
-    EXPERTS: tl.constexpr, PADDED: tl.constexpr, SCHEME: tl.constexpr, GATED: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, K: tl.constexpr,
+    out, x, scales, sums, first_weight, levels, bias, addresses, members, sizes,
+    count, repeat, outputs, inputs, experts, PADDED: tl.constexpr,
+    SCHEME: tl.constexpr, INTEGER: tl.constexpr, PORTABLE: tl.constexpr, GATED: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, K: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Grid axis 0 counts tiles of rows through the groups in turn. The first expert's weight and
     bias are passed for their types."""
     each = tl.arange(0, PADDED)
-    tiles = tl.cdiv(tl.load(sizes + each, each < EXPERTS, 0), ROWS)
+    tiles = tl.cdiv(tl.load(sizes + each, each < experts, 0), ROWS)
     is_passed = tl.cumsum(tiles, 0) <= tl.program_id(0)
     expert = tl.sum(is_passed.to(tl.int64), 0)
-    address = tl.load(addresses + 2 * expert, expert < EXPERTS, 0)
-    if address != 0:
-        tile = tl.program_id(0) - tl.sum(tl.where(is_passed, tiles, 0), 0)
-        place = tile * ROWS + tl.arange(0, ROWS)
-        is_row = place < tl.load(sizes + expert)
-        row = tl.load(members + expert * count + place, is_row, 0).to(tl.int64)
-        weight = tl.multiple_of(address.to(first_weight.dtype), 16)
-        if first_bias is None:
-            multiply_tile(
-                out, x, scales, sums, weight, places, None, residual, 1.0, row, is_row,
-                outputs, inputs, SCHEME, GATED, None, ROWS, COLUMNS, K,
-            )  # fmt: skip
-        else:
-            bias = tl.load(addresses + 2 * expert + 1).to(first_bias.dtype)
-            multiply_tile(
-                out, x, scales, sums, weight, places, bias, residual, 1.0, row, is_row,
-                outputs, inputs, SCHEME, GATED, None, ROWS, COLUMNS, K,
-            )  # fmt: skip
+    address = tl.load(addresses + 2 * expert, expert < experts, 0)
+    if address == 0:
+        return
+
+    tile = tl.program_id(0) - tl.sum(tl.where(is_passed, tiles, 0), 0)
+    place = tile * ROWS + tl.arange(0, ROWS)
+    is_row = place < tl.load(sizes + expert)
+    choice = tl.load(members + expert * count + place, is_row, 0)
+    weight = tl.multiple_of(address.to(first_weight.dtype), 16)
+    total = multiply_tile(
+        x, scales, sums, weight, levels, (choice // repeat).to(tl.int64), is_row,
+        outputs * (1 + GATED), inputs, SCHEME, INTEGER, PORTABLE, COLUMNS, K, STAGES,
+    )  # fmt: skip
+    if bias is not None:
+        bias = tl.load(addresses + 2 * expert + 1).to(bias.dtype)
+    finish_tile(
+        out, total, bias, None, 1.0, choice.to(tl.int64), is_row, outputs, outputs,
+        GATED, "silu" if GATED else None, PORTABLE,
+    )  # fmt: skip

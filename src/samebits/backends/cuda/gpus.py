@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from samebits.backends.cuda.device_io import INTERPRETED
@@ -29,6 +30,17 @@ class Gpu:
         with torch.cuda.device(self.device):
             torch.cuda.empty_cache()
         return max(torch.cuda.mem_get_info(self.device)[0] - _WORKING_BYTES, 0)
+
+    def driver(self) -> str | None:
+        """Its version, if NVML can tell."""
+        if INTERPRETED:
+            return f"NumPy {np.__version__}"
+        with contextlib.suppress(Exception):  # NVML is absent
+            import pynvml
+
+            pynvml.nvmlInit()
+            return str(pynvml.nvmlSystemGetDriverVersion())
+        return None
 
     def synchronize(self) -> None:
         if not INTERPRETED:

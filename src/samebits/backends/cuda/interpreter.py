@@ -2,12 +2,13 @@
 
 As shipped in Triton 3.6 it multiplies matrices with BLAS, whose result for a row depends on the
 row's place; treats bfloat16 operands as integers; rounds twice in a fused multiply-add; and cannot
-loop to a run-time bound under NumPy 2.4. Nothing here is used with a real GPU, and no kernel is
-changed.
+loop to a run-time bound under NumPy 2.4. Nor does it know the order in which a GPU takes a float32
+product, or any assembly. Nothing here is used with a real GPU.
 """
 
 import contextlib
 import dataclasses
+import functools
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -61,14 +62,47 @@ def _dot(left: Any, right: Any, total: Any, *precision: Any) -> Any:
 
 
 def _fma(left: Any, right: Any, total: Any) -> Any:
-    """The product is exact in float64. An inexact sum is made odd, so that it is never a tie."""
-    product = left.data.astype(np.float64) * right.data
-    result = product + total.data
-    added = result - product
-    lost = (product - (result - added)) + (total.data - added)
-    moves = (np.abs(lost) > 0) & (result.view(np.int64) & 1 == 0)
-    result[moves] = np.nextafter(result[moves], lost[moves] * np.inf)
-    return interpreter.TensorHandle(result.astype(np.float32), tl.float32)
+    shape = total.data.shape
+    left, right, total = (np.reshape(each.data, (-1, 1, 1)) for each in (left, right, total))
+    return interpreter.TensorHandle(_chained(left, right, total).reshape(shape), tl.float32)
+
+
+def chain(left: Any, right: Any, total: Any) -> Any:
+    """`functions.chain`."""
+    arrays = [each.handle.data for each in (left, right, total)]
+    result = _chained(*(each.reshape(-1, *each.shape[-2:]) for each in arrays))
+    handle = interpreter.TensorHandle(result.reshape(arrays[2].shape), tl.float32)
+    return tl.tensor(handle, total.type)
+
+
+def dot_bytes(left: Any, right: Any) -> Any:
+    """The instruction dp4a."""
+    a, b = (np.ascontiguousarray(x.handle.data)[..., None].view(np.int8) for x in (left, right))
+    sums = (a.astype(np.int32) * b).sum(axis=-1, dtype=np.int32)
+    return tl.tensor(interpreter.TensorHandle(sums, tl.int32), left.type)
+
+
+def _chained(*operands: NDArray[np.float32]) -> NDArray[np.float32]:
+    left, right, total = (np.array(each, order="C") for each in operands)
+    _compile_chain()(left, right, total)
+    return total
+
+
+@functools.cache
+def _compile_chain() -> Any:
+    """NumPy has no fused multiply-add."""
+    import numba
+
+    fma = numba.extending.intrinsic(
+        lambda _, a, b, c: (a(a, b, c), lambda _, builder, __, values: builder.fma(*values))
+    )
+
+    def add_products(left: Any, right: Any, total: Any) -> None:
+        for batch, i, k in np.ndindex(left.shape):
+            for j in range(total.shape[2]):
+                total[batch, i, j] = fma(left[batch, i, k], right[batch, k, j], total[batch, i, j])
+
+    return numba.njit("void(f4[:, :, ::1], f4[:, :, ::1], f4[:, :, ::1])")(add_products)
 
 
 def _values(handle: Any) -> NDArray[np.float32]:

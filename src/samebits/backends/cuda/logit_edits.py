@@ -9,18 +9,22 @@ import triton
 import triton.language as tl
 
 from samebits.backends.cuda.device_io import blocks, empty, launch, upload
+from samebits.backends.numerics import LARGEST_PENALISED
 from samebits.backends.protocol import Draw
 from samebits.util.arrays import FloatArray, IntArray
 
 _BLOCK = tl.constexpr(2048)
 _INFINITY = tl.constexpr(math.inf)
+_LARGEST_PENALISED = tl.constexpr(LARGEST_PENALISED)
 _LARGEST = tl.constexpr(float(np.finfo(np.float32).max))
 
 _Change = tuple[int, IntArray, float, FloatArray | float]
 """A draw's number, distinct token ids, a repetition penalty, and what each token then gains."""
 
 
-def edit_logits(logits: torch.Tensor, draws: Sequence[Draw], vocabulary: int) -> torch.Tensor:
+def edit_logits(
+    logits: torch.Tensor, draws: Sequence[Draw], vocabulary: int, portable: bool
+) -> torch.Tensor:
     """[draws, vocabulary]. Masks go first, which is the same as last: nothing revives a token."""
     device, words = logits.device, blocks(vocabulary, 32)
     masked = [(i, draw.allowed[:words]) for i, draw in enumerate(draws) if draw.allowed is not None]
@@ -44,26 +48,26 @@ def edit_logits(logits: torch.Tensor, draws: Sequence[Draw], vocabulary: int) ->
             biases.append((i, draw.bias[0], 1.0, draw.bias[1]))
         if seen := draw.penalties:
             losses = np.where(seen.counts > 0, seen.presence + seen.frequency * seen.counts, 0)
-            penalties.append((i, seen.token_ids, seen.repetition, -losses.astype(np.float32)))
+            penalties.append((i, seen.token_ids, seen.repetition, -losses))
         if len(draw.banned):
             bans.append((i, np.array(draw.banned), 1.0, -math.inf))
     for changes in (biases, penalties, bans):  # a launch each, since they may name the same token
         if changes:
-            _apply(edited, changes)
+            _apply(edited, changes, portable, changes is penalties)
     return edited
 
 
-def _apply(edited: torch.Tensor, changes: Sequence[_Change]) -> None:
+def _apply(edited: torch.Tensor, changes: Sequence[_Change], portable: bool, capped: bool) -> None:
     vocabulary, places, amounts = edited.shape[1], [], []
     for draw, token_ids, repetition, gains in changes:
         is_real = token_ids < vocabulary
-        pairs = np.empty((len(token_ids), 2), np.float32)
+        pairs = np.empty((len(token_ids), 2), np.float64 if portable else np.float32)
         pairs[:, 0], pairs[:, 1] = repetition, gains
         places.append(token_ids[is_real].astype(np.int64) + draw * vocabulary)
         amounts.append(pairs[is_real])
     count = sum(map(len, places))
     tables = [upload(np.concatenate(table), edited.device) for table in (places, amounts)]
-    launch(_change, (blocks(count, _BLOCK.value),), edited, *tables, count)
+    launch(_change, (blocks(count, _BLOCK.value),), edited, *tables, count, int(capped))
 
 
 @triton.jit
@@ -78,14 +82,21 @@ def _copy_allowed(edited, logits, sources, masks, logits_stride, vocabulary, wor
     tl.store(edited + draw * vocabulary + token, values, inside)
 
 
-@triton.jit(do_not_specialize=["count"])
-def _change(edited, places, amounts, count):
+@triton.jit(do_not_specialize=["count", "capped"])
+def _change(edited, places, amounts, count, capped):
+    """Portable amounts are float64. The CPU rounds a bias in float32, which comes to the same."""
     index = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
     inside = index < count
     place = edited + tl.load(places + index, inside, 0)
     repetition = tl.load(amounts + 2 * index, inside, 1.0)
     gain = tl.load(amounts + 2 * index + 1, inside, 0.0)
     old = tl.load(place, inside, 0.0)
-    new = tl.where(old < 0, old * repetition, tl.div_rn(old, repetition)) + gain
-    new = tl.minimum(tl.maximum(new, -_LARGEST), _LARGEST)  # an overflow must not pass for a ban
+    if amounts.dtype.element_ty == tl.float64:
+        wide = old.to(tl.float64)
+        wide = tl.where(old < 0, wide * repetition, wide / repetition) + gain
+        new = wide.to(tl.float32)
+        new = tl.where((capped != 0) & (new > _LARGEST_PENALISED), _LARGEST_PENALISED, new)
+    else:
+        new = tl.where(old < 0, old * repetition, tl.div_rn(old, repetition)) + gain
+        new = tl.minimum(tl.maximum(new, -_LARGEST), _LARGEST)  # an overflow is not a ban
     tl.store(place, tl.where((old == -_INFINITY) | (gain == -_INFINITY), -_INFINITY, new), inside)

@@ -1,136 +1,68 @@
-"""Weights, and products with them.
+"""Products with weights.
 
-Each output is one chain of tensor-core instructions over k, ascending, into one float32 sum.
-Nothing is split along k. Only the tile of outputs grows with the batch: see `tiles`. Quantised
-weights join that chain as they are unpacked, or else are multiplied as `integer` says.
+Each output is one chain over k, ascending, into one float32 sum: natively of tensor-core
+instructions, and portably of fused multiply-adds. Nothing is split along k. Only the tile of
+outputs grows with the batch: see `tiles`. Quantised weights join that chain as they are unpacked,
+or else are multiplied as `integer` says.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 
 from samebits.backends.cuda import rows
-from samebits.backends.cuda.device_io import blocks, empty, launch, upload
-from samebits.backends.cuda.integer import integer_product, quantise
-from samebits.backends.cuda.packed import Packing, Scheme, dequantise, load_packing
-from samebits.backends.cuda.tiles import Tile, Tiles, choose_tile
+from samebits.backends.cuda.device_io import blocks, empty, launch
+from samebits.backends.cuda.functions import activate, add_scaled, chain
+from samebits.backends.cuda.integer import multiply_row, multiply_rows, quantise
+from samebits.backends.cuda.packed import dequantise
+from samebits.backends.cuda.tiles import Product, Tile, Tiles, choose_tile, tiles_for
+from samebits.backends.cuda.weights import Joined, Matrix
 from samebits.backends.protocol import Activation
-from samebits.quantised.weight import Quantised, StoredWeight, runs_of_one_format
-from samebits.util.arrays import FloatArray
-
-_PIECE = 1 << 25  # values on their way to the device at once
-_STORED_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-
-
-@dataclass(frozen=True, eq=False)
-class Matrix:
-    """The rows of a gated matrix alternate, gate then up, so that each pair meets in one tile."""
-
-    weight: torch.Tensor  # [columns of the product, inputs], or bytes of blocks with a `packing`
-    bias: torch.Tensor | None
-    gated: bool
-    packing: Packing | None = None
-
-    @property
-    def device(self) -> torch.device:
-        return self.weight.device
-
-    @property
-    def outputs(self) -> int:
-        return self.weight.shape[0] // (2 if self.gated else 1)
-
-    @property
-    def scheme(self) -> Scheme | None:
-        return self.packing.scheme if self.packing else None
-
-    @property
-    def places(self) -> torch.Tensor | None:
-        return self.packing.places if self.packing else None
-
-    @property
-    def input_order(self) -> torch.Tensor | None:
-        return self.packing.input_order if self.packing else None
-
-
-@dataclass(frozen=True, eq=False)
-class Joined:
-    """Parts that differ in format or input order, and so are each their own product."""
-
-    parts: Sequence[Matrix]
-    gated: bool
-
-    @property
-    def device(self) -> torch.device:
-        return self.parts[0].device
+from samebits.quantised.formats import Format
 
 
 @dataclass(frozen=True)
 class Arithmetic:
-    dtype: torch.dtype  # of the operands of float products, and of results that only feed products
-    tiles: Tiles
-    packed_tiles: Tiles
+    capability: tuple[int, int]
+    cache_dtype: torch.dtype  # float32 means full precision, which rules out integer products
+    portable: bool
+    only_tiles: Tiles = ()
 
-    def tile(self, matrix: Matrix, count: int, columns: int) -> Tile:
-        return choose_tile(self.packed_tiles if matrix.packing else self.tiles, count, columns)
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the operands of float products, and of results that only feed products."""
+        return torch.float32 if self.portable else self.cache_dtype
 
-    def operands(self, x: torch.Tensor, matrix: Matrix) -> Sequence[torch.Tensor | None]:
-        """The `x`, `scales` and `sums` of `multiply_tile`."""
-        if matrix.scheme and not matrix.scheme.has_floats and self.dtype != torch.float32:
-            return quantise(x, matrix.scheme)
-        return rows.dense(x, self.dtype), None, None
+    def product(self, stored: Format | str | None) -> Product:
+        if not isinstance(stored, Format):
+            return "dense"
+        return "unpacked" if stored.floats or self.cache_dtype == torch.float32 else "integer"
 
+    def tiles(self, stored: Format | str | None) -> Tiles:
+        product = self.product(stored)
+        return self.only_tiles or tiles_for(self.capability, self.dtype, product, self.portable)
 
-def load_matrix(
-    parts: Sequence[StoredWeight],
-    bias: FloatArray | None,
-    gated: bool,
-    dtype: torch.dtype,
-    device: torch.device,
-) -> Matrix | Joined:
-    """For float32 arithmetic, weights keep their stored width, and widen as they are read."""
-    if len(runs := runs_of_one_format(parts)) > 1:
-        ends = np.cumsum([sum(map(len, run)) for run in runs])
-        biases = [None] * len(runs) if bias is None else np.split(bias, ends[:-1])
-        pairs = zip(runs, biases, strict=True)
-        return Joined([_load_run(run, own, False, dtype, device) for run, own in pairs], gated)
-    return _load_run(parts, bias, gated, dtype, device)
-
-
-def _load_run(
-    run: Sequence[StoredWeight],
-    bias: FloatArray | None,
-    gated: bool,
-    dtype: torch.dtype,
-    device: torch.device,
-) -> Matrix:
-    parts = [part.blocks if isinstance(part, Quantised) else part for part in run]
-    columns, width = sum(map(len, parts)), parts[0].shape[1]
-    if isinstance(run[0], Quantised):
-        packing = load_packing(run[0], device)
-        weight = empty((width, columns), torch.uint8, device).T
-    else:
-        if dtype == torch.float32 and len({part.dtype for part in parts}) == 1:
-            dtype = _STORED_TYPES[parts[0].dtype.name]
-        packing, weight = None, empty((columns, width), dtype, device)
-    if gated:
-        targets = weight.view(len(parts[0]), 2, -1).unbind(1)
-    else:
-        targets = torch.split(weight, list(map(len, parts)))
-    for target, part in zip(targets, parts, strict=True):
-        if part.strides[0] < part.strides[1]:  # the device transposes far faster than the host
-            target, part = target.T, part.T
-        step = max(_PIECE // part.shape[1], 1)
-        for start in range(0, len(part), step):
-            piece = part[start : start + step]
-            target.narrow(0, start, len(piece)).copy_(upload(piece, device))
-    if bias is None:
-        return Matrix(weight, None, gated, packing)
-    bias = bias.reshape(2, -1).T.ravel() if gated else bias
-    return Matrix(weight, upload(bias.astype(np.float32), device), gated, packing)
+    def prepare(
+        self, x: torch.Tensor, matrix: Matrix, count: int, columns: int
+    ) -> tuple[Tile, Sequence[torch.Tensor | None], dict[str, Any]]:
+        """The tile for that many rows and columns. Then the `x`, `scales` and `sums` of
+        `multiply_tile`, and the constants that follow from the matrix and the tile."""
+        scheme, product = matrix.scheme, self.product(matrix.stored)
+        tile = choose_tile(self.tiles(matrix.stored), count, columns)
+        constants = {"SCHEME": scheme, "INTEGER": product == "integer", "PORTABLE": self.portable}
+        operands: Sequence[torch.Tensor | None]
+        if scheme and product == "integer":
+            is_alone = tile.rows == 1
+            operands = (
+                (rows.dense(x, x.dtype), None, None) if is_alone else quantise(x, scheme.group)
+            )
+        else:
+            operands = rows.dense(x, self.dtype), None, None
+        return tile, operands, constants | tile.settings
 
 
 def linear(
@@ -140,86 +72,130 @@ def linear(
     residual: torch.Tensor | None,
     scale: float,
     arithmetic: Arithmetic,
+    correct: Callable[[torch.Tensor, torch.Tensor], None] | None = None,
 ) -> torch.Tensor:
-    if isinstance(matrix, Joined):
-        assert residual is None and scale == 1, "fused layers feed no residual stream"
-        parts = [linear(x, part, activation, None, 1.0, arithmetic) for part in matrix.parts]
-        return rows.gate(parts[0], parts[1], arithmetic.dtype) if matrix.gated else rows.join(parts)
-    (count, inputs), columns = x.shape, len(matrix.weight)
-    is_hidden = (matrix.gated or activation is not None) and residual is None
-    out = empty((count, matrix.outputs), arithmetic.dtype if is_hidden else torch.float32, x.device)
+    """`correct(y, x)` changes the bare product. It and a joined matrix need the ending apart."""
+    function = activation or ("silu" if matrix.gated else None)
+    dtype = arithmetic.dtype if function and residual is None else torch.float32
     if residual is not None:
         residual = rows.dense(residual, torch.float32)
+    if isinstance(matrix, Matrix) and not correct:
+        out = empty((len(x), matrix.outputs), dtype, x.device)
+        _multiply(out, x, matrix, arithmetic, function, residual, scale)
+        return out
+
+    widths = [len(part.weight) for part in matrix.parts]
+    y = empty((len(x), sum(widths)), torch.float32, x.device)
+    for own, part in zip(torch.split(y, widths, 1), matrix.parts, strict=True):
+        bare = replace(part, gated=False, bias=None if correct else part.bias)
+        _multiply(own, x, bare, arithmetic)
+    if correct:
+        correct(y, x)
+        if biases := [own.bias.view(1, -1) for own in matrix.parts if own.bias is not None]:
+            bias = rows.join(biases) if len(biases) > 1 else biases[0]
+            y = rows.add(y, bias.expand_as(y), 1.0, arithmetic.portable)
+    ups = None
+    if matrix.gated:
+        y, ups = y.chunk(2, 1) if isinstance(matrix, Joined) else y.unflatten(1, (-1, 2)).unbind(2)
+    if not function and residual is None and scale == 1:
+        return y
+    return rows.conclude(y, function, ups, dtype, arithmetic.portable, residual, scale)
+
+
+def _multiply(
+    out: torch.Tensor,
+    x: torch.Tensor,
+    matrix: Matrix,
+    arithmetic: Arithmetic,
+    function: str | None = None,
+    residual: torch.Tensor | None = None,
+    scale: float = 1.0,
+) -> None:
+    (count, inputs), columns = x.shape, len(matrix.weight)
     if matrix.input_order is not None:
-        x = rows.reorder(x, matrix.input_order)
-    tile = arithmetic.tile(matrix, count, columns)
+        x = rows.spread(x, x.dtype, orders=matrix.input_order)
+    tile, operands, constants = arithmetic.prepare(x, matrix, count, columns)
     launch(
         _linear, (blocks(count, tile.rows), blocks(columns, tile.columns)),
-        out, *arithmetic.operands(x, matrix), matrix.weight, matrix.places, matrix.bias, residual,
-        float(scale), count, matrix.outputs, inputs,
-        SCHEME=matrix.scheme, GATED=matrix.gated, ACTIVATION=activation, **tile.settings,
+        out, *operands, matrix.weight, matrix.levels, matrix.bias, residual,
+        float(scale), count, out.stride(0), matrix.outputs, inputs,
+        GATED=matrix.gated, FUNCTION=function, **constants,
     )  # fmt: skip
-    return out
 
 
 @triton.jit(do_not_specialize=["count"])
 def _linear(
-    out, x, scales, sums, weight, places, bias, residual, scale, count, outputs, inputs,
-    SCHEME: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, K: tl.constexpr,
+    out, x, scales, sums, weight, levels, bias, residual, scale, count, out_stride, outputs, inputs,
+    SCHEME: tl.constexpr, INTEGER: tl.constexpr, PORTABLE: tl.constexpr, GATED: tl.constexpr,
+    FUNCTION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, K: tl.constexpr,
+    STAGES: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    multiply_tile(
-        out, x, scales, sums, weight, places, bias, residual, scale, row, row < count,
-        outputs, inputs, SCHEME, GATED, ACTIVATION, ROWS, COLUMNS, K,
+    total = multiply_tile(
+        x, scales, sums, weight, levels, row, row < count, outputs * (1 + GATED), inputs,
+        SCHEME, INTEGER, PORTABLE, COLUMNS, K, STAGES,
+    )  # fmt: skip
+    finish_tile(
+        out, total, bias, residual, scale, row, row < count, out_stride, outputs,
+        GATED, FUNCTION, PORTABLE,
     )  # fmt: skip
 
 
 @triton.jit
 def multiply_tile(
-    out, x, scales, sums, weight, places, bias, residual, scale, row, is_row, outputs, inputs,
-    SCHEME: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, K: tl.constexpr,
+    x, scales, sums, weight, levels, row, is_row, columns, inputs,
+    SCHEME: tl.constexpr, INTEGER: tl.constexpr, PORTABLE: tl.constexpr,
+    COLUMNS: tl.constexpr, K: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """Compute the rows `row` of `out`, for the columns that grid axis 1 selects."""
+    """The rows `row` of `x`, times the columns that grid axis 1 selects."""
     column = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
-    columns = 2 * outputs if GATED else outputs
-    is_column = column < columns
-    total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+    is_column, firsts = column < columns, weight + column
     if scales is not None:
-        total = integer_product(
-            total, x, scales, sums, row, is_row, weight + column, is_column, columns, places,
-            inputs, SCHEME,
-        )  # fmt: skip
+        total = multiply_rows(
+            x, scales, sums, row, is_row, firsts, is_column, columns, inputs, SCHEME, STAGES
+        )
+    elif INTEGER:
+        total = multiply_row(
+            x + row * inputs, firsts, is_column, columns, inputs, SCHEME, K, STAGES
+        )
     else:
-        k = tl.arange(0, K)
+        total, k = tl.full((row.shape[0], COLUMNS), 0.0, tl.float32), tl.arange(0, K)
         left = x + row[:, None] * inputs + k[None, :]
         right = weight + column[None, :] * inputs + k[:, None]
         for start in range(0, inputs, K):
             is_k = k < inputs - start
             values = tl.load(left + start, is_row[:, None] & is_k[None, :], 0.0)
-            if places is None:
-                weights = tl.load(right + start, is_k[:, None] & is_column[None, :], 0.0)
+            if weight.dtype.element_ty == tl.int32:
+                weights = dequantise(firsts, is_column, columns, levels, start, inputs, SCHEME, K)
             else:
-                weights = dequantise(
-                    weight + column, is_column, columns, places, start, inputs, SCHEME, K, COLUMNS
-                )
-            total = tl.dot(values, weights.to(values.dtype), total, input_precision="ieee")
+                weights = tl.load(right + start, is_k[:, None] & is_column[None, :], 0.0)
+            if PORTABLE:
+                total = chain(values, weights.to(tl.float32), total)
+            else:
+                total = tl.dot(values, weights.to(values.dtype), total, input_precision="ieee")
+    return total
 
+
+@triton.jit
+def finish_tile(
+    out, total, bias, residual, scale, row, is_row, out_stride, outputs,
+    GATED: tl.constexpr, FUNCTION: tl.constexpr, PORTABLE: tl.constexpr,
+):  # fmt: skip
+    COLUMNS: tl.constexpr = total.shape[1]
+    column = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     if bias is not None:
-        total += tl.load(bias + column, is_column, 0.0)[None, :]
+        total += tl.load(bias + column, column < outputs * (1 + GATED), 0.0)[None, :]
     if GATED:
-        gate, up = tl.split(tl.reshape(total, (ROWS, COLUMNS // 2, 2)))
-        total = gate * tl.sigmoid(gate) * up
+        gate, up = tl.split(tl.reshape(total, (total.shape[0], COLUMNS // 2, 2)))
+        total = activate(gate, FUNCTION, PORTABLE) * up
         column = tl.program_id(1).to(tl.int64) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
-    if ACTIVATION == "gelu":
-        total = 0.5 * total * (1 + tl.erf(total * 0.7071067811865476))
-    if ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
-        total *= tl.sigmoid(1.5957691216057308 * (total + 0.044715 * total * total * total))
+    else:
+        total = activate(total, FUNCTION, PORTABLE)
 
-    place = row[:, None] * outputs + column[None, :]
+    place = row[:, None] * out_stride + column[None, :]
     inside = is_row[:, None] & (column < outputs)[None, :]
-    total *= scale
-    if residual is not None:
-        total += tl.load(residual + place, inside)
+    if residual is None:
+        total *= scale
+    else:
+        total = add_scaled(tl.load(residual + place, inside), total, scale, PORTABLE)
     tl.store(out + place, total, inside)

@@ -1,49 +1,84 @@
-"""From a choice of GPUs to a back end that has passed its self-test."""
+"""From a choice of GPUs to a back end whose kernels are checked before they are first used."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
-from samebits.backends.cuda import self_test
-from samebits.backends.cuda.backend import CudaBackend
+from samebits.backends.cuda import known_answers, self_test
+from samebits.backends.cuda.backend import CudaBackend, Subject
 from samebits.backends.cuda.device_io import INTERPRETED
 from samebits.backends.cuda.gpus import Gpu
 from samebits.errors import CapacityError, SamebitsError
 from samebits.quantised.formats import Format
+from samebits.util import progress
 
 
-def open_gpus(gpus: Sequence[Gpu], full_precision: bool) -> CudaBackend:
-    if INTERPRETED:
-        return CudaBackend(gpus, torch.float32 if full_precision else torch.float16)
-    dtype = torch.float32 if full_precision else torch.bfloat16
+def open_gpus(gpus: Sequence[Gpu], dtype_setting: str, portable: bool) -> CudaBackend:
+    if dtype_setting == "float32":
+        dtype = torch.float32
+    elif dtype_setting == "float16" or portable or INTERPRETED:
+        dtype = torch.float16
+    else:
+        dtype = torch.bfloat16
 
-    def check(kind: Format | None) -> None:
-        for gpu in gpus:
-            require_self_test(gpu, dtype, kind)
+    def check(subject: Subject) -> bool:
+        """Whether it gives the CPU's bits. If not, it must at least be right and invariant."""
+        if portable and all(gives_known_answers(gpu, dtype, subject) for gpu in gpus):
+            return True
+        kind = subject.stored if isinstance(subject.stored, Format) else None
+        if kind or subject.family == "general":
+            for gpu in () if INTERPRETED else gpus:
+                require_self_test(gpu, dtype, kind, portable)
+        return False
 
-    check(None)
-    return CudaBackend(gpus, dtype, check_format=check)
+    return CudaBackend(gpus, dtype, portable=portable, check=check)
 
 
 @functools.cache
-def require_self_test(gpu: Gpu, dtype: torch.dtype, kind: Format | None = None) -> None:
+def gives_known_answers(gpu: Gpu, dtype: torch.dtype, subject: Subject) -> bool:
+    with _refusing(gpu, subject.stored):
+        differing = known_answers.differences(gpu, dtype, subject)
+    if differing:
+        progress.note(
+            f"on {gpu.device} ({gpu.name}), these kernels do not give the CPU's bits"
+            f"{_for_weights(subject.stored)}: {', '.join(differing)}. Results get a fingerprint of "
+            "their own. Please report this with your versions of torch, Triton and the driver"
+        )
+    return not differing
+
+
+@functools.cache
+def require_self_test(
+    gpu: Gpu, dtype: torch.dtype, kind: Format | None = None, portable: bool = False
+) -> None:
     """A pass is remembered for the life of the process. Each quantised format has binaries of its
     own, which are tested when a model first needs them."""
-    subject = f" for {kind} weights" if kind else ""
+    with _refusing(gpu, kind):
+        faults = self_test.find_faults(gpu, dtype, kind, portable)
+    if faults:
+        raise _refusal(gpu, kind, "; ".join(faults))
 
-    def refusal(cause: str) -> SamebitsError:
-        return SamebitsError(
-            f"{gpu.device} ({gpu.name}) failed its self-test{subject}: {cause}. Use device='cpu', "
-            "and please report this with your versions of torch, Triton and the driver",
-            code="self_test_failed",
-        )
 
+@contextlib.contextmanager
+def _refusing(gpu: Gpu, stored: object) -> Iterator[None]:
     try:
-        faults = self_test.find_faults(gpu, dtype, kind)
+        yield
     except CapacityError:
         raise
     except Exception as error:  # Triton has many ways to fail, such as finding no C compiler
-        raise refusal(f"a kernel could not run ({type(error).__name__}: {error})") from error
-    if faults:
-        raise refusal("; ".join(faults))
+        cause = f"a kernel could not run ({type(error).__name__}: {error})"
+        raise _refusal(gpu, stored, cause) from error
+
+
+def _refusal(gpu: Gpu, stored: object, cause: str) -> SamebitsError:
+    return SamebitsError(
+        f"{gpu.device} ({gpu.name}) failed its self-test{_for_weights(stored)}: {cause}. Use "
+        "device='cpu', and please report this with your versions of torch, Triton and the driver",
+        code="self_test_failed",
+    )
+
+
+def _for_weights(stored: object) -> str:
+    return f" for {stored} weights" if stored else ""

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from samebits.backends.cuda.attention import Plan
-from samebits.backends.cuda.device_io import INTERPRETED, Indices
+from samebits.backends.cuda.device_io import INTERPRETED, Indices, blocks, empty
 
 Input = Indices | torch.Tensor | Plan
 Launches = Callable[[], torch.Tensor]
@@ -18,16 +19,15 @@ class Recording:
     inputs: Sequence[Input]
     run: Launches
 
-    def rerun(self, inputs: Sequence[Input]) -> torch.Tensor | None:
+    def rerun(self, inputs: Sequence[Any]) -> torch.Tensor | None:
+        """Spare rows are still computed, but from nothing and into no cache."""
         for own, new in zip(self.inputs, inputs, strict=True):
-            if isinstance(own, Plan) and isinstance(new, Plan):
-                if not own.take_over(new, self.device):
-                    return None
-            elif isinstance(own, Indices) and isinstance(new, Indices):
-                own.take_over(new, self.device)
-            else:
-                assert isinstance(own, torch.Tensor) and isinstance(new, torch.Tensor)
-                own.copy_(new)
+            if isinstance(own, Plan | Indices):
+                fits = own.take_over(new, self.device)
+            elif fits := len(new) <= len(own):
+                own.narrow(0, 0, len(new)).copy_(new)
+            if not fits:
+                return None
         return self.run()
 
 
@@ -39,12 +39,17 @@ class Recorder:
         self._latest: torch.cuda.CUDAGraph | None = None  # a pool lasts as long as a graph uses it
         self._stream: torch.cuda.Stream | None = None  # the default one cannot be captured
 
-    def record(self, work: Launches, inputs: Sequence[Input]) -> Recording:
-        for each in inputs:  # a graph cannot copy from the host's pageable memory
-            if isinstance(each, Plan):
-                each.make_room(self._device)
-            elif isinstance(each, Indices):
-                each.on(self._device)
+    def record(self, work: Launches, inputs: Sequence[Input], multiple: int) -> Recording:
+        """The inputs grow, in place, to a `multiple` of rows. They also go to the device now,
+        since a graph cannot copy from the host's pageable memory."""
+        for each in inputs:
+            rows = blocks(len(each), multiple) * multiple
+            if isinstance(each, Plan | Indices):
+                each.make_room(rows, self._device)
+            elif rows > len(each):
+                grown = empty((rows, each.shape[1]), each.dtype, each.device).zero_()
+                grown.narrow(0, 0, len(each)).copy_(each)
+                each.set_(grown)
         return Recording(self._device, inputs, work if INTERPRETED else self._capture(work))
 
     def _capture(self, work: Launches) -> Launches:

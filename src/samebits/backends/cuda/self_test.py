@@ -13,10 +13,11 @@ from torch.nn import functional
 from samebits.backends.cuda.attention_plan import SPLIT
 from samebits.backends.cuda.backend import CudaBackend
 from samebits.backends.cuda.gpus import Gpu
-from samebits.backends.cuda.tiles import tiles_for
+from samebits.backends.cuda.matmul import Arithmetic
 from samebits.backends.protocol import BLOCK_SIZE, Backend, Draw, Visibility
 from samebits.quantised.formats import RUN, Format
-from samebits.quantised.weight import FLOAT_TYPES, Quantised, StoredWeight
+from samebits.quantised.random_blocks import random_weight
+from samebits.quantised.weight import Quantised, StoredWeight
 from samebits.util.arrays import FloatArray, IntArray
 
 _WIDTH = 256
@@ -28,21 +29,23 @@ class _Case:
     run: Callable[[IntArray], FloatArray]  # the results for some of the rows
     expected: torch.Tensor
     rounds: bool = True  # whether the result passes through the type of products
-    slack: float = 1.0  # times the usual limit
+    floor: float = 2**-16  # room for long float32 sums, though TF32, at 2^-11, would be caught
     mixed_units: bool = False  # whether each column has a scale of its own
 
 
-def find_faults(gpu: Gpu, dtype: torch.dtype, kind: Format | None = None) -> list[str]:
+def find_faults(
+    gpu: Gpu, dtype: torch.dtype, kind: Format | None = None, portable: bool = False
+) -> list[str]:
     """Products run on the smallest tile for a row alone, and on each larger one for the batch.
 
     With a `kind`, only the kernels that read weights run, on weights in that format.
     """
-    *larger, smallest = tiles_for(gpu.capability, dtype, kind is not None)
+    *larger, smallest = Arithmetic(gpu.capability, dtype, portable).tiles(kind)
     faults: list[str] = []
     for family in (_products, _experts, _embedding) if kind else _FAMILIES:
         for tile in larger if larger and family in (_products, _experts) else [smallest]:
             alone, together = (
-                family(CudaBackend([gpu], dtype, [each]), _Inputs(kind))
+                family(CudaBackend([gpu], dtype, [each], portable=portable), _Inputs(kind, dtype))
                 for each in (smallest, tile)
             )
             for pair in zip(alone, together, strict=True):
@@ -53,8 +56,7 @@ def find_faults(gpu: Gpu, dtype: torch.dtype, kind: Format | None = None) -> lis
 def _compare(solo: _Case, case: _Case, dtype: torch.dtype) -> Iterator[str]:
     rows = np.arange(len(case.expected))
     together, expected = case.run(rows), case.expected.numpy()
-    # float32 gets room for long sums, but TF32, at 2^-11, would still be caught.
-    bound = max(2 * case.slack * torch.finfo(dtype).eps if case.rounds else 0, 2**-16)
+    bound = max(2 * torch.finfo(dtype).eps if case.rounds else 0, case.floor)
     sizes = np.abs(expected).max(axis=0 if case.mixed_units else None)
     error = (np.abs(together - expected) / sizes).max()
     if not error <= bound:
@@ -70,8 +72,9 @@ def _compare(solo: _Case, case: _Case, dtype: torch.dtype) -> Iterator[str]:
 
 
 class _Inputs:
-    def __init__(self, kind: Format | None) -> None:
-        self._kind, self.has_integers = kind, kind is not None and not kind.floats
+    def __init__(self, kind: Format | None, dtype: torch.dtype) -> None:
+        self._kind = kind
+        self.has_integers = kind is not None and not kind.floats and dtype != torch.float32
         self._random = np.random.default_rng(0)
 
     def normal(self, *shape: int, scale: float = 1.0) -> FloatArray:
@@ -88,20 +91,7 @@ class _Inputs:
     def weight(self, outputs: int, inputs: int, gain: float = 1.0) -> StoredWeight:
         if not (kind := self._kind):
             return self.normal(outputs, inputs, scale=gain * inputs**-0.5)
-        shape = outputs, -(-inputs // kind.weights)
-        blocks = self._random.integers(0, 256, (*shape, kind.size), np.uint8)
-        if kind.floats and np.isnan(kind.floats).any():
-            blocks[np.isnan(kind.floats)[blocks]] = 0
-
-        def with_factors(factors: FloatArray) -> Quantised:
-            stored = factors.astype(FLOAT_TYPES[kind.d_type]).view(np.uint8)
-            for byte in [kind.d] if kind.m is None else [kind.d, kind.m]:
-                blocks[..., byte : byte + stored.shape[-1]] = stored
-            return Quantised(kind, blocks.reshape(outputs, -1), inputs)
-
-        factors = np.copysign(self._random.uniform(0.8, 1.2, (*shape, 1)), self.normal(*shape, 1))
-        spread = with_factors(factors).dequantise().std()
-        return with_factors(factors * gain * inputs**-0.5 / spread)
+        return random_weight(kind, outputs, inputs, int(self._random.integers(1 << 30)), gain)
 
 
 def _exact(values: StoredWeight) -> torch.Tensor:
@@ -149,12 +139,16 @@ def _experts(ops: Backend, inputs: _Inputs) -> Iterator[_Case]:
         matrices.append((ops.load_matrix([gate, up], gated=True), ops.load_matrix([down])))
         expected[chosen == expert] += _gated(scaled[chosen == expert], gate, up) @ _exact(down).T
 
+    gate_ups, downs = map(ops.load_experts, zip(*matrices, strict=True))
+
     def run(rows: IntArray) -> FloatArray:
-        own = ops.tensor(x[rows])
-        return ops.to_host(ops.experts(own, ops.tensor(logits[rows]), matrices, 1, own))
+        own, routes = ops.tensor(x[rows]), ops.route(ops.tensor(logits[rows]), 1, "sigmoid")
+        inner = ops.grouped_linear(own, gate_ups, routes, weighted=True)
+        return ops.to_host(ops.add_routed(own, ops.grouped_linear(inner, downs, routes), routes))
 
     # In integers, the inputs of `down` are rounded to 8 bits as well.
-    yield _Case("the experts' matmul", run, expected, slack=2 if inputs.has_integers else 1)
+    floor = 2**-5 if inputs.has_integers else _Case.floor
+    yield _Case("the experts' matmul", run, expected, floor=floor)
 
 
 def _embedding(ops: Backend, inputs: _Inputs) -> Iterator[_Case]:
