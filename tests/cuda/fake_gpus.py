@@ -47,13 +47,18 @@ class Machine:
     downloads: list[torch.Size] = field(default_factory=list)
     self_tested: list[torch.device] = field(default_factory=list)
     tested_formats: set[tuple] = field(default_factory=set)
+    answered: set[tuple] = field(default_factory=set)
     contexts: set[int] = field(default_factory=set)
 
-    def require_self_test(self, gpu, dtype, kind):
+    def require_self_test(self, gpu, dtype, kind, portable):
         if kind:
             self.tested_formats.add((gpu.device, kind))
         else:
             self.self_tested.append(gpu.device)
+
+    def gives_known_answers(self, gpu, dtype, subject):
+        self.answered.add((gpu.device, str(subject)))
+        return True
 
     def is_available(self):
         return bool(self.cards)
@@ -106,6 +111,7 @@ def install(monkeypatch, cards, cuda_version="12.8"):
     monkeypatch.setattr(gpus, "torch", stand_in)
     monkeypatch.setattr(backends, "count_gpus", lambda: len(cards))
     monkeypatch.setattr(opening, "require_self_test", machine.require_self_test)
+    monkeypatch.setattr(opening, "gives_known_answers", machine.gives_known_answers)
     return machine
 
 

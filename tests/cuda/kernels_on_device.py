@@ -13,11 +13,13 @@ from samebits.backends.cuda import (
     opening,
     self_test,
     tiles,
+    weights,
 )
 from samebits.backends.cuda.attention_plan import SPLIT
 from samebits.backends.cuda.backend import CudaBackend
 from samebits.backends.protocol import BLOCK_SIZE, Draw, Visibility
 from samebits.errors import SamebitsError
+from tests.cuda.helpers import through_experts
 from tests.support import kernel_suite, twins
 from tests.support.kernel_suite import Paged, assert_same_bits, normal, weight
 
@@ -44,16 +46,15 @@ class TestKernels(kernel_suite.KernelSuite):
 
 
 def test_the_self_test_passes_and_meets_every_tile(gpu, monkeypatch):
-    own = (
-        tiles.PORTABLE if device_io.INTERPRETED else tiles.tiles_for(gpu.capability, torch.bfloat16)
-    )
+    own = tiles.tiles_for(gpu.capability, torch.bfloat16, "dense", portable=False)
+    own = tiles.COMPACT if device_io.INTERPRETED else own
     met = set()
 
     def launch(kernel, *args, **named):
         met.add((kernel.__name__, named.get("ROWS"), named.get("COLUMNS")))
         device_io.launch(kernel, *args, **named)
 
-    monkeypatch.setattr(self_test, "tiles_for", lambda *_: own)
+    monkeypatch.setattr(matmul, "tiles_for", lambda *_: own)
     monkeypatch.setattr(matmul, "launch", launch)
     monkeypatch.setattr(experts, "launch", launch)
     assert self_test.find_faults(gpu, torch.bfloat16) == []
@@ -91,7 +92,7 @@ def test_a_failed_self_test_says_what_differed(gpu, monkeypatch, fault, message)
 
 
 def test_weights_arrive_whole_in_pieces(backend, monkeypatch):
-    monkeypatch.setattr(matmul, "_PIECE", 100)
+    monkeypatch.setattr(weights, "_PIECE", 100)
     parts = [weight(13, 21), weight(21, 30).T]
     table = backend.embed(backend.load_matrix(parts), backend.indices(np.arange(43)))
     assert_same_bits(backend.to_host(table), np.vstack(parts))
@@ -110,7 +111,7 @@ def test_experts_with_biases_and_groups_of_several_tiles(backend):
         twins.linear(twins.linear(scaled, parts[:2], first, gated=True), parts[2:], second)
         for parts, (first, second) in zip(stored, biases, strict=True)
     ]
-    out = backend.experts(backend.tensor(x), backend.tensor(logits), loaded, 1, backend.tensor(x))
+    out = through_experts(backend, backend.tensor(x), backend.tensor(logits), loaded)
     expected = x + np.choose(logits.argmax(axis=1)[:, None], by_expert)
     np.testing.assert_allclose(backend.to_host(out), expected, atol=2e-5)
 
@@ -184,7 +185,7 @@ class TestOffsetsPast2To31:
         outputs, inputs = 2**20 + 1, 2048
         if device_io.INTERPRETED:
             builder = device_io.interpreter.interpreter.interpreter_builder
-            tile = tiles.tiles_for(gpu.capability, torch.bfloat16)[-1]
+            tile = tiles.tiles_for(gpu.capability, torch.bfloat16, "dense", portable=False)[-1]
             last, launch = (outputs - 1) // tile.columns, matmul.launch
             monkeypatch.setattr(matmul, "launch", lambda k, _, *a, **n: launch(k, (1, 1), *a, **n))
             monkeypatch.setattr(builder, "set_grid_idx", lambda *_: None)
@@ -192,4 +193,4 @@ class TestOffsetsPast2To31:
         table = device_io.empty((outputs, inputs), torch.bfloat16, gpu.device)
         table[-1] = 2
         x = torch.ones((1, inputs), dtype=torch.bfloat16, device=gpu.device)
-        assert rounding.linear(x, matmul.Matrix(table, None, False))[0, -1] == 2 * inputs
+        assert rounding.linear(x, weights.Matrix(table, None, False))[0, -1] == 2 * inputs

@@ -4,6 +4,7 @@ The interpreter is slow, so it gets the fewest cases that reach each feature.
 """
 
 import functools
+import itertools
 
 import numpy as np
 import pydantic
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 from samebits import SamplingParams, StructuredOutputsParams
+from samebits.audit.stepping import new_engine
 from samebits.backends.cuda.backend import CudaBackend
 from samebits.backends.cuda.device_io import INTERPRETED
 from tests.support import conformance
@@ -18,7 +20,8 @@ from tests.support.checkpoints import MODELS, VISION_MODELS
 from tests.support.pictures import noise, user
 from tests.support.reference import Reference
 
-ARCHITECTURES = [name for name in MODELS if not (INTERPRETED and name == "llama4_text")]
+# Under the interpreter, the other models meet the reference through the CPU, whose bits they give.
+ARCHITECTURES = ["llama", "qwen2", "idefics3", "mllama", "llama4"] if INTERPRETED else MODELS
 ROUNDOFF = 2**-11 if INTERPRETED else 2**-8  # of dtype="auto": float16 there, bfloat16 on a GPU
 
 
@@ -34,6 +37,26 @@ def chats(name):
     return [[user(noise(20, 9, 1), "What?") if name in VISION_MODELS else user("Hi, and you?")]]
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_portable_digests_equal_the_cpus(llms, name):
+    """Quantised models are portable unless told otherwise, and the others when they are told."""
+    is_quantised = name in ("llama", "llama4", "qwen3_moe")
+    settings = {"quantization": "int8"} if is_quantised else {"arithmetic": "portable"}
+    cpu, cuda = (llms(name, device=device, **settings) for device in ("cpu", "cuda"))
+    params = SamplingParams(
+        temperature=0.9,
+        seed=1,
+        top_p=0.9,
+        repetition_penalty=1.1,
+        max_tokens=2 if INTERPRETED else 40,
+        ignore_eos=True,
+    )
+    assert isinstance(cuda._pipeline.engine.model.backend.tensor(np.ones((1, 1))), torch.Tensor)
+    assert cuda.fingerprint == cpu.fingerprint
+    on_cpu, on_cuda = (conformance.digests(llm.chat(chats(name), params)) for llm in (cpu, cuda))
+    assert on_cuda == on_cpu
+
+
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_float32_matches_the_reference(llms, references, name):
     llm, tokens = llms(name, device="cuda", dtype="float32"), 2 if INTERPRETED else 40
@@ -41,7 +64,7 @@ def test_float32_matches_the_reference(llms, references, name):
     assert conformance.largest_error(llm, references(name), chats(name), tokens) < 1e-3
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", MODELS)
 def test_half_precision_is_as_close_as_its_format_allows(llms, references, name):
     """Near-ties may fall the other way, among tokens or experts, so the median is what is held."""
     llm, reference, gaps = llms(name, device="cuda"), references(name), []
@@ -80,11 +103,38 @@ def test_scoring_returns_the_generated_logprobs(llms, name):
     assert llm._pipeline.engine.passes.count
 
 
+@pytest.mark.parametrize(
+    ("name", "arithmetic"),
+    [("llama", "native"), ("qwen3_5_text", "portable")]
+    if INTERPRETED
+    else itertools.product(MODELS, ["native", "portable"]),
+)
+def test_a_recorded_prefill_serves_shorter_prompts_and_leaves_the_cache_alone(
+    llms, name, arithmetic
+):
+    """The last step also holds the next token of the request that is still running."""
+    pipeline = llms(name, device="cuda", arithmetic=arithmetic)._pipeline
+    requests = [
+        pipeline.prepare_raw(
+            {"prompt_token_ids": list(range(5 + length, 5 + 2 * length))},
+            SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True),
+        )
+        for length, tokens in [(9, 1), (10, 3), (14, 1), (11, 1)]
+    ]
+    plain, recording = new_engine(pipeline, recordings=0), new_engine(pipeline)
+    expected, results = (
+        conformance.run_by_steps(pipeline, engine, requests, [0, 1, 2, 3])
+        for engine in (plain, recording)
+    )
+    assert conformance.digests(results) == conformance.digests(expected)
+    assert (plain.passes.count, recording.passes.count) == (0, 1)
+
+
 class Answer(pydantic.BaseModel):
     a: bool
 
 
-@pytest.mark.parametrize("name", VISION_MODELS)
+@pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name in VISION_MODELS])
 def test_an_image_with_a_json_schema(llms, name):
     llm = llms(name, device="cuda")
     batch = [[user(noise(9, 7, seed), "Is it?")] for seed in range(1 if INTERPRETED else 5)]

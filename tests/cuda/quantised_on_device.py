@@ -12,6 +12,7 @@ from samebits.backends.cuda.device_io import INTERPRETED
 from samebits.errors import SamebitsError
 from samebits.quantised import formats
 from samebits.quantised.formats import GGUF
+from tests.cuda.helpers import through_experts
 from tests.support import conformance
 from tests.support.kernel_suite import assert_same_bits, normal, weight
 from tests.support.quantised import FORMATS, integer_product, random_weight
@@ -54,12 +55,13 @@ def two_blocks(kind, outputs=19):
 def test_the_integer_product_is_its_definition(backend, kind):
     stored = two_blocks(kind)
     x = normal(9, stored.inputs) * normal(9, stored.inputs, seed=1)
-    assert_same_bits(product(backend, x, stored), integer_product(x, stored))
+    for rows in (x, x[:1]):
+        assert_same_bits(product(backend, rows, stored), integer_product(rows, stored))
 
 
-@pytest.mark.parametrize("tile", tiles.PACKED, ids=lambda tile: str(tile.columns))
+@pytest.mark.parametrize("tile", tiles.INTEGER, ids=lambda tile: str(tile.rows))
 def test_the_integer_product_spans_tiles(gpu, tile):
-    x, stored = normal(70, 64), random_weight(GGUF["Q5_1"], 130, 64)
+    x, stored = normal(tile.rows + 1, tile.k + 40), random_weight(GGUF["Q5_1"], 70, tile.k + 40)
     tiled = CudaBackend([gpu], torch.bfloat16, [tile])
     assert_same_bits(product(tiled, x, stored), integer_product(x, stored))
 
@@ -75,9 +77,10 @@ def test_float_products_and_embeddings_use_exactly_the_dequantised_weights(backe
         assert_same_bits(product(ops, x, stored), product(ops, x, stored.dequantise()))
 
 
-def test_weights_keep_their_stored_size(backend):
-    stored = random_weight(GGUF["Q3_K"], 5, 512)
-    assert backend.load_matrix([stored]).weight.untyped_storage().nbytes() == stored.blocks.nbytes
+@pytest.mark.parametrize("kind", FORMATS, ids=str)
+def test_weights_take_no_more_than_their_stored_size(backend, kind):
+    stored = random_weight(kind, 5, 512)
+    assert backend.load_matrix([stored]).weight.untyped_storage().nbytes() <= stored.blocks.nbytes
 
 
 def test_unusual_inputs_stay_in_their_own_rows(backend):
@@ -88,6 +91,8 @@ def test_unusual_inputs_stay_in_their_own_rows(backend):
     out = product(backend, x, stored)
     assert_same_bits(out[:5], integer_product(x[:5], stored))
     assert np.isnan(out[5:]).all()
+    for few in (slice(0, 3), slice(3, 6), slice(6, 9)):  # which go one by one
+        np.testing.assert_array_equal(product(backend, x[few], stored), out[few])
 
 
 @pytest.mark.parametrize("gated", [False, True])
@@ -129,7 +134,7 @@ def test_experts_of_mixed_formats_and_input_orders_are_each_their_own_products(b
         backend.to_host(backend.linear(backend.linear(x, gate_up), down, residual=x))
         for gate_up, down in loaded
     ]
-    out = backend.experts(x, logits, loaded, 1, x)
+    out = through_experts(backend, x, logits, loaded)
     assert_same_bits(backend.to_host(out), np.choose(chosen[:, None], each))
 
 
@@ -147,7 +152,8 @@ def test_a_failed_self_test_names_the_format(gpu, monkeypatch):
         opening.require_self_test.__wrapped__(gpu, torch.bfloat16, formats.fp8(128))
 
 
-def test_digests_of_an_int8_model_with_experts_and_vision_equal_the_solo_run(tiny):
+def test_native_digests_of_an_int8_model_with_experts_and_vision_equal_the_solo_run(tiny):
     size = {"trials": 1, "count": 2, "longest": 3, "chunks": [33], "seed": 9} if INTERPRETED else {}
     layouts = [{"device": "cuda"}] + [{"device": [0, 1]}] * (torch.cuda.device_count() > 1)
-    conformance.check_invariance(tiny("llama4"), variants=layouts, quantization="int8", **size)
+    settings = {"quantization": "int8", "arithmetic": "native"}
+    conformance.check_invariance(tiny("llama4"), variants=layouts, **settings, **size)

@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-SUITES = ["kernels_on_device.py", "models_on_device.py", "quantised_on_device.py"]
+SUITES = sorted(path.name for path in Path(__file__).parent.glob("*_on_device.py"))
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("triton"), reason="Triton is made for Linux only"

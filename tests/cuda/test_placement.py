@@ -16,6 +16,7 @@ from tests.support.checkpoints import VISION_MODELS
 from tests.support.conformance import run_by_steps
 from tests.support.pictures import noise, user
 
+TWO = ["cuda:2", "cuda:1"]
 SCHEMA = {"type": "object", "properties": {"colour": {"enum": ["red"]}}, "required": ["colour"]}
 
 
@@ -35,12 +36,12 @@ def dictate(backend, tokens):
 
 
 @pytest.mark.parametrize(
-    ("device", "quantization"),
-    [("cuda:1", None), (["cuda:2", "cuda:1"], None), (["cuda:2", "cuda:1"], "int8")],
-    ids=["one", "two", "two-int8"],
+    ("device", "quantization", "arithmetic"),
+    [("cuda:1", "int8", "native"), (TWO, None, "auto"), (TWO, "int8", "auto")],
+    ids=["one-native-int8", "two", "two-portable-int8"],
 )
 @pytest.mark.parametrize("name", VISION_MODELS)
-def test_a_constrained_image_request(tiny, name, device, quantization):
+def test_a_constrained_image_request(tiny, name, device, quantization, arithmetic):
     folder, chat = tiny(name), [user(noise(30, 14, 1), "What colour?")]
     params = SamplingParams(
         temperature=0.8,
@@ -50,7 +51,9 @@ def test_a_constrained_image_request(tiny, name, device, quantization):
         structured_outputs=StructuredOutputsParams(json=SCHEMA),
     )
     with fake_gpus.running([fake_gpus.Card()] * 3) as machine:
-        settings = EngineSettings(device=device, quantization=quantization, kv_cache_tokens=512)
+        settings = EngineSettings(
+            device=device, quantization=quantization, arithmetic=arithmetic, kv_cache_tokens=512
+        )
         pipeline = Pipeline(folder, settings)
         request = pipeline.prepare_chat(chat, params, ChatOptions())
         matcher, answer = request.grammar.start(), []
@@ -67,15 +70,23 @@ def test_a_constrained_image_request(tiny, name, device, quantization):
         places = {arg.device for arg in launch.args if isinstance(arg, torch.Tensor)}
         assert places == {launch.device}, launch.kernel
     named = [torch.device(each) for each in ([device] if isinstance(device, str) else device)]
-    assert machine.self_tested == named
-    tested = {(each, GGUF["Q8_0"]) for each in named if quantization}
+    is_portable = quantization and arithmetic == "auto"
+    assert pipeline.fingerprint.parts["backend"] == ("cpu" if is_portable else "cuda")
+    assert machine.self_tested == ([] if is_portable else named)
+    tested = {(each, GGUF["Q8_0"]) for each in named if quantization and not is_portable}
     assert machine.tested_formats == tested
+    subjects = {(each, name) for each in named for name in ("general kernels", "Q8_0 products")}
+    assert machine.answered >= subjects if is_portable else not machine.answered
 
     def devices_of(kernel):
         return {each.device for each in machine.launches if each.kernel.__name__ == kernel}
 
-    assert devices_of("_attend_split") == devices_of("_linear") == set(named)
+    assert (
+        devices_of("_mix_values" if is_portable else "_attend_split")
+        == devices_of("_linear")
+        == set(named)
+    )
     assert devices_of("_quantise") == (set(named) if quantization else set())
     assert devices_of("_copy_allowed") == devices_of("_change") == {named[-1]}
-    assert devices_of("_grouped_linear") == (set(named) if name == "llama4" else set())
+    assert devices_of("_grouped_linear") == devices_of("_route")
     assert max(width for _, width in machine.downloads) == 5  # a pick and one rival: no logits
