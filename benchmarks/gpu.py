@@ -1,30 +1,38 @@
 """Check and time the CUDA back end on this machine's GPU: python -m benchmarks.gpu
 
-Runs the kernel and conformance suites, then times random weights in Llama 3.1 8B's shape beside
-transformers and, where it is installed, vLLM. It needs no network, and 16 GB of disk.
+Runs every suite for a device, times four workloads on random weights in Llama 3.1 8B's shape, and
+writes a report. It needs no network, and 30 GB of disk.
 """
 
 import argparse
+import collections
 import functools
 import importlib.util
 import multiprocessing
 import os
 import random
+import signal
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
 
 import torch
 import transformers
+import triton
 
 from benchmarks.common import alternate, random_prompts
-from benchmarks.random_model import SHAPES, random_model
+from benchmarks.random_model import SHAPES, random_model, random_q4_k_m
 from samebits import LLM, SamplingParams, backends
-from samebits.checkpoint.source import open_source
+from samebits.backends.cuda import gpus
+from samebits.backends.cuda.device_io import INTERPRETED
+from samebits.util.machine import usable_cores
 from samebits.util.user_cache import cache_folder
 
 Prompts = list[dict[str, list[int]]]
@@ -32,13 +40,29 @@ Generate = Callable[[Prompts, list[int]], list[int]]
 """Generates so many tokens after each prompt, greedily, and says how many it made."""
 
 _SUITES = sorted(Path(__file__).parents[1].glob("tests/cuda/*_on_device.py"))
-_TORCH_DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+_TORCH_DEVICE = "cpu" if INTERPRETED else "cuda"
 _CONTEXT = 2048
+_SUITES_SHARE = 0.6  # of the time allowed, if there are benchmarks to come
+_TOY = {"num_hidden_layers": 1, "hidden_size": 256, "intermediate_size": 256, "vocab_size": 30016}
+_TOY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "bos_token_id": 0, "eos_token_id": 1}
+_TARGETS = {  # tokens a second on one H100
+    "16 bits": {"single": 165, "mixed": 5000},
+    "Q4_K_M": {"single": 240},
+    "Q8_0": {"mixed": 3300},
+}
+
+
+class Sizes(NamedTuple):
+    requests: int = 64
+    longest: int = 1024  # prompt; answers are an eighth
+    rounds: int = 3
 
 
 def samebits(model: Path, stack: ExitStack) -> Generate:
     settings = {"enable_prefix_caching": False, "speculative_tokens": 0}
     llm = stack.enter_context(LLM(model, device="cuda", max_model_len=_CONTEXT, **settings))
+    if model.is_file() and llm.fingerprint.parts["backend"] != "cpu":
+        raise RuntimeError("the known answers do not hold")
     return _vllm_style(llm, SamplingParams)
 
 
@@ -100,96 +124,138 @@ def transformers_continuous(model: Path, stack: ExitStack) -> Generate:
 
 
 def measure(
-    load: Callable[[Path, ExitStack], Generate],
-    model: Path,
-    requests: int,
-    longest: int,
-    rounds: int,
+    load: Callable[[Path, ExitStack], Generate], model: Path, names: list[str], sizes: Sizes
 ) -> dict[str, float]:
     """Generated tokens a second, by workload."""
-    rng = random.Random(0)
-    lengths = [max(round(longest * 64 ** -rng.random()), 1) for _ in range(requests)]
-    most = max(longest // 8, 2)
+    rng, most = random.Random(0), max(sizes.longest // 8, 2)
+    lengths = [max(round(sizes.longest * 64 ** -rng.random()), 1) for _ in range(sizes.requests)]
     workloads = {
         "mixed": (random_prompts(lengths), [rng.randint(max(most // 8, 1), most) for _ in lengths]),
         "single": (random_prompts([1]), [most]),
     }
     with ExitStack() as stack:
         generate = load(model, stack)
-        for prompts, new in workloads.values():  # this also compiles
-            assert sorted(generate(prompts, new)) == sorted(new)
-        runs = {name: functools.partial(generate, *work) for name, work in workloads.items()}
-        seconds = alternate(runs, rounds)
-    return {name: sum(new) / seconds[name] for name, (_, new) in workloads.items()}
+        runs = {name: functools.partial(generate, *workloads[name]) for name in names}
+        for name, run in runs.items():  # this also compiles
+            assert sorted(run()) == sorted(workloads[name][1])
+        seconds = alternate(runs, sizes.rounds)
+    return {name: sum(workloads[name][1]) / seconds[name] for name in names}
 
 
-def bandwidth() -> float:
-    """Bytes a second, read and written, in a large copy."""
-    source = torch.zeros(1 << (30 if _TORCH_DEVICE == "cuda" else 24), device=_TORCH_DEVICE)
-    target = source.clone()
-    target[0].item()  # waits for the device
-    start = time.perf_counter()
-    for _ in range(20):
-        target.copy_(source)
-    target[0].item()
-    return 20 * 2 * source.nbytes / (time.perf_counter() - start)
+def write_model(name: str, folder: Path, config: dict[str, Any]) -> Path:
+    if name == "16 bits":
+        return random_model(config, folder)
+    only = None if name == "Q4_K_M" else name
+    return random_q4_k_m(config, folder.with_name(f"{folder.name}-{name}.gguf"), only)
 
 
-def in_own_process(work: Callable[..., object], *arguments: object) -> object:
-    """Each engine takes most of the GPU, and gives it all back only when its process ends."""
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(work, *arguments).result()
+class Task:
+    """Work in a process of its own, since an engine gives a GPU back only when its process ends."""
 
+    def __init__(self, work: Callable[..., Any], *arguments: object) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._results, sender = context.Pipe(duplex=False)
+        self._process = context.Process(target=self._run, args=(sender, work, *arguments))
+        self._process.start()
+        sender.close()
 
-def benchmark(model: Path, requests: int, longest: int, rounds: int) -> bool:
-    """Whether every engine ran."""
-    engines = [samebits, transformers_padded, transformers_continuous]
-    if importlib.util.find_spec("vllm"):
-        engines += [vllm, vllm_batch_invariant]
-    rates, failures = {}, {}
-    for load in engines:
-        name = load.__name__.replace("_", " ")
-        print(name, file=sys.stderr)
+    @staticmethod
+    def _run(sender: Connection, work: Callable[..., Any], *arguments: object) -> None:
         try:
-            rates[name] = in_own_process(measure, load, model, requests, longest, rounds)
-        except Exception as error:  # the others' figures are still worth having
-            failures[name] = error
+            sender.send(work(*arguments))
+        except Exception as error:  # the other figures are still worth having
+            sender.send(f"failed: {error!r}")
 
-    source, copy_rate = open_source(model, None), in_own_process(bandwidth)
-    config, step_bytes = source.read_json("config.json"), source.weight_bytes()
-    if not config.get("tie_word_embeddings"):  # a step reads one row of the embeddings
-        step_bytes -= 2 * config["vocab_size"] * config["hidden_size"]
-    device = torch.cuda.get_device_name() if _TORCH_DEVICE == "cuda" else "Triton interpreter"
-    print(f"\n{device}, copying {copy_rate / 1e9:,.0f} GB/s. Generated tokens a second:")
-    print(f"{'':26}{f'{requests} mixed':>12}{'1 request':>12}{'of bandwidth':>14}")
-    for name, own in rates.items():
-        share = own["single"] * step_bytes / copy_rate
-        print(f"{name:26}{own['mixed']:12,.1f}{own['single']:12,.1f}{share:14.0%}")
-    for name, error in failures.items():
-        print(f"{name} failed: {error!r}")
-    return not failures
+    def result(self, deadline: float) -> Any:
+        """What the work returned, or else a string that says why there is nothing."""
+        try:
+            is_ready = self._results.poll(max(deadline - time.monotonic(), 0))
+            return self._results.recv() if is_ready else "ran out of time"
+        except EOFError:
+            return "crashed"
+        finally:
+            self._process.kill()
+            self._process.join()
+
+
+def run_suites(deadline: float, selection: str) -> Iterator[tuple[str, bool]]:
+    """Lines of the report, and whether each is good news. Most of the time goes on compiling."""
+    with tempfile.TemporaryDirectory() as folder:
+        report, workers = Path(folder, "report.xml"), min(usable_cores() - 1, 12)
+        options = ["-q", f"-n{workers}", f"--junitxml={report}", "-k", selection]
+        run = subprocess.Popen([sys.executable, "-m", "pytest", *options, *_SUITES])
+        try:
+            status = run.wait(deadline - time.monotonic())
+        except subprocess.TimeoutExpired:
+            run.send_signal(signal.SIGINT)  # after which pytest still writes its report
+            status = run.wait()
+            yield "The suites ran out of time. Run again: what has compiled is kept.\n", False
+        cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
+    outcomes = collections.Counter(case[0].tag if len(case) else "passed" for case in cases)
+    counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())
+    yield f"Suites: {counts or 'none ran'}.\n", status == 0
+    for case in cases:
+        if len(case) and case[0].tag != "skipped":
+            cause = case[0].get("message", "").strip().partition("\n")[0]
+            yield f"- `{case.get('classname')}::{case.get('name')}`: {cause}", False
+
+
+def run_benchmarks(
+    models: dict[str, Task], sizes: Sizes, peers: bool, deadline: float
+) -> Iterator[tuple[str, bool]]:
+    paths = {name: task.result(deadline) for name, task in models.items()}
+    runs = [(samebits, name) for name in paths]
+    if peers:
+        loaders = [transformers_padded, transformers_continuous]
+        loaders += [vllm, vllm_batch_invariant] if importlib.util.find_spec("vllm") else []
+        runs += [(load, "16 bits") for load in loaders]
+    yield "\n| Engine | Weights | Requests | Tokens a second | Target on an H100 |", True
+    yield "|---|---|---|---|---|", True
+    for load, name in runs:
+        rates, targets = paths[name], _TARGETS[name]
+        if isinstance(rates, Path):
+            rates = Task(measure, load, paths[name], list(targets), sizes).result(deadline)
+        for workload, target in targets.items():
+            cells = [
+                load.__name__.replace("_", " "),
+                name,
+                f"{sizes.requests} mixed" if workload == "mixed" else "1",
+                rates if isinstance(rates, str) else f"{rates[workload]:,.1f}",
+                f"{target:,}" if load is samebits else "",
+            ]
+            yield f"| {' | '.join(cells)} |", not isinstance(rates, str)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["suites", "speed"])
-    parser.add_argument("--model", type=Path, help="a 16-bit text checkpoint to time instead")
-    parser.add_argument("--requests", type=int, default=64)
-    parser.add_argument("--longest", type=int, default=1024, help="prompt; answers are an eighth")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--report", type=Path, default=Path("gpu-report.md"))
+    parser.add_argument("--minutes", type=float, default=10, help="what is left then is reported")
+    parser.add_argument("--peers", action="store_true", help="time transformers and vLLM too")
+    parser.add_argument("-k", default="", help="run only the tests that pytest's -k selects")
     arguments = parser.parse_args()
-    if _TORCH_DEVICE == "cuda" and not backends.count_gpus():
+    if not INTERPRETED and not backends.count_gpus():
         parser.error("no NVIDIA GPU was found")
     os.environ |= {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
+    start, allowed = time.monotonic(), 60 * arguments.minutes - 15  # less the imports and the end
 
-    passed = True
+    (gpu,) = gpus.named_gpus([0])
+    versions = f"Driver {gpu.driver()}, torch {torch.__version__}, Triton {triton.__version__}."
+    lines = [(f"# samebits on {gpu.name}\n\n{versions}\n", True)]
+    # The interpreter can only show that this script works.
+    shape, sizes = ("toy", Sizes(2, 4, 1)) if INTERPRETED else ("8B", Sizes())
+    where = cache_folder("benchmarks") / shape, SHAPES["8B"] | (_TOY if INTERPRETED else {})
+    names = [] if arguments.only == "suites" else _TARGETS
+    models = {name: Task(write_model, name, *where) for name in names}  # while the suites run
     if arguments.only != "speed":
-        passed = subprocess.run([sys.executable, "-m", "pytest", "-q", *_SUITES]).returncode == 0
-    if arguments.only != "suites":
-        model = arguments.model or random_model(SHAPES["8B"], cache_folder("benchmarks") / "8B")
-        passed &= benchmark(model, arguments.requests, arguments.longest, arguments.rounds)
-    sys.exit(0 if passed else 1)
+        lines += run_suites(start + allowed * (_SUITES_SHARE if models else 1), arguments.k)
+    if models:
+        lines += run_benchmarks(models, sizes, arguments.peers, start + allowed)
+    lines.append((f"\nThis took {time.monotonic() - start:.0f} s.", True))
+    report = "".join(f"{line}\n" for line, _ in lines)
+    arguments.report.write_text(report, encoding="utf-8")
+    print(f"\n{report}\nSaved as {arguments.report}")
+    sys.exit(0 if all(is_good for _, is_good in lines) else 1)
 
 
 if __name__ == "__main__":
