@@ -43,13 +43,17 @@ def program(name: str) -> Path:
     return build / "bin" / name
 
 
-def quantised(checkpoint: Path, name: str, kind: str) -> Path:
-    """A checkpoint as llama.cpp's own converter and `llama-quantize` make it."""
+def quantised(
+    checkpoint: Path, name: str, kind: str, *options: str, made_up_vocabulary: bool = False
+) -> Path:
+    """A checkpoint as llama.cpp's own converter, given `options`, and `llama-quantize` make it."""
     original, path = (cache_folder("benchmarks") / f"{name}-{k}.gguf" for k in ("BF16", kind))
     draft = path.with_suffix(".part")
     if not path.exists():
         if not original.exists():
-            convert = [sys.executable, source() / "convert_hf_to_gguf.py", checkpoint]
+            wrapper = ["-m", "benchmarks.made_up_vocabulary"] if made_up_vocabulary else []
+            script = source() / "convert_hf_to_gguf.py"
+            convert = [sys.executable, *wrapper, script, checkpoint, *options]
             subprocess.run([*convert, "--outtype", "bf16", "--outfile", draft], check=True)
             draft.rename(original)
         subprocess.run([program("llama-quantize"), original, draft, kind], check=True)

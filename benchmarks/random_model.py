@@ -1,4 +1,4 @@
-"""Random weights in the shapes of Meta's gated models."""
+"""Random weights in the shapes of published models."""
 
 import functools
 import json
@@ -47,7 +47,7 @@ SHAPES = {
 }
 
 
-def random_model(config: dict[str, Any], folder: Path) -> Path:
+def random_model(config: dict[str, Any], folder: Path, embedding_scale: float = 1) -> Path:
     """Write a checkpoint for `config`, with a made-up tokenizer, unless `folder` holds one."""
     index = folder / "model.safetensors.index.json"
     if index.exists():
@@ -76,6 +76,7 @@ def random_model(config: dict[str, Any], folder: Path) -> Path:
     rng = np.random.default_rng(0)
     for file, names in zip(files, shards, strict=True):
         tensors = {name: _random_tensor(name, shapes[name], rng) for name in names}
+        tensors |= {n: tensors[n] * embedding_scale for n in names if "embed_tokens" in n}
         save_file(tensors, folder / file, {"format": "pt"})
     weight_map = {name: file for file, names in zip(files, shards, strict=True) for name in names}
     index.write_text(json.dumps({"metadata": {}, "weight_map": weight_map}), encoding="utf-8")
@@ -97,8 +98,10 @@ def _pieces(size: int) -> list[str]:
 
 
 def _write_tokenizer(folder: Path, size: int) -> None:
-    pieces = _pieces(size)
-    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    pieces = [*_pieces(size - 1), "Ġw"]  # llama.cpp insists on a merge
+    tokenizer = Tokenizer(
+        models.BPE({piece: index for index, piece in enumerate(pieces)}, [("Ġ", "w")])
+    )
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))

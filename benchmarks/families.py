@@ -1,0 +1,96 @@
+"""The newer families beside llama.cpp, each on one Q8_0 file of random weights in a real shape.
+
+    python -m benchmarks.families [MODEL ...] [--workloads batch,single] [--rounds 3]
+
+llama.cpp's own programs convert and quantise the files. Speculation and prefix caching are off,
+since random weights repeat themselves.
+"""
+
+import argparse
+import shutil
+from pathlib import Path
+from typing import Any
+
+from benchmarks import llama_cpp, quantised
+from benchmarks.random_model import random_model
+from samebits.util.user_cache import cache_folder
+
+
+def _shape(layers: int, width: int, inner: int, heads: tuple[int, int, int]) -> dict[str, Any]:
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "intermediate_size": inner,
+        **dict(zip(("num_attention_heads", "num_key_value_heads", "head_dim"), heads, strict=True)),
+        "max_position_embeddings": 32768,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1e6,
+        "tie_word_embeddings": True,
+    }
+
+
+MODELS = {
+    "Qwen3-0.6B": _shape(28, 1024, 3072, (16, 8, 128))
+    | {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "vocab_size": 151936},
+    "Gemma3-1B": _shape(26, 1152, 6912, (4, 1, 256))
+    | {
+        "architectures": ["Gemma3ForCausalLM"],
+        "model_type": "gemma3_text",
+        "vocab_size": 262144,
+        "sliding_window": 512,
+    },
+    "Qwen3.5-0.8B": _shape(24, 1024, 3584, (8, 2, 256))
+    | {
+        "architectures": ["Qwen3_5ForCausalLM"],
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248320,
+        "linear_conv_kernel_dim": 4,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+    },
+    "Qwen3-30B-A3B-4-layers": _shape(4, 2048, 6144, (32, 4, 128))
+    | {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "vocab_size": 151936,
+        "tie_word_embeddings": False,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
+}
+
+
+def model_file(name: str) -> Path:
+    """Made on first use, by way of two 16-bit copies that are not kept."""
+    folder, config = cache_folder("benchmarks"), MODELS[name]
+    if not (file := folder / f"{name}-Q8_0.gguf").exists():
+        # Beside small embeddings, attention's average would send all rows to the same experts.
+        embedding_scale = 200 if "num_experts" in config else 1
+        options = ["--no-mtp"] if config["model_type"] == "qwen3_5_text" else []
+        random_model(config, folder / name, embedding_scale)
+        llama_cpp.quantised(folder / name, name, "Q8_0", *options, made_up_vocabulary=True)
+        shutil.rmtree(folder / name)
+        (folder / f"{name}-BF16.gguf").unlink()
+    return file
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
+    parser.add_argument("--workloads", default="batch,single", help=", ".join(quantised.SHAPES))
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    workloads = arguments.workloads.split(",")
+    if unknown := ({*arguments.models} - {*MODELS}) | ({*workloads} - {*quantised.SHAPES}):
+        parser.error(f"no such model or workload: {', '.join(unknown)}")
+    for name in arguments.models or MODELS:
+        for workload in workloads:
+            quantised.throughput(model_file(name), workload, arguments.rounds, with_16_bits=False)
+
+
+if __name__ == "__main__":
+    main()
