@@ -63,6 +63,7 @@ def test_sentencepiece_joins_by_score_and_starts_each_run_with_a_space(tmp_path)
         ("llama-bpe", "It|'S| camelCase| |123|45|+.\n| $(|a"),
         ("qwen2", "It|'S| camelCase| |1|2|3|4|5|+.\n| $(|a"),
         ("llama4", "It'S| camel|Case| |123|45|+.\n| $(|a"),
+        ("qwen35", "It|'S| cafe\u0301s| |1|2|+.\n| $(|a"),
         ("tekken", "It|'S| camel|Case| |1|2|3|4|5|+.\n| $(|a"),
     ],
 )

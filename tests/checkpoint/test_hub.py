@@ -6,10 +6,12 @@ import time
 from types import SimpleNamespace
 
 import huggingface_hub
+import numpy as np
 import pytest
 from huggingface_hub import constants
 
 from samebits import LLM, CapacityError, CheckpointError
+from samebits.checkpoint.gguf import hub as gguf_hub
 from samebits.checkpoint.source import open_source
 from samebits.util import machine
 from tests.checkpoint.loopback_hub import LISTING, NAME, Hub
@@ -330,3 +332,57 @@ def test_download_dir_replaces_the_cache(hub, folder, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert parts(**settings) == parts(folder)
     refused("not in the cache")
+
+
+@pytest.mark.parametrize(
+    ("keys", "tensors", "message"),
+    [
+        ({"general.architecture": "phi3"}, {}, "general.architecture is 'phi3'"),
+        ({"llama.logit_scale": 2.0}, {}, "llama.logit_scale is 2.0"),
+        ({}, {"blk.1.odd": (np.ones(66, np.uint8), "IQ2_XXS")}, "has type IQ2_XXS"),
+    ],
+)
+def test_a_gguf_header_is_judged_before_the_download(
+    hub, tiny, tmp_path, monkeypatch, keys, tensors, message
+):
+    model = convert(tiny("llama"), lambda _: "BF16")
+    model.keys |= keys
+    model.tensors |= tensors
+    model.write(tmp_path / "ggufs/Tiny-Q4_K_M.gguf", tensors_in_a_part=12)
+    hub.name = GGUF_NAME
+    hub.publish(tmp_path / "ggufs")
+    name = f"{GGUF_NAME}:Tiny-Q4_K_M-00001-of-00002.gguf"
+    monkeypatch.setattr(gguf_hub, "_FIRST_HEAD_BYTES", 20_000)
+    refused(message, name)
+    assert not hub.downloads
+    hub.ranges = False
+    refused(message, name)
+    assert hub.downloads
+
+
+def test_a_gguf_header_longer_than_is_read_ahead_is_no_fault(hub, ggufs, monkeypatch):
+    monkeypatch.setattr(gguf_hub, "_FIRST_HEAD_BYTES", 2000)
+    assert parts(GGUF_NAME) == parts(ggufs / "Tiny-Q4_K_M.gguf")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("llama", {"hidden_act": "relu"}, "hidden_act is 'relu'"),
+        ("llama", {"is_causal": False}, "is_causal is False"),
+        ("mistral", {"rope_parameters": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),
+        ("qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        ("qwen3", {"layer_types": ["full_attention", "mamba"]}, "'mamba' is not supported"),
+        ("smollm3", {"no_rope_layers": [1]}, "an item for each of the 3 layers"),
+        ("idefics3", {"vision_config": {"hidden_act": "relu"}}, "hidden_act is 'relu'"),
+        ("llama4", {"vision_config": {"hidden_act": "relu"}}, "hidden_act is 'relu'"),
+        ("mllama", {"vision_config": {"hidden_act": "relu"}}, "hidden_act is 'relu'"),
+    ],
+    ids=str,
+)
+def test_what_is_not_implemented_is_refused_before_the_weights_come(
+    hub, tiny, tmp_path, name, changes, message
+):
+    hub.publish(edited_copy(tiny(name), tmp_path / "odd", config=changes))
+    refused(message)
+    assert not [each for each in hub.downloads if each.endswith(".safetensors")]

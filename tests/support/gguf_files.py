@@ -1,6 +1,7 @@
 """GGUF files made from tiny checkpoints, as llama.cpp's converter and quantiser lay them out."""
 
 import json
+import re
 from dataclasses import dataclass
 
 import gguf
@@ -13,7 +14,19 @@ from samebits.quantised.formats import GGUF
 from tests.support.checkpoints import edit_tensors, edited_copy
 from tests.support.quantised import random_weight
 
-_ARCHITECTURES = {"llama": "LLAMA", "qwen2": "QWEN2", "llama4_text": "LLAMA4"}
+_ARCHITECTURES = {
+    "llama": "LLAMA",
+    "mistral": "LLAMA",
+    "ministral3": "MISTRAL3",
+    "smollm3": "SMOLLM3",
+    "qwen2": "QWEN2",
+    "qwen3": "QWEN3",
+    "qwen3_moe": "QWEN3MOE",
+    "llama4_text": "LLAMA4",
+    "gemma3_text": "GEMMA3",
+    "qwen3_5_text": "QWEN35",
+    "qwen3_5_moe_text": "QWEN35MOE",
+}
 _KEYS = {
     "num_hidden_layers": "block_count",
     "max_position_embeddings": "context_length",
@@ -27,6 +40,26 @@ _KEYS = {
     "num_local_experts": "expert_count",
     "num_experts_per_tok": "expert_used_count",
     "interleave_moe_layer_step": "interleave_moe_layer_step",
+    "num_experts": "expert_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+    "rope_local_base_freq": "rope.freq_base_swa",
+    "sliding_window_pattern": "attention.sliding_window_pattern",
+    "full_attention_interval": "full_attention_interval",
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
+}
+_ROPE_KEYS = {
+    "rope_theta": "rope.freq_base",
+    "factor": "rope.scaling.factor",
+    "rope_type": "rope.scaling.type",
+    "original_max_position_embeddings": "rope.scaling.original_context_length",
+    "beta_fast": "rope.scaling.yarn_beta_fast",
+    "mscale_all_dim": "rope.scaling.yarn_log_multiplier",
+    "llama_4_scaling_beta": "attention.temperature_scale",
+    "mrope_section": "rope.dimension_sections",
 }
 
 
@@ -62,22 +95,39 @@ def convert(folder, type_of=lambda name: "F32", twin=None):
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     prefix, tensors = gguf.MODEL_ARCH_NAMES[architecture], {}
+    adds_one = prefix in ("gemma3", "qwen35", "qwen35moe")
 
     def store(name, values):
         """Returns the values that the file then stands for."""
-        rows = np.arange(len(values))
-        if prefix == "llama" and ("q_proj" in name or "k_proj" in name):
+        rows, columns = np.arange(len(values)), np.arange(values.shape[-1])
+        if prefix in ("llama", "mistral3", "smollm3") and ("q_proj" in name or "k_proj" in name):
             rows = rows // head_dim * head_dim + rows % head_dim // 2 + rows % 2 * (head_dim // 2)
-        name = names.get_name(name, try_suffixes=(".weight", ".bias"))
-        kind = "F32" if values.ndim == 1 or "gate_inp" in name else type_of(name)
-        stored = _quantise(np.ascontiguousarray(values[rows]), kind, len(tensors))
-        tensors[name] = stored, kind
-        return gguf.dequantize(stored, GGMLQuantizationType[kind])[np.argsort(rows)]
+        elif "out_proj" in name:
+            columns = _value_heads_tiled(config, name, values.shape[1])
+        elif "linear_attn" in name and ".norm." not in name:
+            rows = _value_heads_tiled(config, name, len(values))
+        theirs = name.replace("dt_bias", "dt_proj.bias")
+        theirs = names.get_name(theirs, try_suffixes=(".weight", ".bias"))
+        if values.ndim == 1 or "gate_inp" in theirs or "conv1d" in name:
+            if name.endswith("norm.weight") and "linear_attn" not in name and adds_one:
+                tensors[theirs] = values + 1, "F32"
+            else:
+                stored = -np.exp(values) if "A_log" in name else values
+                tensors[theirs] = stored[rows].squeeze(), "F32"
+            return values
+        kind = type_of(theirs)
+        stored = _quantise(np.ascontiguousarray(values[rows][..., columns]), kind, len(tensors))
+        tensors[theirs] = stored, kind
+        read = gguf.dequantize(stored, GGMLQuantizationType[kind])[np.argsort(rows)]
+        return read[..., np.argsort(columns)]
 
     def store_shard(shard):
+        apart = {}
         for name in sorted(shard):
             values = shard[name].float().numpy()
-            if ".experts." in name:
+            if expert := re.fullmatch(r"(.*experts)\.(\d+)(\..*)", name):
+                apart.setdefault(expert[1] + expert[3], {})[int(expert[2])] = name
+            elif ".experts." in name:
                 parts = ["gate_proj", "up_proj"] if "gate_up" in name else ["down_proj"]
                 halves = zip(parts, np.split(values.swapaxes(1, 2), len(parts), 1), strict=True)
                 own = name.rpartition(".")[0]
@@ -86,6 +136,10 @@ def convert(folder, type_of=lambda name: "F32", twin=None):
             else:
                 values = store(name, values)
             shard[name] = torch.tensor(np.ascontiguousarray(values))
+        for name, by_number in apart.items():
+            own = [by_number[number] for number in sorted(by_number)]
+            stack = store(name, np.stack([shard[each].numpy() for each in own]))
+            shard |= zip(own, map(torch.tensor, stack), strict=True)
 
     if twin:
         edit_tensors(edited_copy(folder, twin), store_shard)
@@ -93,17 +147,36 @@ def convert(folder, type_of=lambda name: "F32", twin=None):
         for path in sorted(folder.glob("*.safetensors")):
             store_shard(load_file(path))
 
-    own = {theirs: config.get(ours) for ours, theirs in _KEYS.items()}
+    own = {theirs: config[ours] for ours, theirs in _KEYS.items() if ours in config}
     if prefix == "llama4":
         own["expert_feed_forward_length"] = config["intermediate_size"]
         own["feed_forward_length"] = config["intermediate_size_mlp"]
-    scaling = config.get("rope_scaling") or {}
-    if scaling.get("rope_type") == "linear":
-        own |= {"rope.scaling.type": "linear", "rope.scaling.factor": scaling["factor"]}
-    elif scaling:
-        tensors["rope_freqs.weight"] = _divisors(config["rope_theta"], head_dim, scaling), "F32"
+    if prefix == "gemma3":
+        own["attention.sliding_window"] = config["sliding_window"]
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if rope.get("rope_type") == "llama3":
+        tensors["rope_freqs.weight"] = _divisors(config["rope_theta"], head_dim, rope), "F32"
+    else:
+        own |= {
+            _ROPE_KEYS[key]: rope[key]
+            for key in _ROPE_KEYS
+            if rope.get(key, "default") != "default"
+        }
+    if prefix.startswith("qwen35"):
+        own["ssm.inner_size"] = config["linear_num_value_heads"] * config["linear_value_head_dim"]
+        own["rope.dimension_count"] = int(head_dim * rope["partial_rotary_factor"])
     keys = {"general.architecture": prefix} | {f"{prefix}.{key}": own[key] for key in own}
     return GgufModel(keys | _vocabulary(folder, config["vocab_size"]), tensors)
+
+
+def _value_heads_tiled(config, name, length):
+    """The checkpoint's index for each of the file's, where the values come last in `length`."""
+    keys, values = config["linear_num_key_heads"], config["linear_num_value_heads"]
+    is_wide = any(part in name for part in ("qkv", "conv1d", "_z.", "out_proj"))
+    size = config["linear_value_head_dim"] if is_wide else 1
+    heads = [key * (values // keys) + turn for turn in range(values // keys) for key in range(keys)]
+    start = length - values * size
+    return np.r_[:start, [start + head * size + i for head in heads for i in range(size)]]
 
 
 def _quantise(values, kind, seed):

@@ -6,13 +6,38 @@ from typing import Any, NoReturn
 from samebits.checkpoint.config import Config
 from samebits.checkpoint.quantisers import find_quantiser
 from samebits.errors import CheckpointError
-from samebits.models.families import gemma3, idefics3, llama, llama4, mllama, qwen2, qwen3_5
+from samebits.models.families import (
+    gemma3,
+    idefics3,
+    llama,
+    llama4,
+    mistral,
+    mllama,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+    smollm3,
+)
 from samebits.models.family import Architecture, Family
 from samebits.models.weights import Weights
 
 # Where a template shows the call formats of several, the first of these counts.
 _FAMILIES: list[Family] = [
-    each.FAMILY for each in (qwen2, llama4, llama, mllama, idefics3, gemma3, qwen3_5)
+    each.FAMILY
+    for each in (
+        qwen2,
+        llama4,
+        llama,
+        mllama,
+        idefics3,
+        gemma3,
+        qwen3_5,
+        mistral,
+        qwen3,
+        qwen3_moe,
+        smollm3,
+    )
 ]
 
 ARCHITECTURES = {name: each for family in _FAMILIES for name, each in family.architectures.items()}
