@@ -40,7 +40,7 @@ def test_sixteen_bits_give_the_originals_bits(tmp_path, name, changes):
     assert answer(convert(folder, lambda _: "BF16").write(tmp_path / "a.gguf")) == answer(folder)
 
 
-@pytest.fixture(scope="module", params=["qwen3_5_text"])
+@pytest.fixture(scope="module", params=["qwen3_5_text", "qwen3_5_moe_text"])
 def qwen35(request, tmp_path_factory):
     """Quantised, with three value heads to a key head. Blocks span heads."""
     root = tmp_path_factory.mktemp("qwen35")

@@ -23,7 +23,7 @@ def words_of(tokenizer):
     return [word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(text)]
 
 
-@pytest.mark.parametrize("model_type", ["mistral"])
+@pytest.mark.parametrize("model_type", ["mistral", "qwen3_5_moe_text"])
 def test_a_wrong_stored_pattern_is_replaced(tmp_path, model_type):
     stored = vocabularies.MISTRAL.build()
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

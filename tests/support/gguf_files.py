@@ -113,7 +113,7 @@ def convert(folder, type_of=lambda name: "F32", twin=None):
                 tensors[theirs] = values + 1, "F32"
             else:
                 stored = -np.exp(values) if "A_log" in name else values
-                tensors[theirs] = stored[rows].squeeze(), "F32"
+                tensors[theirs] = (stored[rows, 0] if "conv1d" in name else stored[rows]), "F32"
             return values
         kind = type_of(theirs)
         stored = _quantise(np.ascontiguousarray(values[rows][..., columns]), kind, len(tensors))
@@ -139,7 +139,7 @@ def convert(folder, type_of=lambda name: "F32", twin=None):
         for name, by_number in apart.items():
             own = [by_number[number] for number in sorted(by_number)]
             stack = store(name, np.stack([shard[each].numpy() for each in own]))
-            shard |= zip(own, map(torch.tensor, stack), strict=True)
+            shard |= zip(own, map(torch.tensor, np.ascontiguousarray(stack)), strict=True)
 
     if twin:
         edit_tensors(edited_copy(folder, twin), store_shard)

@@ -41,6 +41,8 @@ def rope_settings(
         given.where,
     )
     settings.choice("rope_type", _TYPES)
+    if settings.text("rope_type") == "yarn":  # transformers would let a second one win
+        config.choice("original_max_position_embeddings", [original_length(settings)])
     if settings.number("rope_theta") <= 0:
         raise settings.fault("rope_theta", "must be positive")
     for place in (config, given):
@@ -131,6 +133,8 @@ def context_length(config: Config) -> int:
 def _yarn(periods: FloatArray, settings: Config) -> FloatArray:
     """Pairs that turn often within the original context stay, and those that seldom do slow."""
     pairs, log = len(periods), portable_math.log
+    if settings.number("rope_theta") <= 1:
+        raise settings.fault("rope_theta", "YaRN needs more than 1")
 
     def pair_that_turns(key: str, default: float) -> float:
         if (turns := settings.number(key, default) or default) < 0:

@@ -198,7 +198,7 @@ class Tokenizer:
         elif kind == "Qwen3_5Tokenizer":
             inner.normalizer, inner.pre_tokenizer = normalizers.NFC(), _words(_QWEN3_5_WORDS)
         elif kind == "MistralCommonBackend" and self._byte_level and "[INST]" in self.special_ids:
-            inner.pre_tokenizer = _words(_TEKKEN_WORDS)  # many were published with Llama 3's
+            inner.pre_tokenizer = _words(_TEKKEN_WORDS)  # some were published with a wrong one
 
 
 def _words(pattern: str) -> pre_tokenizers.Sequence:

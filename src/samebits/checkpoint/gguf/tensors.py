@@ -103,7 +103,8 @@ def _place(each: Wanted, wanted: dict[str, Wanted], header: Header) -> tuple[str
 def require(header: Header, name: str, shape: _Shape | None = None) -> Stored:
     if (stored := header.tensors.get(name)) is None:
         raise CheckpointError(f"{header.keys.where} lacks the tensor {name}")
-    if shape not in (None, stored.shape) or 0 in stored.shape:
+    # Converters differ in whether they store a single row as a matrix.
+    if (shape and stored.shape not in (shape, (1, *shape))) or 0 in stored.shape:
         expected = f"the file's keys imply {list(shape)}" if shape else "it must not be empty"
         raise CheckpointError(
             f"{name} in {stored.file.name} has shape {list(stored.shape)}, but {expected}"

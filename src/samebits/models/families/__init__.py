@@ -43,6 +43,7 @@ _FAMILIES: list[Family] = [
 ARCHITECTURES = {name: each for family in _FAMILIES for name, each in family.architectures.items()}
 END_TOKENS = frozenset(token for family in _FAMILIES for token in family.end_tokens)
 CALL_FORMATS = {sign: each for family in _FAMILIES for sign, each in family.call_formats.items()}
+THINKING_MARKS = tuple(marks for family in _FAMILIES for marks in family.thinking_marks)
 
 
 def find_architecture(config: Config) -> Architecture:
@@ -58,6 +59,7 @@ def find_architecture(config: Config) -> Architecture:
             f"these are: {', '.join(sorted(ARCHITECTURES))}"
         )
     find_quantiser(config)
+    ARCHITECTURES[model_type].text_config(config).choice("is_causal", [True])
     nothing: Any = _Unfetched()
     with contextlib.suppress(_NeedsWeightsError):
         ARCHITECTURES[model_type].load(config, Weights(nothing, nothing))
