@@ -8,7 +8,7 @@ from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from samebits.checkpoint.gguf import names
 from samebits.checkpoint.gguf.container import DamagedFileError, read_header
