@@ -109,8 +109,9 @@ def _write_tokenizer(folder: Path, size: int) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(settings), encoding="utf-8")
 
 
-def random_q4_k_m(config: dict[str, Any], path: Path) -> Path:
-    """A GGUF file of random blocks, with the types that `llama-quantize` gives each tensor."""
+def random_q4_k_m(config: dict[str, Any], path: Path, only: str | None = None) -> Path:
+    """A GGUF file of random blocks, with the types that `llama-quantize` gives each tensor, or
+    `only` that type."""
     if path.exists():
         return path
     width, inner, layers = (config[key] for key in _SIZES)
@@ -123,7 +124,9 @@ def random_q4_k_m(config: dict[str, Any], path: Path) -> Path:
     writer.add_token_merges(["Ġ w"])
 
     def add(name: str, outputs: int, inputs: int, kind: str = "Q4_K") -> None:
-        blocks = np.resize(_random_rows(kind, inputs), (outputs, inputs // 256 * GGUF[kind].size))
+        kind = only or kind
+        row_bytes = inputs // GGUF[kind].weights * GGUF[kind].size
+        blocks = np.resize(_random_rows(kind, inputs), (outputs, row_bytes))
         writer.add_tensor(f"{name}.weight", blocks, raw_dtype=gguf.GGMLQuantizationType[kind])
 
     add("token_embd", size, width)
