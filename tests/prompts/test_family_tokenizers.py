@@ -23,8 +23,14 @@ def words_of(tokenizer):
     return [word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(text)]
 
 
-@pytest.mark.parametrize("model_type", ["mistral", "qwen3_5_moe_text"])
-def test_a_wrong_stored_pattern_is_replaced(tmp_path, model_type):
+@pytest.mark.parametrize(
+    ("model_type", "own_class"),
+    [
+        ("mistral", ARCHITECTURES["mistral"].tokenizer_class),
+        ("qwen3_5_moe_text", "Qwen3_5Tokenizer"),
+    ],
+)
+def test_a_wrong_stored_pattern_is_replaced(tmp_path, model_type, own_class):
     stored = vocabularies.MISTRAL.build()
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     split = pre_tokenizers.Split(Regex(LLAMA3_WORDS), "isolated")
@@ -35,7 +41,7 @@ def test_a_wrong_stored_pattern_is_replaced(tmp_path, model_type):
     if model_type == "mistral":  # by itself, transformers mends only vocabularies of full size
         mend = transformers.TokenizersBackend._patch_mistral_regex
         theirs = mend(theirs, tmp_path, is_local=True, fix_mistral_regex=True)
-    ours = OurTokenizer(Source("a", tmp_path), ARCHITECTURES[model_type].tokenizer_class)
+    ours = OurTokenizer(Source("a", tmp_path), own_class)
     assert words_of(ours._inner) == words_of(theirs) != words_of(stored)
 
 
