@@ -74,6 +74,8 @@ def _randomise(model, dtype):
         noise = torch.randn(tensor.shape, generator=generator)
         if tensor.numel() == 1:  # a gate
             tensor.copy_(0.5 + 0.15 * noise)
+        elif name.endswith(("q_norm.weight", "k_norm.weight")):
+            tensor.add_(0.2 * noise)  # it starts at zero where the norm itself adds one
         elif tensor.ndim == 1:
             tensor.copy_(1 + 0.2 * noise if "norm" in name and "bias" not in name else 0.3 * noise)
         elif "embed" in name and "patch" not in name:

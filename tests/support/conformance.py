@@ -133,10 +133,11 @@ def run_by_steps(pipeline, engine, requests, arrivals, coverage=None):
 
 
 def _is_cut_in_an_image(choice):
-    """Whether the tokens on both sides of the choice's computed count use one image."""
-    edge, spans = choice.computed, choice.request.prompt.spans
-    in_prompt = edge < len(choice.request.prompt.token_ids)
-    return in_prompt and any(len(span.uses(edge - 1, edge + 1)[0]) == 2 for span in spans)
+    """Whether some of the prompt's tokens that use an image are computed, and some are not."""
+    edge, prompt = choice.computed, choice.request.prompt
+    assert prompt.next_break(edge) == edge  # so Gemma's images are cut only between their crops
+    sides = [(0, edge), (edge, len(prompt.token_ids))]
+    return any(all(len(span.uses(*side)[0]) for side in sides) for span in prompt.spans)
 
 
 def digests(results):

@@ -44,8 +44,13 @@ class Reference:
             return {"input_ids": self._ids(text)}
         if self.kind == "llama4":
             return self._llama4_inputs(text, images)
+        settings = {}
+        if self.kind == "gemma3":  # whose processor has defaults that hide the stored settings
+            stored = self._processor.image_processor.to_dict()
+            settings = {k: v for k, v in stored.items() if "pan_and_scan" in k and v is not None}
+            settings |= self._image_settings
         inputs = self._processor(
-            text=[text], images=[images], add_special_tokens=False, return_tensors="pt"
+            text=[text], images=[images], add_special_tokens=False, return_tensors="pt", **settings
         )
         return {name: value for name, value in inputs.items() if name != "attention_mask"}
 
@@ -58,6 +63,8 @@ class Reference:
         if (mask := inputs.get("cross_attention_mask")) is not None:
             mask = torch.cat([mask, mask[:, -1:].expand(-1, len(generated), -1, -1)], dim=1)
             inputs["cross_attention_mask"], self._sighted = mask, mask.flatten(2).any(-1)
+        for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
+            inputs[name] = torch.cat([inputs[name], torch.zeros_like(extra)], dim=1)
         logits = self.model(input_ids=ids, use_cache=False, **inputs).logits[0]
         return torch.log_softmax(logits, dim=-1).numpy()
 
@@ -77,6 +84,28 @@ class Reference:
 
             images = MllamaImageProcessorPil.from_pretrained(self._checkpoint)
             return transformers.MllamaProcessor(images, self.tokenizer, chat_template="unused")
+        if self.kind == "gemma3":
+            from transformers.models.gemma3.image_processing_pil_gemma3 import (
+                Gemma3ImageProcessorPil,
+            )
+
+            return transformers.Gemma3Processor(
+                Gemma3ImageProcessorPil.from_pretrained(self._checkpoint),
+                self.tokenizer,
+                image_seq_length=self.model.config.mm_tokens_per_image,
+            )
+        if self.kind.startswith("qwen3"):
+            from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import (
+                Qwen2VLImageProcessorPil,
+            )
+
+            class WithoutVideo(transformers.Qwen3VLProcessor):  # which needs torchvision
+                def check_argument_for_proper_class(self, *_):
+                    pass
+
+            stored = Qwen2VLImageProcessorPil.get_image_processor_dict(self._checkpoint)[0]
+            images = Qwen2VLImageProcessorPil(**stored | self._image_settings)
+            return WithoutVideo(images, self.tokenizer)
         from transformers.models.idefics3.image_processing_pil_idefics3 import (
             Idefics3ImageProcessorPil,
         )

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from samebits.audit.probes import Probe, Survey
 from samebits.audit.runs import RIVALS, Audit, Outcomes, Run, cached_tokens
 from samebits.audit.stepping import new_engine, steps
+from samebits.backends.protocol import blocks_for
 from samebits.comparison.replies import Failure, Outcome, Reply, Token
 from samebits.engine.request import Request
 from samebits.errors import CapacityError, GenerationError, SamebitsError
-from samebits.models.vision import blocks_for
 from samebits.outputs import RequestOutput
 from samebits.params import SamplingParams
 from samebits.prompts.chat import ChatOptions

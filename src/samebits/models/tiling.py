@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -12,7 +12,7 @@ from samebits.checkpoint.config import Config
 from samebits.checkpoint.source import Source
 from samebits.errors import CheckpointError, InvalidRequestError
 from samebits.models.batch import TiledImage
-from samebits.util.arrays import FloatArray
+from samebits.util.arrays import FloatArray, IntArray
 from samebits.util.validation import check_names
 
 Size = tuple[int, int]  # width, height
@@ -36,19 +36,33 @@ class Tiler(ABC):
     """What stands for one image in a raw prompt or a rendered chat."""
     slot_token: ClassVar[str]
     """The token that binds to an image, once placeholders are expanded."""
+    fences: ClassVar[tuple[str, str]] = ("", "")
+    """What a chat template prints on either side of the placeholder."""
     cross_attends: ClassVar[bool] = False
+    both_ways: ClassVar[bool] = False
+    """Whether each run of slots attends to all of itself."""
     adjustable: ClassVar[tuple[str, ...]] = ()
     """The settings that `mm_processor_kwargs` may change."""
     resample = Image.Resampling.BILINEAR
+    mean: ClassVar[tuple[float, ...]] = (0.5, 0.5, 0.5)
+    deviation: ClassVar[tuple[float, ...]] = (0.5, 0.5, 0.5)
 
     def __init__(self, config: Config, settings: Config) -> None:
         self.settings = settings
-        self.side = config.section("vision_config").size("image_size")
+        self.side = self.read_side(config.section("vision_config"))
         self.resample = Image.Resampling(settings.integer("resample", self.resample))
         levels = np.arange(256) * settings.number("rescale_factor", 1 / 255)
-        mean = np.array(settings.items("image_mean", [0.5] * 3), np.float32)
-        deviation = np.array(settings.items("image_std", [0.5] * 3), np.float32)
+        mean = np.array(settings.items("image_mean", list(self.mean)), np.float32)
+        deviation = np.array(settings.items("image_std", list(self.deviation)), np.float32)
         self._normalised = (levels.astype(np.float32) - mean[:, None]) / deviation[:, None]
+
+    @classmethod
+    def overridden(cls, stored: Config, overrides: Config) -> Mapping[str, Any]:
+        return {**stored.values, **overrides.values}
+
+    def read_side(self, tower: Config) -> int:
+        """A tile's side, in pixels."""
+        return tower.size("image_size")
 
     def tile(self, picture: Pixels) -> TiledImage:
         grid = self.grid(picture.size)
@@ -57,9 +71,12 @@ class Tiler(ABC):
             tiles = np.stack([np.asarray(tile) for tile in self.cut(picture.pixels(), grid)])
             return np.stack([self._normalised[c][tiles[..., c]] for c in range(3)], axis=1)
 
+        return TiledImage(picture.digest, grid, self.count_tiles(grid), load_tiles)
+
+    def count_tiles(self, grid: Grid) -> int:
         count = grid[0] * grid[1]
         has_thumbnail = count > 1 and not self.cross_attends
-        return TiledImage(picture.digest, grid, count + has_thumbnail, load_tiles)
+        return count + has_thumbnail
 
     @abstractmethod
     def grid(self, size: Size) -> Grid: ...
@@ -70,6 +87,20 @@ class Tiler(ABC):
     @abstractmethod
     def expand(self, image: TiledImage) -> str:
         """The text that replaces the image's placeholder."""
+
+    def runs(self, image: TiledImage) -> list[int] | None:
+        """The lengths of the unbroken runs that its slots must form. None if any will do."""
+        return None
+
+    def axes(
+        self, length: int, images: Sequence[TiledImage], starts: Sequence[int]
+    ) -> IntArray | None:
+        """`Prompt.axes` for `length` tokens, where each image's slots begin at its start."""
+        return None
+
+    def _require_every_stage(self) -> None:
+        for stage in ("do_resize", "do_rescale", "do_normalize"):
+            self.settings.choice(stage, [True])
 
     def _split(self, canvas: Image.Image, grid: Grid) -> list[Image.Image]:
         """Row-major tiles. Where they reach past the picture, they are black."""
@@ -137,6 +168,7 @@ def open_tiler(
     if not overrides:
         return tiler
     try:
-        return kind(config, Config({**stored, **overrides}, "mm_processor_kwargs"))
+        merged = kind.overridden(tiler.settings, Config(overrides, "mm_processor_kwargs"))
+        return kind(config, Config(merged, "mm_processor_kwargs"))
     except CheckpointError as error:
         raise InvalidRequestError(str(error), param="mm_processor_kwargs") from None

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from samebits.backends.protocol import (
-    BLOCK_SIZE,
     Activation,
     Backend,
     Matrix,
     Tensor,
     Visibility,
+    blocks_for,
 )
 from samebits.checkpoint.config import Config
 from samebits.models.batch import TiledImage
@@ -42,8 +42,10 @@ class VisionShape:
         return self.side * self.side
 
 
-def read_vision_shape(config: Config, *, heads: int, eps: float, activation: str) -> VisionShape:
-    """`activation` is the architecture's default."""
+def read_vision_shape(
+    config: Config, *, heads: int, eps: float, activation: str, side: int | None = None
+) -> VisionShape:
+    """`activation` is the architecture's default. `side` is for one that has no `image_size`."""
     activation = config.text("hidden_act", activation)
     if activation not in _ACTIVATIONS:
         raise config.fault("hidden_act", f"only {' and '.join(_ACTIVATIONS)} are supported")
@@ -53,10 +55,17 @@ def read_vision_shape(config: Config, *, heads: int, eps: float, activation: str
         inner=config.size("intermediate_size"),
         heads=heads,
         patch=patch,
-        side=config.size("image_size") // patch,
+        side=side or config.size("image_size") // patch,
         eps=eps,
         activation=_ACTIVATIONS[activation],
     )
+
+
+def text_section(config: Config) -> Config:
+    """`text_config`. Versions of transformers differ on which level says that the head is tied."""
+    text = config.section("text_config")
+    tied = {"tie_word_embeddings": True} if config.flag("tie_word_embeddings", False) else {}
+    return Config({**text.values, **tied}, text.where)
 
 
 def cut_patches(tiles: FloatArray, shape: VisionShape) -> FloatArray:
@@ -73,11 +82,16 @@ def patch_convolution(weights: Weights, shape: VisionShape, *, bias: bool) -> Ma
     return weights.as_stored().matrix([kernel.reshape(shape.width, -1)], biases)
 
 
-def pixel_shuffle(ops: Backend, x: Tensor, side: int, block: int) -> Tensor:
-    """Join each block x block square of a tile's patches, in row, column, channel order."""
+def square_members(ops: Backend, x: Tensor, side: int, block: int) -> list[Tensor]:
+    """For each place in a block x block square, row-major, that patch of all a tile's squares."""
     patches = np.arange(side * side).reshape(side, side)
     corners = [patches[row::block, column::block] for row, column in np.ndindex(block, block)]
-    return ops.join_columns([ops.take_rows(x, ops.indices(rows.ravel())) for rows in corners])
+    return [ops.take_rows(x, ops.indices(rows.ravel())) for rows in corners]
+
+
+def pixel_shuffle(ops: Backend, x: Tensor, side: int, block: int) -> Tensor:
+    """Join each block x block square of a tile's patches, in row, column, channel order."""
+    return ops.join_columns(square_members(ops, x, side, block))
 
 
 def keys_in_order(count: int, end_keys: IntArray) -> Visibility:
@@ -88,10 +102,6 @@ def keys_in_order(count: int, end_keys: IntArray) -> Visibility:
         first_keys=np.zeros_like(end_keys),
         end_keys=end_keys,
     )
-
-
-def blocks_for(count: int) -> int:
-    return -(-count // BLOCK_SIZE)
 
 
 class PatchAttention:

@@ -14,9 +14,11 @@ from samebits.prompts.chat import ChatOptions, ChatRenderer
 from samebits.prompts.images import open_picture
 from samebits.prompts.messages import read_messages
 from samebits.prompts.tokenizer import Tokenizer
+from samebits.util.arrays import IntArray
 from samebits.util.validation import brief, check_integer, check_names, check_text, field_error
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data")
+_NO_VIDEO = {"video": "video is not supported, so send its frames as images"}
 
 
 class PromptBuilder:
@@ -25,7 +27,8 @@ class PromptBuilder:
     def __init__(
         self, tokenizer: Tokenizer, templates: Mapping[str, str], tiler: Tiler | None, num_ids: int
     ) -> None:
-        self.renderer = ChatRenderer(tokenizer, templates, tiler.placeholder if tiler else None)
+        image_in_chat = tiler.placeholder.join(tiler.fences) if tiler else None
+        self.renderer = ChatRenderer(tokenizer, templates, image_in_chat)
         self._tokenizer = tokenizer
         self._tiler = tiler
         self._num_ids = num_ids
@@ -136,7 +139,9 @@ class PromptBuilder:
         if not images or self._tiler is None:
             return Prompt(text, ids)
         # Ids may include an earlier answer, and a placeholder that was generated is ordinary.
-        return Prompt(text, ids, self._bind(self._tiler, ids, images, allow_surplus=text is None))
+        spans = self._bind(self._tiler, ids, images, allow_surplus=text is None)
+        starts = [int(span.positions[0]) for span in spans]
+        return Prompt(text, ids, spans, axes=self._tiler.axes(len(ids), images, starts))
 
     def _bind(
         self, tiler: Tiler, ids: list[int], images: Sequence[TiledImage], allow_surplus: bool
@@ -153,12 +158,9 @@ class PromptBuilder:
             )
         if not tiler.cross_attends:
             positions = np.split(slots, np.cumsum(counts)[:-1])
-            return [
-                ImageSpan((i,), own, int(own[-1]) + 1)
-                for i, own in zip(images, positions, strict=True)
-            ]
+            return [_span(tiler, *each) for each in zip(images, positions, strict=True)]
         # Adjacent images are seen together, until the next image that is not adjacent.
-        runs = np.split(np.arange(len(slots)), np.flatnonzero(np.diff(slots) > 1) + 1)
+        runs = _runs(slots)
         ends = [*(int(slots[run[0]]) for run in runs[1:]), None]
         return [
             ImageSpan(tuple(images[i] for i in run), slots[run], end, cross_attended=True)
@@ -166,11 +168,27 @@ class PromptBuilder:
         ]
 
 
+def _runs(positions: IntArray) -> list[IntArray]:
+    """The indices of each run of consecutive positions."""
+    return np.split(np.arange(len(positions)), np.flatnonzero(np.diff(positions) > 1) + 1)
+
+
+def _span(tiler: Tiler, image: TiledImage, positions: IntArray) -> ImageSpan:
+    needed, found = tiler.runs(image), [len(run) for run in _runs(positions)]
+    if needed is not None and found != needed:
+        raise InvalidRequestError(
+            f"the {tiler.slot_token} tokens from position {positions[0]} come in runs of "
+            f"{brief(found)}, but their image needs {brief(needed)}",
+            param="image",
+        )
+    return ImageSpan((image,), positions, int(positions[-1]) + 1, both_ways=tiler.both_ways)
+
+
 def _image_sources(data: object) -> Sequence[object]:
     if data is None:
         return []
     if not isinstance(data, Mapping):
         raise field_error("multi_modal_data", 'must look like {"image": "photo.jpg"}')
-    check_names("multi_modal_data", map(str, data), ["image"], {})
+    check_names("multi_modal_data", map(str, data), ["image"], _NO_VIDEO)
     images = data.get("image", [])
     return images if isinstance(images, list | tuple) else [images]

@@ -17,6 +17,7 @@ from samebits.models.families import (
     qwen3,
     qwen3_5,
     qwen3_moe,
+    qwen3_vl,
     smollm3,
 )
 from samebits.models.family import Architecture, Family
@@ -36,6 +37,7 @@ _FAMILIES: list[Family] = [
         mistral,
         qwen3,
         qwen3_moe,
+        qwen3_vl,
         smollm3,
     )
 ]

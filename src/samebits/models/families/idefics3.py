@@ -2,12 +2,11 @@
 
 import math
 
-import numpy as np
 from PIL import Image
 
 from samebits.backends.protocol import Tensor
 from samebits.checkpoint.config import Config
-from samebits.models import vision
+from samebits.models import siglip, vision
 from samebits.models.batch import TiledImage
 from samebits.models.decoder import InPieces
 from samebits.models.families.llama import Llama
@@ -29,55 +28,29 @@ class Idefics3(Llama):
         self.vision = vision.TileFeatures(self.backend, encoder, features_per_tile(config), width)
 
 
-def _vision_shape(config: Config) -> vision.VisionShape:
+def _tower_config(config: Config) -> Config:
     section = config.section("vision_config")
-    return vision.read_vision_shape(
-        section,
-        heads=section.size("num_attention_heads", 16),
-        eps=section.number("layer_norm_eps", 1e-6),
-        activation="gelu_pytorch_tanh",
-    )
+    heads = {"num_attention_heads": section.size("num_attention_heads", 16)}
+    return Config({**section.values, **heads}, section.where)
 
 
 def features_per_tile(config: Config) -> int:
-    return _vision_shape(config).patches // config.size("scale_factor", 2) ** 2
+    return siglip.read_shape(_tower_config(config)).patches // config.size("scale_factor", 2) ** 2
 
 
 class _Encoder:
     def __init__(self, config: Config, weights: Weights, text_width: int) -> None:
         self._backend = weights.backend
-        self._shape = shape = _vision_shape(config)
         self._block = config.size("scale_factor", 2)
-        tower = weights["vision_model"]
-        embeddings = tower["embeddings"]
-        self._patches = vision.patch_convolution(embeddings["patch_embedding"], shape, bias=True)
-        positions = embeddings.floats("position_embedding.weight", shape.patches, shape.width)
-        self._positions = self._backend.tensor(positions)
-        self._layers = [
-            vision.EncoderLayer(
-                tower[f"encoder.layers.{index}"],
-                shape,
-                norms=("layer_norm1", "layer_norm2"),
-                output="out_proj",
-            )
-            for index in range(config.section("vision_config").size("num_hidden_layers", 12))
-        ]
-        self._norm = vision.LayerNorm(tower["post_layernorm"], shape.width, shape.eps)
+        self._tower = siglip.Tower(_tower_config(config), weights["vision_model"])
         self._projection = weights["connector.modality_projection"].linear(
-            {"proj": text_width}, shape.width * self._block**2
-        )
-        self._attend = vision.PatchAttention(
-            self._backend, shape, np.full(shape.patches, shape.patches)
+            {"proj": text_width}, self._tower.shape.width * self._block**2
         )
 
     def __call__(self, tile: FloatArray) -> InPieces[Tensor]:
-        ops, shape = self._backend, self._shape
-        pixels = ops.tensor(vision.cut_patches(tile, shape))
-        x = ops.linear(pixels, self._patches, residual=self._positions)
-        for layer in self._layers:
-            x = yield from layer(x, self._attend)
-        x = vision.pixel_shuffle(ops, self._norm(x), shape.side, self._block)
-        return ops.linear(x, self._projection)
+        x = yield from self._tower(tile)
+        x = vision.pixel_shuffle(self._backend, x, self._tower.shape.side, self._block)
+        return self._backend.linear(x, self._projection)
 
 
 class Idefics3Tiler(Tiler):

@@ -1,14 +1,20 @@
 """Qwen3.5 and Qwen3.6."""
 
+from samebits.models.families.qwen3_5.images import Qwen35
 from samebits.models.families.qwen3_5.text import Qwen35Text
+from samebits.models.families.qwen3_vl.tiler import QwenTiler
 from samebits.models.family import Architecture, CallFormat, Family
 
+_WITH_IMAGES = Architecture(Qwen35, QwenTiler, tokenizer_class="Qwen3_5Tokenizer")
+_TEXT = Architecture(Qwen35Text, tokenizer_class="Qwen3_5Tokenizer")
 _CALLS = CallFormat("", "<tool_call>", "</tool_call>", needs_marks=True, style="tags")
 
 FAMILY = Family(
     architectures={
-        "qwen3_5_text": Architecture(Qwen35Text),
-        "qwen3_5_moe_text": Architecture(Qwen35Text),
+        "qwen3_5": _WITH_IMAGES,
+        "qwen3_5_moe": _WITH_IMAGES,
+        "qwen3_5_text": _TEXT,
+        "qwen3_5_moe_text": _TEXT,
     },
     call_formats={"<parameter=": _CALLS},
 )

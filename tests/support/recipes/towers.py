@@ -1,0 +1,106 @@
+"""Gemma 3, Qwen3-VL and Qwen3.5 with images."""
+
+import torch
+
+from tests.support import vocabularies
+from tests.support.recipes import hybrids
+
+_TOWER = {
+    "hidden_size": 40,
+    "intermediate_size": 56,
+    "depth": 3,
+    "num_heads": 2,
+    "patch_size": 4,
+    "spatial_merge_size": 2,
+    "temporal_patch_size": 2,
+    "num_position_embeddings": 25,
+}
+_COLOURS = {"image_mean": [0.48, 0.45, 0.4], "image_std": [0.27, 0.26, 0.28]}
+_PIXELS = _COLOURS | {"patch_size": 4, "merge_size": 2, "temporal_patch_size": 2}
+_AXES = {
+    "head_dim": 24,
+    "rope_theta": 100.0,  # so that the slowest pairs, too, turn within an image
+    "rope_scaling": {"rope_type": "default", "mrope_section": [5, 4, 3], "mrope_interleaved": True},
+}
+
+
+def _gemma3(text, token_id):
+    """An image's 25 tokens outnumber the window, and most of the tests' images get crops."""
+    text = text | hybrids.GEMMA3
+    config = {
+        "model_type": "gemma3",
+        "mm_tokens_per_image": 25,
+        "boi_token_index": token_id("<start_of_image>"),
+        "eoi_token_index": token_id("<end_of_image>"),
+        "image_token_index": token_id("<image_soft_token>"),
+        "text_config": text,
+        "vision_config": {
+            "model_type": "siglip_vision_model",
+            "hidden_size": 40,
+            "intermediate_size": 56,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 2,
+            "patch_size": 4,
+            "image_size": 40,
+            "vision_use_head": False,
+        },
+    }
+    crops = {
+        "do_pan_and_scan": True,
+        "pan_and_scan_max_num_crops": 2,
+        "pan_and_scan_min_crop_size": 14,
+        "pan_and_scan_min_ratio_to_activate": 1.1,
+    }
+    return config, _COLOURS | crops | {"size": {"height": 40, "width": 40}}
+
+
+def _qwen(model_type, text, token_id, taps=(), bounds=None):
+    """Images take 4 to 32 tokens, so that the tests' own are enlarged, kept and shrunk."""
+    tower = {"out_hidden_size": text["hidden_size"], "deepstack_visual_indexes": list(taps)}
+    config = {
+        "model_type": model_type,
+        "image_token_id": token_id("<|image_pad|>"),
+        "video_token_id": token_id("<|video_pad|>"),
+        "vision_start_token_id": token_id("<|vision_start|>"),
+        "vision_end_token_id": token_id("<|vision_end|>"),
+        "tie_word_embeddings": text["tie_word_embeddings"],
+        "text_config": text,
+        "vision_config": _TOWER | tower | {"model_type": model_type},
+    }
+    return config, _PIXELS | (bounds or {"size": {"shortest_edge": 256, "longest_edge": 2048}})
+
+
+def _qwen3_vl(text, token_id):
+    own = _AXES | {"model_type": "qwen3_vl_text", "num_hidden_layers": 3, "attention_bias": True}
+    return _qwen("qwen3_vl", text | own, token_id, taps=[0, 1])
+
+
+def _qwen3_vl_moe(text, token_id):
+    """Its image settings are spelled the older way."""
+    own = _AXES | {
+        "model_type": "qwen3_vl_moe_text",
+        "num_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 40,
+        "mlp_only_layers": [0],
+    }
+    bounds = {"min_pixels": 256, "max_pixels": 2048}
+    return _qwen("qwen3_vl_moe", text | own, token_id, taps=[1], bounds=bounds)
+
+
+def _qwen3_5(text, token_id):
+    smaller = {"num_hidden_layers": 2, "linear_value_head_dim": 10}
+    return _qwen("qwen3_5", text | hybrids.QWEN3_5 | smaller, token_id)
+
+
+def _qwen3_5_moe(text, token_id):
+    return _qwen("qwen3_5_moe", text | hybrids.QWEN3_5_MOE, token_id)
+
+
+RECIPES = {
+    "gemma3": (_gemma3, vocabularies.GEMMA3, torch.bfloat16),
+    "qwen3_5": (_qwen3_5, vocabularies.QWEN3_5, torch.bfloat16),
+    "qwen3_5_moe": (_qwen3_5_moe, vocabularies.QWEN3_5, torch.bfloat16),
+    "qwen3_vl": (_qwen3_vl, vocabularies.QWEN3, torch.bfloat16),
+    "qwen3_vl_moe": (_qwen3_vl_moe, vocabularies.QWEN3, torch.bfloat16),
+}
