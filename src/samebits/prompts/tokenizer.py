@@ -145,6 +145,11 @@ class Tokenizer:
     def decode(self, token_ids: Iterable[int]) -> str:
         return b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
 
+    def single_token(self, text: str) -> int | None:
+        """The token that spells exactly this text, if any."""
+        last = self.encode(text)[-1:]  # SentencePiece may put a space before it
+        return last[0] if self.decode(last) == text and last[0] < self.size else None
+
     def is_special(self, token_id: int) -> bool:
         return token_id in self._special
 

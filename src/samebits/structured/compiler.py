@@ -17,7 +17,6 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from samebits.errors import CheckpointError, GenerationError, InvalidRequestError
 from samebits.prompts.tokenizer import Tokenizer
 from samebits.structured.forms import Form
-from samebits.structured.thinking import single_token
 from samebits.util.arrays import IntArray
 from samebits.util.validation import Json, field_error
 
@@ -77,7 +76,7 @@ class Compiler:
 
     def control_token(self, text: str) -> str | None:
         """How Lark rules name it by its id, if the text is one. This also serves `[ARGS]`."""
-        token = single_token(text, self._own_tokenizer)
+        token = self._own_tokenizer.single_token(text)
         if (
             token is None
             or token >= self._head_width

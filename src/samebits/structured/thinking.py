@@ -13,11 +13,10 @@ import numpy as np
 
 from samebits.engine.request import Grammar, Matcher
 from samebits.engine.ticket import Listener, TokenEvent
+from samebits.models.families import THINKING_MARKS
 from samebits.outputs import CompletionOutput
 from samebits.prompts.tokenizer import Tokenizer
 from samebits.util.arrays import IntArray
-
-THINKING_MARKS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 
 _LONGEST_GAP = 2  # tokens; under a grammar, more would let a model put its answer off for ever
 
@@ -36,9 +35,9 @@ class Thinking:
     def shown_by(cls, templates: Collection[str], tokenizer: Tokenizer) -> "Thinking | None":
         for marks in THINKING_MARKS:
             if any(mark in template for mark in marks for template in templates):
-                opener, closer = (single_token(mark, tokenizer) for mark in marks)
+                opener, closer = (tokenizer.single_token(mark) for mark in marks)
                 if opener is not None and closer is not None:
-                    line_ends = {single_token(text, tokenizer) for text in ("\n", "\n\n")}
+                    line_ends = {tokenizer.single_token(text) for text in ("\n", "\n\n")}
                     gap = frozenset(token for token in line_ends if token is not None)
                     return cls(tokenizer, opener, closer, gap)
         return None
@@ -82,12 +81,6 @@ class Thinking:
     def before(self, answer: Grammar, width: int, end_tokens: Iterable[int]) -> Grammar:
         """Thinking is free, except that it cannot end the turn with the answer still owed."""
         return _ThinkingGrammar(self, answer, _mask(slice(None), width) & ~_mask(end_tokens, width))
-
-
-def single_token(text: str, tokenizer: Tokenizer) -> int | None:
-    """The token that spells exactly this text, if any. SentencePiece may put a space before it."""
-    last = tokenizer.encode(text)[-1:]
-    return last[0] if tokenizer.decode(last) == text and last[0] < tokenizer.size else None
 
 
 class _Phase(enum.Enum):

@@ -1,0 +1,69 @@
+"""The newer architectures follow their own templates unasked, by every way in."""
+
+import json
+
+import pytest
+
+from samebits import SamplingParams, run_batch
+from samebits.cli import main
+from tests.structured.helpers import allows, make_it_say, record, say, shaped, tool
+from tests.support.pictures import user
+
+_MARKED = '<tool_call>\n{"name": "f", "arguments": {"x": 6}}\n</tool_call>'
+_TAGGED = "<tool_call>\n<function=f>\n<parameter=x>\n6\n</parameter>\n</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "reasoning"),
+    [
+        ("mistral", '[TOOL_CALLS]f[ARGS]{"x": 6}', None),
+        ("qwen3", f"<think>\nHm.\n</think>\n\n{_MARKED}", "Hm."),
+        ("qwen3_5_text", f"Hm.\n</think>\n\n{_TAGGED}", "Hm."),
+        ("gemma3_text", _MARKED, None),
+    ],
+)
+def test_a_family_thinks_and_calls_in_its_own_way(llms, name, text, reasoning):
+    tools = [tool("f", record(x={"type": "integer"}))]
+    output, _ = say(llms(name), text, tools=tools, tool_choice="required")
+    assert (output.text, output.reasoning) == ("", reasoning)
+    assert output.tool_calls[0]["function"] == {"name": "f", "arguments": '{"x": 6}'}
+    assert '"integer"' in llms(name).render_chat([user("Hi")], tools=tools)
+
+
+def test_an_effort_of_none_leaves_no_room_to_think(llms):
+    llm, params, text = llms("qwen3"), shaped(choice=["yes"]), "<think>Hm.</think>yes"
+    assert allows(llm, text, params)
+    assert not allows(llm, text, params, reasoning_effort="none")
+
+
+def test_a_job_stores_thinking_apart_in_both_shapes(llms, tmp_path, monkeypatch):
+    llm = llms("qwen3_5_text")
+    make_it_say(monkeypatch, llm, "Hm.</think>Yes.", always=True)
+
+    def stored(name, row, **settings):
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps(row))
+        run_batch(llm, tmp_path / f"{name}.jsonl", tmp_path / f"{name}.out.jsonl", **settings)
+        return json.loads((tmp_path / f"{name}.out.jsonl").read_text())
+
+    plain = stored("plain", {"prompt": "Hi"})
+    assert (plain["reasoning"], plain["text"]) == ("Hm.", "Yes.")
+    assert "reasoning" not in stored("off", {"prompt": "Hi"}, reasoning_effort="none")
+    row = {"custom_id": "a", "url": "/v1/chat/completions", "body": {"messages": [user("Hi")]}}
+    (choice,) = stored("openai", row)["response"]["body"]["choices"]
+    assert (choice["message"]["reasoning"], choice["digest"]) == ("Hm.", plain["digest"])
+
+
+@pytest.mark.parametrize("effort", ["none", "low"])
+def test_generate_prints_thinking_on_standard_error(llms, tiny, capsys, effort):
+    flags = ["--device=cpu", "--max-tokens=6", f"--reasoning-effort={effort}"]
+    with pytest.raises(SystemExit):
+        main(["generate", str(tiny("qwen3_5_text")), "Hi", *flags])
+    printed = capsys.readouterr()
+    params = SamplingParams(max_tokens=6)
+    (output,) = llms("qwen3_5_text").chat([user("Hi")], params, reasoning_effort=effort)[0].outputs
+    assert bool(output.reasoning) == (effort == "low")
+    assert printed.out == output.text + "\n"
+    assert output.digest[:16] in printed.err
+    assert "".join(filter(str.isalnum, output.reasoning or "")) in "".join(
+        filter(str.isalnum, printed.err)
+    )
