@@ -1,6 +1,6 @@
 """The newer families beside llama.cpp, each on one Q8_0 file of random weights in a real shape.
 
-    python -m benchmarks.families [MODEL ...] [--workloads batch,single] [--rounds 3]
+    python -m benchmarks.families [MODEL ...] [--workloads short_batch,single] [--rounds 3]
 
 llama.cpp's own programs convert and quantise the files. Speculation and prefix caching are off,
 since random weights repeat themselves.
@@ -14,6 +14,9 @@ from typing import Any
 from benchmarks import llama_cpp, quantised
 from benchmarks.random_model import random_model
 from samebits.util.user_cache import cache_folder
+
+# The short batch has the full one's ratio of prompt to answer, and takes about a third of its time.
+WORKLOADS = quantised.SHAPES | {"short_batch": (32, 48, 24)}
 
 
 def _shape(layers: int, width: int, inner: int, heads: tuple[int, int, int]) -> dict[str, Any]:
@@ -81,15 +84,15 @@ def model_file(name: str) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
-    parser.add_argument("--workloads", default="batch,single", help=", ".join(quantised.SHAPES))
+    parser.add_argument("--workloads", default="short_batch,single", help=", ".join(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     workloads = arguments.workloads.split(",")
-    if unknown := ({*arguments.models} - {*MODELS}) | ({*workloads} - {*quantised.SHAPES}):
+    if unknown := ({*arguments.models} - {*MODELS}) | ({*workloads} - {*WORKLOADS}):
         parser.error(f"no such model or workload: {', '.join(unknown)}")
     for name in arguments.models or MODELS:
         for workload in workloads:
-            quantised.throughput(model_file(name), workload, arguments.rounds, with_16_bits=False)
+            quantised.throughput(model_file(name), WORKLOADS[workload], arguments.rounds)
 
 
 if __name__ == "__main__":

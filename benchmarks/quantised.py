@@ -49,8 +49,10 @@ def peer(file: Path, shape: tuple[int, int, int]) -> tuple[str, Callable[[], flo
     return f"llama.cpp, flash attention {best}", run(best, *shape)
 
 
-def throughput(file: Path, name: str, rounds: int, with_16_bits: bool) -> None:
-    requests, prompt, new = shape = SHAPES[name]
+def throughput(
+    file: Path, shape: tuple[int, int, int], rounds: int, with_16_bits: bool = False
+) -> None:
+    requests, prompt, new = shape
     prompts, llm = random_prompts([prompt] * requests), engine(str(file))
     contenders = dict([peer(file, shape)])
     contenders["samebits"] = lambda: llm.generate(prompts, fixed(new), use_tqdm=False)
@@ -62,7 +64,7 @@ def throughput(file: Path, name: str, rounds: int, with_16_bits: bool) -> None:
     others = "; ".join(
         f"{other} {each:.2f} s, {each / own:.2f}x" for other, each in seconds.items()
     )
-    print(f"{file.stem} {name}: {own:.2f} s; {others}", flush=True)
+    print(f"{file.stem}, {requests} x {prompt} in, {new} out: {own:.2f} s; {others}", flush=True)
 
 
 def decoding(file: Path, rounds: int) -> None:
@@ -116,7 +118,7 @@ def main() -> None:
         file = llama_cpp.quantised(folder(MODEL), "SmolLM2-1.7B", kind)
         for name in arguments.workloads or names:
             if name in SHAPES:
-                throughput(file, name, arguments.rounds, arguments.dense)
+                throughput(file, SHAPES[name], arguments.rounds, arguments.dense)
             else:
                 {"decoding": decoding, "start": start}[name](file, arguments.rounds)
 
