@@ -11,11 +11,12 @@ import pydantic
 import pytest
 import torch
 
-from samebits import SamplingParams, StructuredOutputsParams
+from samebits import LLM, LoRARequest, SamplingParams, StructuredOutputsParams
 from samebits.audit.stepping import new_engine
 from samebits.backends.cuda.backend import CudaBackend
 from samebits.backends.cuda.device_io import INTERPRETED
 from tests.support import conformance
+from tests.support.adapters import make_adapter
 from tests.support.checkpoints import MODELS, VISION_MODELS
 from tests.support.pictures import noise, user
 from tests.support.reference import Reference
@@ -55,6 +56,19 @@ def test_portable_digests_equal_the_cpus(llms, name):
     assert cuda.fingerprint == cpu.fingerprint
     on_cpu, on_cuda = (conformance.digests(llm.chat(chats(name), params)) for llm in (cpu, cuda))
     assert on_cuda == on_cpu
+
+
+def test_adapters_beside_the_base_give_the_cpus_digests(tiny, tmp_path):
+    """The last steps are recorded and rerun."""
+    options = {"use_dora": True, "target_modules": ["embed_tokens", "k_proj", "up_proj", "lm_head"]}
+    adapter = LoRARequest("a", 1, str(make_adapter(tiny("llama"), tmp_path, **options)))
+    params, found = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True), []
+    for device in ("cpu", "cuda"):
+        with LLM(tiny("llama"), device=device, quantization="int8", enable_lora=True) as llm:
+            results = llm.generate(["Hi", "Hi"], params, lora_request=[adapter, None])
+            found.append(conformance.digests(results))
+    assert found[0] == found[1]
+    assert found[0][0] != found[0][1]
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

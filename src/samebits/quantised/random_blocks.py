@@ -1,14 +1,17 @@
 """Weights of random blocks in any format, for checking kernels."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
 from samebits.quantised.formats import Format
 from samebits.quantised.weight import FLOAT_TYPES, Quantised
-from samebits.util.arrays import FloatArray
 
 
-def write_factors(kind: Format, blocks: NDArray[np.uint8], byte: int, factors: FloatArray) -> None:
+def write_factors(
+    kind: Format, blocks: NDArray[np.uint8], byte: int, factors: NDArray[Any]
+) -> None:
     """Write `factors`, [outputs, blocks, 1], as the d or m that lies at this byte of each block."""
     stored = factors.astype(FLOAT_TYPES[kind.d_type]).view(np.uint8)
     blocks[..., byte : byte + stored.shape[-1]] = stored

@@ -38,7 +38,7 @@ class Indices:
     """Copied to a device when it is first needed there."""
 
     def __init__(self, values: IntArray) -> None:
-        self._values = np.array(values, np.int64)
+        self._values: IntArray = np.array(values, np.int64)
         self._copies: dict[torch.device, torch.Tensor] = {}
 
     def __len__(self) -> int:

@@ -90,7 +90,7 @@ def _extreme(count: int, width: int) -> FloatArray:
 def _weight(stored: Format | str, outputs: int, inputs: int, seed: int = 0) -> StoredWeight:
     if isinstance(stored, Format):
         return random_weight(stored, outputs, inputs, seed)
-    return (_normal(outputs, inputs, seed=seed) * inputs**-0.5).astype(stored)
+    return np.array(_normal(outputs, inputs, seed=seed) * inputs**-0.5, stored)
 
 
 def _products(ops: Backend, stored: Format | str) -> Answers:
@@ -177,7 +177,7 @@ def _sampling(ops: Backend) -> Answers:
         Draw(1, bias=(tokens, _normal(len(tokens))), banned=[2, 4], temperature=0.9, uniform=0.6),
         Draw(2, temperature=1.3, top_k=50, top_p=0.8, min_p=0.05, uniform=0.4),
     ]
-    picks = ops.sample(ops.tensor(2 * _normal(3, width)), draws, width)
+    picks = ops.sample(ops.tensor(_normal(3, width) * np.float32(2)), draws, width)
     numbers = [n for p in picks for n in (p.token, p.logprob, p.rank, *np.ravel(p.top))]
     yield "sampling", ops.tensor(np.array([numbers], np.float32))
 

@@ -49,7 +49,9 @@ class Recorder:
             elif rows > len(each):
                 grown = empty((rows, each.shape[1]), each.dtype, each.device).zero_()
                 grown.narrow(0, 0, len(each)).copy_(each)
-                each.set_(grown)
+                each.set_(grown.untyped_storage(), 0, grown.shape, grown.stride())
+        if multiple > 1 and not INTERPRETED:
+            work()  # more rows may need other binaries, which should not load during a capture
         return Recording(self._device, inputs, work if INTERPRETED else self._capture(work))
 
     def _capture(self, work: Launches) -> Launches:
