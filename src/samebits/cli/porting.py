@@ -20,6 +20,7 @@ _SHORT = {
     **{f"-O{level}": f"--optimization-level={level}" for level in range(4)},
 }
 _FLAG = re.compile(r"--?[A-Za-z]")
+_MODULE = re.compile(r"\s*\{|[^-][^=]*=")  # JSON or NAME=PATH
 
 
 class PortingCommand(TyperCommand):
@@ -52,6 +53,8 @@ def _ported(
             ours.append(flag + equals + value)
             if takes_value[flag] and not equals and left:
                 ours.append(left.popleft())  # whatever it looks like
+            while flag == "--lora-modules" and left and _MODULE.match(left[0]):
+                ours += [flag, left.popleft()]
         elif not re.fullmatch(r"--\w[\w.-]*", flag):
             ours.append(word)
         else:

@@ -1,7 +1,6 @@
 """The routes, and the layers that a request passes on its way to them."""
 
 import mimetypes
-import time
 from importlib.metadata import version
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -17,6 +16,7 @@ from samebits.openai_api import CHAT_URL, COMPLETIONS_URL, bodies
 from samebits.openai_api.responses import NOTHING_IS_STORED, RESPONSES_URL, ResponsesBody
 from samebits.server.access import SiteCheck, key_check
 from samebits.server.metrics import Metrics
+from samebits.server.models import LoadAdapterBody, UnloadAdapterBody
 from samebits.server.observation import ErrorsAsJson, Observer, refuse
 from samebits.server.service import Service
 from samebits.server.wire import json_response
@@ -29,6 +29,8 @@ _BODIES = (
     bodies.ConversationBody,
     bodies.TokenizeBody,
     bodies.DetokenizeBody,
+    LoadAdapterBody,
+    UnloadAdapterBody,
 )
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; object-src 'none'; "
@@ -76,16 +78,7 @@ def create_app(service: Service) -> FastAPI:
 
 
 def _api_routes(service: Service, metrics: Metrics) -> APIRouter:
-    router, pipeline = APIRouter(), service.pipeline
-    card = {
-        "id": service.model,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "samebits",
-        "max_model_len": pipeline.max_model_len,
-        "input_modalities": ["text", "image"] if pipeline.takes_images else ["text"],
-        "system_fingerprint": service.fingerprint,
-    }
+    router, models = APIRouter(), service.models
 
     @router.post(CHAT_URL, openapi_extra=_takes(bodies.ChatBody))
     async def chat_completions(request: Request) -> Response:
@@ -114,12 +107,21 @@ def _api_routes(service: Service, metrics: Metrics) -> APIRouter:
 
     @router.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": [each.card for each in models.all()]})
 
     @router.get("/v1/models/{name:path}")
     async def describe_model(name: str) -> Response:
-        service.check_model(name)
-        return json_response(card)
+        return json_response(models.named(name).card)
+
+    @router.post("/v1/load_lora_adapter", openapi_extra=_takes(LoadAdapterBody))
+    async def load_adapter(request: Request) -> Response:
+        """Serve an adapter from below the folder of `--allow-lora-dir`."""
+        return await service.change_models(request, models.load)
+
+    @router.post("/v1/unload_lora_adapter", openapi_extra=_takes(UnloadAdapterBody))
+    async def unload_adapter(request: Request) -> Response:
+        """Stop serving an adapter. Its open requests finish."""
+        return await service.change_models(request, models.unload)
 
     @router.get("/metrics", response_class=Response)
     async def prometheus_metrics() -> Response:

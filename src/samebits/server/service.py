@@ -11,10 +11,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from samebits.errors import InvalidRequestError, SamebitsError
+from samebits.errors import SamebitsError
 from samebits.openai_api import CHAT_URL, Call, prepare
 from samebits.openai_api.bodies import ConversationBody, DetokenizeBody, TokenizeBody
-from samebits.openai_api.call import served_fingerprint
 from samebits.openai_api.conversation import ImageLoader, read_conversation
 from samebits.openai_api.request_limits import RequestLimits
 from samebits.openai_api.responses import RESPONSES_URL, ResponsesCall
@@ -23,11 +22,12 @@ from samebits.prompts.images import FETCH_SECONDS, decoding_bytes
 from samebits.runtime.pipeline import Pipeline
 from samebits.server.admission import Allowance
 from samebits.server.delivery import Delivery, answer_bytes
+from samebits.server.models import Models
 from samebits.server.observation import Visit
 from samebits.server.running_call import RunningCall
 from samebits.server.settings import ServerSettings
 from samebits.server.wire import json_response, parse_body, read_body
-from samebits.util.validation import Json, brief
+from samebits.util.validation import Json
 
 _PREPARING_THREADS = 8
 _BODIES_HELD = 16  # of the largest size
@@ -43,8 +43,9 @@ class Service:
     def __init__(self, pipeline: Pipeline, settings: ServerSettings) -> None:
         self.pipeline = pipeline
         self.settings = settings
-        self.model = settings.served_model_name or pipeline.name
-        self.fingerprint = served_fingerprint(pipeline, settings.chat_template)
+        self.models = Models(pipeline, settings)
+        self.model = self.models.base.name
+        self.fingerprint: str = self.models.base.card["system_fingerprint"]
         self.queue = Allowance(settings.max_queue, "choices", "--max-queue")
         self.bodies = Allowance(
             _BODIES_HELD * settings.max_body_bytes, "bytes of requests", "--max-body-mb"
@@ -61,18 +62,12 @@ class Service:
         self._workers = ThreadPoolExecutor(_PREPARING_THREADS, "samebits-prepare")
         # Rendering is all Python, so a second thread would only take the GIL from the engine.
         self._renderer = ThreadPoolExecutor(1, "samebits-render")
+        self._loader = ThreadPoolExecutor(1, "samebits-load")  # of adapters, so no request waits
         self._running: set[RunningCall] = set()
         # Later, indexing the vocabulary for grammars would pause every stream.
-        with contextlib.suppress(SamebitsError):
-            pipeline.constrainer.compiler()
-
-    def check_model(self, name: object) -> None:
-        if name not in (None, "", self.model):
-            raise InvalidRequestError(
-                f"there is no model {brief(name)} here. This server has {self.model!r}",
-                param="model",
-                code="model_not_found",
-            )
+        for served in self.models.all():
+            with contextlib.suppress(SamebitsError):
+                served.pipeline.constrainer.compiler()
 
     def generate(self, request: Request, url: str) -> Response:
         prepare_call = functools.partial(self._prepare_call, url)
@@ -90,36 +85,45 @@ class Service:
         async with self._admitted(request, work) as (answer, _):
             return json_response(answer)
 
+    async def change_models(self, request: Request, change: Callable[[Json], Json]) -> Response:
+        self.models.allowed_folder()  # without one, the body is not read
+        async with self._admitted(request, lambda body, _: body) as (body, _):
+            loop = asyncio.get_running_loop()
+            return json_response(await loop.run_in_executor(self._loader, change, body))
+
     def tokenize(self, body: Json, load_image: ImageLoader) -> Json:
+        pipeline = self.models.named(body.get("model")).pipeline
         if "messages" in body:
             read, template = ConversationBody.read(body), self.settings.chat_template
             conversation = read_conversation(read, load_image, template, self._limits)
-            tokens = self.pipeline.chat_prompt(*conversation).token_ids
+            tokens = pipeline.chat_prompt(*conversation).token_ids
         else:
             text = TokenizeBody.read(body)
             self._limits.check_text("prompt", text.prompt)
-            tokens = self.pipeline.prompts.tokenize(text.prompt, text.add_special_tokens)
-        context = self.pipeline.max_model_len
+            tokens = pipeline.prompts.tokenize(text.prompt, text.add_special_tokens)
+        context = pipeline.max_model_len
         return {"count": len(tokens), "max_model_len": context, "tokens": tokens}
 
     def detokenize(self, body: Json, _: ImageLoader) -> Json:
-        tokens = self.pipeline.prompts.check_token_ids("tokens", DetokenizeBody.read(body).tokens)
-        return {"prompt": self.pipeline.tokenizer.decode(tokens)}
+        pipeline = self.models.named(body.get("model")).pipeline
+        tokens = pipeline.prompts.check_token_ids("tokens", DetokenizeBody.read(body).tokens)
+        return {"prompt": pipeline.tokenizer.decode(tokens)}
 
     def fail_running(self) -> None:
         for running in self._running:
             running.fail(SamebitsError("the server is shutting down", code="closed"))
 
     def close(self) -> None:
-        self._workers.shutdown(wait=False, cancel_futures=True)
-        self._renderer.shutdown(wait=False, cancel_futures=True)
+        for pool in (self._workers, self._renderer, self._loader):
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def _prepare_call(self, url: str, body: Json, load_image: ImageLoader) -> Call:
         if url == RESPONSES_URL:
             prepare_chat = functools.partial(self._prepare_call, CHAT_URL, load_image=load_image)
             return ResponsesCall.prepare(body, prepare_chat, self._limits)
-        body, template = body | {"model": self.model}, self.settings.chat_template
-        return prepare(self.pipeline, url, body, load_image, template, limits=self._limits)
+        served = self.models.named(body.get("model"))
+        body, template = body | {"model": served.name}, self.settings.chat_template
+        return prepare(served.pipeline, url, body, load_image, template, limits=self._limits)
 
     @contextlib.asynccontextmanager
     async def _admitted(
@@ -142,7 +146,7 @@ class Service:
         def parse_and_work() -> T:
             body = parse_body(raw)
             raw.clear()
-            self.check_model(body.get("model"))
+            self.models.named(body.get("model"))  # the first fault to be named
             # Images are decoded in turn and only their files are kept, so the largest one counts.
             with self.memory.share("decoding this image") as hold_memory:
 

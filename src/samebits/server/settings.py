@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from samebits.errors import InvalidRequestError
+from samebits.lora.modules import read_modules
 
 _MEGABYTE = 1_000_000
 
@@ -29,6 +30,9 @@ class ServerSettings:
     chat_template: Annotated[
         str | None, Option(help="A Jinja file, or Jinja text, to replace the model's.")
     ] = None
+    lora_modules: Annotated[
+        list[str], Option(help="Adapters for `model` to choose: NAME=PATH ...", show_default=False)
+    ] = field(default_factory=list)
     api_key: Annotated[
         str | None, _access("Require this bearer token.", envvar="SAMEBITS_API_KEY")
     ] = None
@@ -44,11 +48,15 @@ class ServerSettings:
     allow_image_host: Annotated[
         list[str], _access("A HOST or HOST:PORT to fetch images from. Repeatable.")
     ] = field(default_factory=list)
+    allow_lora_dir: Annotated[
+        str | None, _access("Let clients load and unload adapters from below this folder.")
+    ] = None
     max_body_mb: Annotated[int, _limit("Largest request.")] = 64
     max_images: Annotated[int, _limit("Most images in a request.", 0)] = 32
     max_choices: Annotated[int, _limit("Most prompts times n.")] = 128
     max_queue: Annotated[int, _limit("Most choices running or waiting.")] = 1024
     max_memory_mb: Annotated[int, _limit("Most memory for results and for decoding images.")] = 2000
+    max_served_loras: Annotated[int, _limit("Most adapters up to which clients may load.")] = 64
     shutdown_seconds: Annotated[float, _limit("Time for open requests to finish on a stop.", 0)] = (
         30
     )
@@ -81,3 +89,8 @@ class ServerSettings:
         for folder in self.allow_image_dir:
             if not folder.is_dir():
                 raise InvalidRequestError(f"--allow-image-dir takes a folder, not {folder}")
+        # As a `Path`, an unset shell variable would allow the working folder.
+        given = self.allow_lora_dir
+        if given is not None and not (given and Path(given).expanduser().is_dir()):
+            raise InvalidRequestError(f"--allow-lora-dir takes a folder, not {given!r}")
+        read_modules(self.lora_modules)  # a slip shows before the model loads
