@@ -48,6 +48,7 @@ class Predictor:
         sampling = sampling_json(sampling_params)
         settings = JobSettings(**take(keywords, _SETTINGS), sampling_params=sampling)
         self._settings = settings.with_effort(reasoning_effort)
+        settings.check_modules_are_chosen()
         pipeline = open_pipeline(model, EngineSettings.from_keywords("Predictor", keywords))
         self._answerer = Answerer(pipeline, self._settings)
 

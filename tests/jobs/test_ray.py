@@ -31,6 +31,7 @@ from tests.jobs.files import (
 )
 from tests.server.running import wait_for
 from tests.support import pictures
+from tests.support.adapters import make_adapter
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -90,6 +91,24 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def test_actors_find_the_adapters_that_the_driver_would(cluster, llms, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for seed, name in enumerate(["default", "named", "data/beside"]):
+        make_adapter(tiny("llama"), tmp_path / name, seed=seed)
+    cells = [None, "sql", "beside", "absent"]
+    rows = [row | {"lora": cell} for row, cell in zip(numbered(4), cells, strict=True)]
+    write_rows(tmp_path / "data/in.jsonl", rows)
+    options = {"lora": "default", "lora_modules": ["sql=named"], "lora_column": "lora"}
+    run(llms("llama"), "data/in.jsonl", "here", **options)
+    run(tiny("llama"), "data/in.jsonl", "ray", ray="local", device="cpu", **options)
+    assert (tmp_path / "ray").read_bytes() == (tmp_path / "here").read_bytes()
+    assert len({record["adapter_hash"] for record in records(tmp_path / "ray")}) == 3
+    assert (
+        len(json.loads((tmp_path / "ray.manifest.json").read_bytes())["engines"][0]["adapters"])
+        == 2
+    )
 
 
 def test_two_actors_give_the_same_bytes_although_one_is_killed(cluster, tiny, mixed_job, target):

@@ -8,6 +8,7 @@ import typer
 from samebits.cli.options import ModelArgument, parse_json, template_text
 from samebits.jobs.run import run_job
 from samebits.jobs.settings import JobSettings, RunOptions, sampling_json
+from samebits.lora.modules import read_modules
 from samebits.params import SamplingParams
 from samebits.settings import EngineSettings
 
@@ -43,6 +44,9 @@ def batch(
     reasoning_effort: Annotated[
         str | None, _rows("How long to think; none for not at all.")
     ] = None,
+    lora: Annotated[str | None, _rows("An adapter for the rows that name none.")] = None,
+    lora_column: Annotated[str | None, _rows("Holds each row's adapter: a name or a path.")] = None,
+    lora_modules: Annotated[list[str] | None, _rows("Names for adapters: NAME=PATH ...")] = None,
     limit: Annotated[int | None, _run("Stop after the input's first N rows.")] = None,
     retry_errors: Annotated[bool, _run("Run failed rows again.", "--retry-errors")] = False,
     allow_new_fingerprint: Annotated[
@@ -63,6 +67,9 @@ def batch(
         chat_template=template_text(chat_template),
         chat_template_kwargs=parse_json("--chat-template-kwargs", chat_template_kwargs),
         sampling_params=sampling_json(sampling),
+        lora=lora,
+        lora_modules=read_modules(lora_modules or ()),
+        lora_column=lora_column,
     ).with_effort(reasoning_effort)
     options = RunOptions(limit, retry_errors, allow_new_fingerprint, ray, ray_actors)
     summary = run_job(model, engine, source, target, settings, options)

@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from samebits.cli.options import ModelArgument
 from samebits.jobs.replay import replay_job
+from samebits.lora.modules import read_modules
 from samebits.settings import EngineSettings
 from samebits.util.progress import counted
 
@@ -19,10 +20,22 @@ def replay(
     engine: EngineSettings,
     sample: Annotated[int | None, typer.Option(help="Recompute only N rows, at random.")] = None,
     sample_seed: Annotated[int, typer.Option(help="Chooses those rows.")] = 0,
+    lora: Annotated[str | None, typer.Option(help="Where the job's --lora is now.")] = None,
+    lora_modules: Annotated[
+        list[str] | None, typer.Option(help="Where its named adapters are now: NAME=PATH ...")
+    ] = None,
 ) -> None:
     """Recompute a job's rows, and report any that differ. Settings come from its manifest."""
     summary = replay_job(
-        model, engine, source, target, lambda found: tqdm.write(str(found)), sample, sample_seed
+        model,
+        engine,
+        source,
+        target,
+        lambda found: tqdm.write(str(found)),
+        sample,
+        sample_seed,
+        lora=lora,
+        lora_modules=read_modules(lora_modules or ()),
     )
     if summary.engine_changes:
         print(f"This engine is not the job's: {summary.engine_changes}.")

@@ -42,6 +42,7 @@ class Actors:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
         self.placement = place(settings, count, nodes)
         self.fingerprint = Fingerprint()  # the first actor's, which all others must share
+        self.adapters: dict[str, Fingerprint] = {}  # and its adapters'
         self.capacity = 0
         self._room: dict[Any, int] = {}  # by actor: how many more rows keep it busy
         self._lock = threading.Lock()
@@ -51,6 +52,9 @@ class Actors:
         name = _from_anywhere(os.fspath(model))
         if settings.tokenizer:
             settings = replace(settings, tokenizer=_from_anywhere(settings.tokenizer))
+        job, folder = dataset.settings, dataset.path.parent.absolute()
+        modules = {key: _from_anywhere(each) for key, each in (job.lora_modules or {}).items()}
+        job = replace(job, lora=job.lora and _from_anywhere(job.lora), lora_modules=modules)
         kind = ray.remote(EngineActor).options(
             num_cpus=self.placement.cpus,
             num_gpus=self.placement.gpus,
@@ -60,7 +64,7 @@ class Actors:
             max_concurrency=_MAX_CALLS,
         )
         self._actors: list[Any] = [
-            kind.remote(name, settings, dataset.settings, dataset.is_openai)
+            kind.remote(name, settings, job, dataset.is_openai, folder, dataset.adapters)
             for _ in range(self.placement.actors)
         ]
         for actor in self._actors:
@@ -85,7 +89,7 @@ class Actors:
         def on_reply(reply: Future[Any]) -> None:
             with self._lock:
                 self._room[actor] += 1
-            deliver(self._read(reply))
+            deliver(self._read(reply, row.adapter))
 
         actor.answer.remote(row).future().add_done_callback(on_reply)
 
@@ -95,14 +99,16 @@ class Actors:
 
     def _enlist(self, actor: Any, reply: Future[Any]) -> None:
         with self._lock:
-            if isinstance(capacity := self._read(reply), BaseException):
-                self._failure = self._failure or capacity
+            if isinstance(loaded := self._read(reply), BaseException):
+                self._failure = self._failure or loaded
             else:
+                capacity, adapters = loaded
+                self.adapters = self.adapters if self._room else adapters
                 self._room[actor] = capacity
                 self.capacity += capacity
         self._is_ready.set()
 
-    def _read(self, reply: Future[Any]) -> Any:
+    def _read(self, reply: Future[Any], adapter: str | None = None) -> Any:
         """What an actor gave, or the exception that stops the job."""
         if error := reply.exception():
             if isinstance(error, RayTaskError) and isinstance(error.cause, SamebitsError):
@@ -111,11 +117,11 @@ class Actors:
             return SamebitsError(f"Ray failed: {reason}", code="ray_failed")
         fingerprint, value = reply.result()  # in every reply: an actor may restart on another node
         self.fingerprint = self.fingerprint or fingerprint
-        if fingerprint != self.fingerprint:
+        if fingerprint != (expected := self.adapters.get(adapter or "", self.fingerprint)):
             return refusal(
                 "an actor's engine differs from the job's: "
-                f"{engine_changes(self.fingerprint.parts, fingerprint.parts)}. Every node "
-                "needs the same model files, libraries and kind of device",
+                f"{engine_changes(expected.parts, fingerprint.parts)}. Every node "
+                "needs the same model and adapter files, libraries and kind of device",
                 code="fingerprint_changed",
             )
         return value
@@ -127,19 +133,23 @@ class EngineActor:
     engine: EngineSettings
     settings: JobSettings
     is_openai: bool
+    folder: Path
+    adapters: list[str]
 
     @functools.cached_property
     def _answerer(self) -> Answerer:
         """Loaded by the first call, since a call's exception reaches the driver as itself."""
-        return Answerer(open_pipeline(self.model, self.engine), self.settings, self.is_openai)
+        pipeline = open_pipeline(self.model, self.engine)
+        return Answerer(pipeline, self.settings, self.is_openai, self.folder, self.adapters)
 
-    async def capacity(self) -> tuple[Fingerprint, int]:
-        return self._answerer.fingerprint, self._answerer.capacity
+    async def capacity(self) -> tuple[Fingerprint, tuple[int, dict[str, Fingerprint]]]:
+        return self._answerer.fingerprint, (self._answerer.capacity, self._answerer.adapters)
 
     async def answer(self, row: Row) -> tuple[Fingerprint, Answer | BaseException]:
         outcome: Future[Answer | BaseException] = Future()
         await asyncio.to_thread(self._answerer.start, row, outcome.set_result)
-        return self._answerer.fingerprint, await asyncio.wrap_future(outcome)
+        fingerprint = self._answerer.adapters.get(row.adapter or "", self._answerer.fingerprint)
+        return fingerprint, await asyncio.wrap_future(outcome)
 
 
 def _from_anywhere(name: str) -> str:

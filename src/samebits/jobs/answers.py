@@ -2,12 +2,14 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from pathlib import Path
 
 from samebits.engine.request import Request
 from samebits.errors import CapacityError, GenerationError, InvalidRequestError, SamebitsError
+from samebits.jobs.adapters import Adapters
 from samebits.jobs.exchanges import Exchange, OpenAiExchange
 from samebits.jobs.records import encode_record
 from samebits.jobs.rows import Row
@@ -34,7 +36,18 @@ Deliver = Callable[[Answer | BaseException], None]
 class Answerer:
     """Turns rows into answers on one engine. Any number of threads may call `start`."""
 
-    def __init__(self, pipeline: Pipeline, settings: JobSettings, is_openai: bool = False) -> None:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        settings: JobSettings,
+        is_openai: bool = False,
+        folder: Path = Path(),
+        labels: Iterable[str] = (),
+    ) -> None:
+        """`labels` are the adapters that cells are known to name. Paths start at `folder`."""
+        adapters = Adapters(pipeline, settings, folder, labels)
+        pipeline, self.adapters = adapters.default, adapters.fingerprints
+        self._pipeline_for = adapters.for_model if is_openai else adapters.for_cell
         self.fingerprint = pipeline.fingerprint
         self.capacity = 2 * pipeline.engine.limits.sequences  # one batch runs, and one waits
         self._pipeline, self._settings = pipeline, settings
@@ -68,6 +81,7 @@ class Answerer:
         """The row's images have been fetched."""
         exchange = self._kind(row, self._pipeline, self._settings)
         try:
+            exchange.pipeline = self._pipeline_for(row.adapter)
             with self._decoding if row.images else contextlib.nullcontext():
                 requests = _prepare(exchange)
             futures = self._pipeline.submit_all(requests)

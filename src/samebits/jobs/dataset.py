@@ -13,13 +13,14 @@ from samebits.jobs.readers import InputFile
 from samebits.jobs.rows import (
     Row,
     RowId,
+    given_adapter,
     given_id,
     is_openai_line,
     missing_column,
     read_openai_row,
     read_row,
 )
-from samebits.jobs.settings import SCHEMA_FIELD, JobSettings
+from samebits.jobs.settings import MAX_ADAPTERS, SCHEMA_FIELD, JobSettings
 from samebits.util.validation import brief
 
 _MAX_COLUMNS = 10_000
@@ -43,6 +44,7 @@ class Dataset:
 
         self.count = 0
         self._columns: dict[str, str] = {}  # each key's first spelling
+        self.adapters: list[str] = []  # those that its cells name
         hashes = array("q")
         for entry in self._file.entries():
             self.count += 1
@@ -51,6 +53,8 @@ class Dataset:
                     self._columns.setdefault(column_key(name), name)
             if (row_id := given_id(entry.fields, self._id_column)) is not None:
                 hashes.append(_hash(row_id))
+            if settings.lora_column:
+                self._note_adapter(given_adapter(entry.fields, settings.lora_column))
         self._id_hashes = np.frombuffer(hashes, np.int64)
         self._id_hashes.sort()
         self._check_columns()
@@ -65,7 +69,7 @@ class Dataset:
 
     def row(self, row_id: RowId, entry: Entry) -> Row:
         if self.is_openai:
-            return read_openai_row(entry, row_id)
+            return read_openai_row(entry, row_id, self.settings)
         return read_row(entry, row_id, self.settings)
 
     def describe(self) -> str:
@@ -84,6 +88,7 @@ class Dataset:
             "images": [settings.image_column] if settings.image_column else ["image", "images"],
             "tools": ["tools", "tool_choice"] if is_chat else [],
             "settings": ["sampling_params"],
+            "adapter": [settings.lora_column] if settings.lora_column else [],
         }
         uses, unused = [], dict(columns)
         for role, names in roles.items():
@@ -92,6 +97,15 @@ class Dataset:
                 unused = {key: name for key, name in unused.items() if key not in keys}
         uses += [f"only copied: {_listed(list(unused.values()))}"] if unused else []
         return f"{rows} ({self._file.describe()}). {'; '.join(uses) or 'No column is used'}"
+
+    def _note_adapter(self, label: str | None) -> None:
+        if label is not None and label not in self.adapters:
+            self.adapters.append(label)
+        if len(self.adapters) > MAX_ADAPTERS:
+            raise bad_input(
+                f"the column {self.settings.lora_column!r} of {self.path.name} names over "
+                f"{MAX_ADAPTERS:,} adapters. Check --lora-column, or split the input"
+            )
 
     def _default_id(self, entry: Entry, number: int) -> RowId:
         """What can be read of a broken row's id, or the row's number, but never another's id."""
@@ -130,10 +144,12 @@ class Dataset:
             or self._columns.keys() & {SCHEMA_FIELD, "sampling_params"}
         ):
             raise bad_input("the template uses {schema}, but there is none. Pass --json-schema")
+        else:
+            settings.check_modules_are_chosen()
 
     def _check_has_no_settings(self) -> None:
         for name in self.settings.given():
-            if name not in ("encoding", "seed", "chat_template"):
+            if name not in ("encoding", "seed", "chat_template", "lora_modules"):
                 raise bad_input(
                     f"{self.path.name} is in OpenAI's Batch format, where each body holds its own "
                     f"settings, so the job cannot set {name}"

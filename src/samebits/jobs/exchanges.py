@@ -9,7 +9,7 @@ from samebits import openai_api
 from samebits.engine.request import Request
 from samebits.errors import GenerationError, InvalidRequestError, SamebitsError
 from samebits.jobs.image_files import ImageFile
-from samebits.jobs.records import result_record
+from samebits.jobs.records import adapter_fields, result_record
 from samebits.jobs.rows import Row
 from samebits.jobs.settings import JobSettings
 from samebits.openai_api.call import ABOUT_THE_PROMPT
@@ -55,6 +55,7 @@ class Exchange:
             "id": self.row.id,
             **dict.fromkeys(("text", "finish_reason", "parsed", "digest", "usage", "seed")),
             "fingerprint": str(self.pipeline.fingerprint),
+            **adapter_fields(self.pipeline.fingerprint),
             "error": self._error(error.code, str(error)),
             "input": self.row.input,
         }
@@ -120,6 +121,7 @@ class OpenAiExchange(Exchange):
             "response": {"status_code": status, "request_id": f"req_{tag}", "body": body},
             "error": error,
             "fingerprint": str(self.pipeline.fingerprint),
+            **adapter_fields(self.pipeline.fingerprint),
         }
 
     def _tag(self, *outcome: str) -> str:

@@ -3,8 +3,8 @@
 import contextlib
 import json
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -20,6 +20,10 @@ from samebits.settings import EngineSettings, ModelSettings
 from samebits.util.validation import brief
 
 VERSION = 1
+_LATER_SETTINGS = ("lora", "lora_modules", "lora_column")  # written only where they are set
+_OF_AN_ADAPTER = ("adapter", "tokenizer", "chat_template")
+
+Adapters = Mapping[str, Fingerprint]
 
 
 class _Header(BaseModel):
@@ -35,11 +39,46 @@ class InputEntry:
 
 
 @dataclass(frozen=True)
+class AdapterEntry:
+    fingerprint: str
+    parts: dict[str, str]
+
+
+@dataclass(frozen=True)
 class EngineEntry:
     fingerprint: str
     parts: dict[str, str]
     model: str
     settings: dict[str, Any]
+    adapters: dict[str, AdapterEntry] = field(default_factory=dict)  # by the rows' names for them
+
+    @property
+    def parts_by_fingerprint(self) -> dict[str, dict[str, str]]:
+        """For all that its records can have."""
+        adapted = {each.fingerprint: each.parts for each in self.adapters.values()}
+        return {self.fingerprint: self.parts} | adapted
+
+    def equals(self, fingerprint: Fingerprint, adapters: Adapters) -> bool:
+        own = {label: each.fingerprint for label, each in self.adapters.items()}
+        return (self.fingerprint, own) == (fingerprint, adapters)
+
+    def changes(
+        self,
+        fingerprint: Fingerprint,
+        adapters: Adapters,
+        unused: Collection[str],
+        labels: Collection[str | None],
+    ) -> str:
+        """How another engine differs, apart from `unused` parts, for rows with these adapters."""
+        found = [engine_changes(self.parts, fingerprint.parts, unused)]
+        for label in filter(labels.__contains__, self.adapters):
+            before = self.adapters[label].parts
+            others = {*unused, *before, *fingerprint.parts} - ({*_OF_AN_ADAPTER} - {*unused})
+            if label not in adapters:
+                found.append(f"the adapter {label!r} can no longer be used")
+            elif changes := engine_changes(before, adapters[label].parts, others):
+                found.append(f"for {label!r}, {changes}")
+        return "; ".join(filter(None, found))
 
 
 @dataclass
@@ -72,6 +111,12 @@ class Manifest:
         content = _Header(format="samebits-batch", version=VERSION).model_dump() | asdict(self)
         if self.table_sha256 is None:
             del content["table_sha256"]
+        for name in _LATER_SETTINGS:
+            if content["settings"][name] is None:
+                del content["settings"][name]
+        for engine in content["engines"]:
+            if not engine["adapters"]:
+                del engine["adapters"]
         with drafted(manifest_path(output)) as draft:
             draft.write_bytes(json.dumps(content, indent=2).encode() + b"\n")
 
@@ -92,15 +137,17 @@ class Manifest:
                 code="settings_changed",
             )
 
-    def check_engine(self, fingerprint: Fingerprint, finished: Iterable[Row]) -> None:
+    def check_engine(
+        self, fingerprint: Fingerprint, adapters: Adapters, finished: Callable[[], Iterable[Row]]
+    ) -> None:
         """An engine may take over if it differs only in what no finished row relies on.
 
         From then on it is the last engine, so it is the one that the next must agree with.
         """
-        if not self.engines or self.engines[-1].fingerprint == fingerprint:
+        if not self.engines or (last := self.engines[-1]).equals(fingerprint, adapters):
             return
-        before = self.engines[-1].parts
-        if changes := engine_changes(before, fingerprint.parts, unused_parts(finished)):
+        labels = {row.adapter for row in finished()} if last.adapters else ()
+        if changes := last.changes(fingerprint, adapters, unused_parts(finished()), labels):
             raise refusal(
                 f"the engine's fingerprint has changed since the job was begun: {changes}. To go "
                 "on anyway, pass --allow-new-fingerprint; each record names the engine that "
@@ -116,13 +163,23 @@ class Manifest:
         is_portable = parts.get("backend") == "cpu" or parts.get("arithmetic") == "portable"
         return replace(settings, arithmetic="portable" if is_portable else "native")
 
-    def add_engine(self, fingerprint: Fingerprint, model: str, settings: EngineSettings) -> bool:
+    def move_adapters(self, now: JobSettings) -> bool:
+        """Record where they are, for `replay` to find them. False if they have not moved."""
+        before = self.settings
+        self.settings = replace(before, lora=now.lora, lora_modules=now.lora_modules)
+        return (before.lora, before.lora_modules) != (now.lora, now.lora_modules)
+
+    def add_engine(
+        self, fingerprint: Fingerprint, adapters: Adapters, model: str, settings: EngineSettings
+    ) -> bool:
         """Make this the engine that writes new rows. False if it already was."""
-        if self.engines and self.engines[-1].fingerprint == fingerprint:
+        if self.engines and self.engines[-1].equals(fingerprint, adapters):
             return False
         given = {each.name: getattr(settings, each.name) for each in fields(ModelSettings)}
         plain = json.loads(json.dumps(given, default=dict))
-        self.engines.append(EngineEntry(str(fingerprint), dict(fingerprint.parts), model, plain))
+        own = {name: AdapterEntry(str(each), dict(each.parts)) for name, each in adapters.items()}
+        entry = EngineEntry(str(fingerprint), dict(fingerprint.parts), model, plain, own)
+        self.engines.append(entry)
         return True
 
 

@@ -75,6 +75,7 @@ def as_record(line: Json) -> Json:
         "usage": body.usage,
         "seed": body.seed,
         "fingerprint": line.get("fingerprint") or body.system_fingerprint,
+        **({"adapter_hash": line["adapter_hash"]} if "adapter_hash" in line else {}),
         "model": body.model,
         "status_code": response.status_code,
     }

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from samebits.checkpoint.fingerprint import Fingerprint
 from samebits.outputs import CompletionOutput, Logprob, RequestOutput
 
 # Some readers break lines at the first three, and UTF-8 cannot hold a lone surrogate.
@@ -35,6 +36,7 @@ def result_record(result: RequestOutput) -> dict[str, Any]:
     if reasoning_tokens := sum(output.reasoning_tokens for output in result.outputs):
         record["usage"]["reasoning_tokens"] = reasoning_tokens
     record |= {"seed": result.seed, "fingerprint": str(result.fingerprint)}
+    record |= adapter_fields(result.fingerprint)
     if len(result.outputs) > 1:
         record["choices"] = [{"index": o.index, **_choice_record(o)} for o in result.outputs]
     if result.prompt_logprobs is not None:
@@ -42,6 +44,12 @@ def result_record(result: RequestOutput) -> dict[str, Any]:
     if result.warnings:
         record["warnings"] = result.warnings
     return record
+
+
+def adapter_fields(fingerprint: str) -> dict[str, str]:
+    """The hash of the adapter's content, if there is one."""
+    digest = fingerprint.parts.get("adapter") if isinstance(fingerprint, Fingerprint) else None
+    return {"adapter_hash": digest} if digest else {}
 
 
 def _choice_record(output: CompletionOutput) -> dict[str, Any]:

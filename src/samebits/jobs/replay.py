@@ -34,6 +34,7 @@ class Cause(Enum):
     EDITED = "the record was edited"
     TABLE = "the table was edited"
     IMAGE = "an image changed"
+    ADAPTER = "the adapter changed"
     ENGINE = "the engine changed"
     UNEXPLAINED = "the record was edited, or the engine broke its promise"
 
@@ -69,8 +70,11 @@ def replay_job(
     sample: int | None = None,
     sample_seed: int = 0,
     show_progress: bool = True,
+    lora: str | None = None,
+    lora_modules: Mapping[str, str] | None = None,
 ) -> ReplaySummary:
-    """The job's settings come from its manifest, as do engine settings that are left unset."""
+    """The job's settings come from its manifest, as do engine settings that are left unset.
+    `lora` and `lora_modules` say where its adapters are now."""
     table = Table.named(target.expanduser())
     target = table.records if table else target.expanduser().resolve()
     if table and not target.exists():
@@ -80,13 +84,17 @@ def replay_job(
         raise refusal(
             f"{target.name} has no {manifest_path(target).name}, which holds its settings"
         )
-    dataset = Dataset(source.expanduser(), manifest.settings)
+    job, moved = manifest.settings, lora_modules or {}
+    modules = {**(job.lora_modules or {}), **moved}
+    settings = replace(job, lora=job.lora if lora is None else lora, lora_modules=modules)
+    manifest.check_settings(settings, target)
+    dataset = Dataset(source.expanduser(), settings)
     manifest.check_input(dataset, target)
     summary = ReplaySummary(dataset.count, min(lines, dataset.count))
     chosen: range | set[int] = range(summary.finished_rows)
     if sample is not None and check_integer("sample", sample, 1) < len(chosen):
         chosen = set(random.Random(sample_seed).sample(range(summary.finished_rows), sample))
-    stored: deque[tuple[int, RowId, bytes, set[str]]] = deque()
+    stored: deque[tuple[int, RowId, bytes, set[str], str | None]] = deque()
 
     def rows() -> Iterator[Row]:
         with target.open("rb") as written:
@@ -95,7 +103,7 @@ def replay_job(
             ):
                 if place in chosen:
                     row = dataset.row(row_id, entry)
-                    stored.append((place + 1, row_id, line, unused_parts([row])))
+                    stored.append((place + 1, row_id, line, unused_parts([row]), row.adapter))
                     yield row
 
     engine_settings = manifest.with_arithmetic(_with_recorded(engine_settings, manifest, model))
@@ -103,20 +111,21 @@ def replay_job(
         open_engines(model, engine_settings, dataset, RunOptions()) as engines,
         Meter("Replaying", len(chosen), 0, 0, show_progress, errors_shown=0) as meter,
     ):
-        known = {engine.fingerprint: engine.parts for engine in manifest.engines}
-        parts, never_used = engines.fingerprint.parts, unused_parts([])
-        same_tokenizer = all(then.get("tokenizer") == parts["tokenizer"] for then in known.values())
+        known = {k: v for each in manifest.engines for k, v in each.parts_by_fingerprint.items()}
+        labels, never_used = set(), unused_parts([])
         for answer in answers_in_order(rows(), engines, dataset.path.parent, meter.count):
-            number, row_id, line, unused = stored.popleft()
+            number, row_id, line, unused, label = stored.popleft()
             summary.replayed_rows += 1
             never_used &= unused
+            labels.add(label)
             if line == answer.line:
                 continue
-            differs = {name: engine_changes(then, parts, unused) for name, then in known.items()}
-            if found := _explain(line, answer.line, differs, same_tokenizer):
+            parts = engines.adapters.get(label or "", engines.fingerprint).parts
+            if found := _explain(line, answer.line, known, parts, unused):
                 summary.differing_rows += 1
                 report(Mismatch(number, row_id, *found))
-    summary.engine_changes = engine_changes(manifest.engines[-1].parts, parts, never_used)
+    last = manifest.engines[-1]
+    summary.engine_changes = last.changes(engines.fingerprint, engines.adapters, never_used, labels)
     if lines > dataset.count:
         summary.differing_rows += lines - dataset.count
         report(Mismatch(dataset.count + 1, None, Cause.EDITED, "the input has no row for it"))
@@ -146,18 +155,27 @@ def _with_recorded(settings: EngineSettings, manifest: Manifest, model: Model) -
 
 
 def _explain(
-    line: bytes, fresh_line: bytes, engine_differs: Mapping[str, str], same_tokenizer: bool
+    line: bytes,
+    fresh_line: bytes,
+    known: Mapping[str, Mapping[str, str]],
+    parts: Mapping[str, str],
+    unused: set[str],
 ) -> tuple[Cause, str] | None:
     """None if only the fingerprint differs: another engine has then given the same bits.
 
-    `engine_differs` has each engine of the job, and how this one differs from it for this row.
+    `known` has the parts of each of the job's fingerprints, and `parts` those that the row got now.
     """
     stored, fresh = read_record(line.rstrip(b"\r\n") + b"\n"), json.loads(fresh_line)
     if stored is None:
         return Cause.EDITED, "the line is not a whole record"
     fingerprint = stored.get("fingerprint")
-    if not isinstance(fingerprint, str) or fingerprint not in engine_differs:
+    if not isinstance(fingerprint, str) or fingerprint not in known:
         return Cause.EDITED, f"the manifest does not list its fingerprint, {brief(fingerprint)}"
+    then = known[fingerprint]
+    if (adapter := stored.pop("adapter_hash", None)) != then.get("adapter"):
+        return Cause.EDITED, f"its adapter_hash, {brief(adapter)}, is not its fingerprint's"
+    same_adapter = fresh.pop("adapter_hash", None) == adapter
+    same_tokenizer = then.get("tokenizer") == parts["tokenizer"]
     changes = [
         (path, before, now)
         for path, before, now in _changes(stored, fresh)
@@ -176,7 +194,9 @@ def _explain(
     with contextlib.suppress(ValueError):  # an edit can leave a record in any shape
         change = compare_results(read_result(stored), read_result(fresh), same_tokenizer)
         detail = str(change) if change.differs else detail
-    return Cause.ENGINE if engine_differs[fingerprint] else Cause.UNEXPLAINED, detail
+    if not same_adapter:
+        return Cause.ADAPTER, detail
+    return Cause.ENGINE if engine_changes(then, parts, unused) else Cause.UNEXPLAINED, detail
 
 
 def _image_change(stored: Json, fresh: Json) -> str | None:

@@ -33,6 +33,7 @@ class Row:
     tool_options: dict[str, Any] = field(default_factory=dict)
     url: Any = None  # this and the body are those of an OpenAI line
     body: Any = None
+    adapter: str | None = None  # as the row names it
 
 
 class Cells:
@@ -86,6 +87,12 @@ def given_id(fields: Mapping[str, Any], column: str) -> RowId | None:
         return None
 
 
+def given_adapter(fields: Mapping[str, Any], column: str) -> str | None:
+    """As `given_id`. An adapter may be named by a number, such as its training step."""
+    label = given_id(fields, column)
+    return None if label is None else str(label)
+
+
 def read_row(entry: Entry, row_id: RowId, settings: JobSettings) -> Row:
     row, cells = Row(row_id, entry.line), Cells(entry.fields)
     try:
@@ -97,6 +104,8 @@ def read_row(entry: Entry, row_id: RowId, settings: JobSettings) -> Row:
         _read_id(cells, settings.id_column or "id")
         row.params = _read_params(cells, row_id, settings)
         _read_request(row, cells, settings)
+        if settings.lora_column and (label := _read_id(cells, settings.lora_column)) is not None:
+            row.adapter = str(label)
     except InvalidRequestError as error:
         row.error, row.images = error.with_traceback(None), []
     return row
@@ -109,7 +118,7 @@ def is_openai_line(entry: Entry) -> bool:
     return "custom_id" in fields and has_request
 
 
-def read_openai_row(entry: Entry, row_id: RowId) -> Row:
+def read_openai_row(entry: Entry, row_id: RowId, settings: JobSettings) -> Row:
     row, cells = Row(row_id, entry.line), Cells(entry.fields)
     try:
         if entry.problem:
@@ -121,6 +130,9 @@ def read_openai_row(entry: Entry, row_id: RowId) -> Row:
         body = cells.data("body")
         as_json(body)  # refuses what is nested too deeply to pickle
         row.url, row.body, row.images = cells.value("url"), body, _images_in(body)
+        model = body.get("model") if isinstance(body, Mapping) else None
+        if settings.lora_modules and isinstance(model, str):  # otherwise it is only a label
+            row.adapter = model
     except InvalidRequestError as error:
         row.error = error.with_traceback(None)
     return row

@@ -59,12 +59,13 @@ def run_job(
             note(f"resuming {target.name}, which has {output.finished.rows:,} of them")
         engine_settings = output.manifest.with_arithmetic(engine_settings)
         with open_engines(model, engine_settings, dataset, options) as engines:
-            fingerprint = engines.fingerprint
+            fingerprint, adapters, manifest = engines.fingerprint, engines.adapters, output.manifest
             if not options.allow_new_fingerprint:
-                output.manifest.check_engine(fingerprint, output.finished_rows())
-            if output.manifest.add_engine(fingerprint, name, engine_settings):
+                manifest.check_engine(fingerprint, adapters, output.finished_rows)
+            has_moved = manifest.move_adapters(settings)
+            if manifest.add_engine(fingerprint, adapters, name, engine_settings) or has_moved:
                 with writing(target):
-                    output.manifest.write(target)
+                    manifest.write(target)
             try:
                 meter = _fill(output, dataset, engines, options)
             except (SamebitsError, KeyboardInterrupt):
@@ -109,7 +110,9 @@ def open_engines(
             pipeline = model._pipeline
         else:
             pipeline = stack.enter_context(contextlib.closing(Pipeline(model, engine_settings)))
-        answerer = Answerer(pipeline, dataset.settings, dataset.is_openai)
+        answerer = Answerer(
+            pipeline, dataset.settings, dataset.is_openai, dataset.path.parent, dataset.adapters
+        )
         stack.callback(answerer.cancel)
         yield answerer
 

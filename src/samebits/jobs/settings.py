@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import string
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -10,12 +11,14 @@ from typing import Annotated, Any, ClassVar, Self
 
 from samebits.errors import InvalidRequestError
 from samebits.jobs.entry import column_key
+from samebits.lora.modules import check_name, read_modules
 from samebits.params import SamplingParams, json_schema_of
 from samebits.prompts.chat import ChatOptions
 from samebits.util import progress
 from samebits.util.validation import Between, brief, check_fields, field_error
 
 SCHEMA_FIELD = "schema"
+MAX_ADAPTERS = 1000  # that cells name, since each is held in memory
 _CHAT_ONLY = ("system", "chat_template", "chat_template_kwargs")
 
 
@@ -35,9 +38,18 @@ class JobSettings:
     chat_template: str | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     sampling_params: Mapping[str, Any] = field(default_factory=dict)  # from `sampling_json`
+    lora: str | None = None
+    lora_modules: Mapping[str, str] | None = None  # folders or hub names, by name
+    lora_column: str | None = None
 
     def __post_init__(self) -> None:
+        vars(self).update(lora=_as_text(self.lora), lora_modules=_modules(self.lora_modules))
         check_fields(self)
+        for name in self.lora_modules or ():
+            check_name("a name in lora_modules", name)
+        for name in ("lora", "lora_column"):
+            if getattr(self, name) == "":  # as from an unset shell variable
+                raise field_error(name, "is empty")
         self.chat_options()
         _as_json("chat_template_kwargs", self.chat_template_kwargs)
         if self.template_parts and self.prompt_column:
@@ -68,12 +80,14 @@ class JobSettings:
     def named_columns(self) -> list[str]:
         """Those that the input must have."""
         in_template = [name for _, name in self.template_parts if name != SCHEMA_FIELD]
-        names = [self.id_column, self.prompt_column, self.image_column, *in_template]
-        return [name for name in names if name]
+        names = [self.id_column, self.prompt_column, self.image_column, self.lora_column]
+        return [name for name in [*names, *in_template] if name]
 
     def given(self) -> dict[str, Any]:
-        """The settings that were set, those of sampling among them."""
+        """The settings that were set, those of sampling among them. An adapter counts by its
+        content, which is in its fingerprint, so where it lies is left out."""
         own = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "sampling_params"}
+        own |= {"lora": None, "lora_modules": sorted(self.lora_modules or ()) or None}
         given = {name: value for name, value in own.items() if value not in (None, False)}
         return given | dict(self.sampling_params)
 
@@ -83,6 +97,11 @@ class JobSettings:
                 return name
         has_prompt = self.template or self.prompt_column or keys & {"prompt", "messages"}
         return None if has_prompt else "prompt"
+
+    def check_modules_are_chosen(self) -> None:
+        if self.lora_modules and not self.lora_column:
+            message = "no row would use --lora-modules. Name their column with --lora-column"
+            raise InvalidRequestError(message, param="lora_column")
 
     def suits(self, keys: set[str]) -> bool:
         """Whether a row of a table with these cells is its header."""
@@ -150,6 +169,18 @@ def sampling_json(params: object) -> dict[str, Any]:
             form["json"] = schema
         given["structured_outputs"] = form
     return dict(_as_json("sampling_params", given))
+
+
+def _modules(given: object) -> object:
+    if isinstance(given, str | list | tuple):
+        given = read_modules([given] if isinstance(given, str) else given)
+    if isinstance(given, Mapping):
+        return {name: _as_text(place) for name, place in given.items()} or None
+    return given
+
+
+def _as_text(place: object) -> object:
+    return os.fspath(place) if isinstance(place, os.PathLike) else place
 
 
 def _as_json(name: str, value: object) -> Any:

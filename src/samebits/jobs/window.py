@@ -22,6 +22,7 @@ class Engines(Protocol):
     """One engine in this process, or many on Ray."""
 
     fingerprint: Fingerprint
+    adapters: dict[str, Fingerprint]  # of those that rows name and that can be used
     capacity: int  # unfinished rows that keep them busy
 
     def start(self, row: Row, deliver: Deliver) -> None: ...

@@ -191,7 +191,9 @@ def _is_short(text: str) -> bool:
 def _causes(a: Result, b: Result) -> Iterator[str]:
     """Only what both rows state can differ."""
     lengths = [result.usage and result.usage.prompt_tokens for result in (a, b)]
+    adapters = [result.adapter_hash or ("none" if result.digest else None) for result in (a, b)]
     stated = {
+        "adapter": tuple(adapters),
         "seed": (a.seed, b.seed),
         "prompt's length": tuple(lengths),
         "image": (a.image_hashes, b.image_hashes),

@@ -34,7 +34,12 @@ class Side:
     def parts(self) -> dict[str, str]:
         """Those of its engines' fingerprints. Where several engines differ, a part lists each."""
         engines = self.file.manifest.engines if self.file.manifest else []
-        used = [engine.parts for engine in engines if engine.fingerprint in self.fingerprints]
+        used = [
+            each.parts
+            | {f"adapter {k!r}": v.parts.get("adapter", "") for k, v in each.adapters.items()}
+            for each in engines
+            if not self.fingerprints.isdisjoint(each.parts_by_fingerprint)
+        ]
         names = dict.fromkeys(name for parts in used for name in parts)
         return {n: " or ".join(dict.fromkeys(p.get(n, "unset") for p in used)) for n in names}
 

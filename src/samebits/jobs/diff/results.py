@@ -19,6 +19,7 @@ from samebits.jobs.table.columns import OWN_NAMES, flatten
 from samebits.util.validation import Json, invalid_request
 
 _JSON_CELLS = ("tool_calls", "logprobs", "image_hashes")
+_OWN = OWN_NAMES | {"adapter_hash"}
 
 
 class Choice(BaseModel):
@@ -53,6 +54,7 @@ class Result(Choice):
     usage: _Usage | None = None
     seed: int | None = None
     fingerprint: str | None = None
+    adapter_hash: str | None = None
     model: str | None = None
     image_hashes: list[str] | None = None
     input: Json | None = None
@@ -110,7 +112,7 @@ class ResultFile:
 
 
 def _from_cells(cells: Json) -> Json:
-    own = {column_key(name): cell for name, cell in cells.items() if column_key(name) in OWN_NAMES}
+    own = {column_key(name): cell for name, cell in cells.items() if column_key(name) in _OWN}
     record = {name: None if cell == "" else cell for name, cell in own.items()}
     for name in _JSON_CELLS:
         if isinstance(text := record.get(name), str):
@@ -123,7 +125,7 @@ def _from_cells(cells: Json) -> Json:
     given = {
         name.removeprefix("input."): as_json(cell)
         for name, cell in cells.items()
-        if column_key(name) not in OWN_NAMES and name.partition(".")[0] != "parsed"
+        if column_key(name) not in _OWN and name.partition(".")[0] != "parsed"
         if name not in answered and cell not in (None, "")
     }
     return record | {
