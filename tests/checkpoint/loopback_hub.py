@@ -1,11 +1,17 @@
 """A model hub on loopback, which by default is a bare mirror: no listings and no error codes."""
 
+import contextlib
 import hashlib
 import json
 import re
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
+
+import huggingface_hub
+from huggingface_hub import constants
 
 NAME = "owner/model"
 LISTING = "the listing"
@@ -37,6 +43,27 @@ class Hub(ThreadingHTTPServer):
     def stop(self):
         self.shutdown()
         self.server_close()
+
+
+@contextlib.contextmanager
+def serving(tmp_path, monkeypatch):
+    """A hub that the client is pointed at, with an empty cache and no token."""
+    hub = Hub()
+    for name, value in {
+        "ENDPOINT": hub.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_TOKEN_PATH": str(tmp_path / "token"),
+        "HF_HUB_OFFLINE": False,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    retry_at_once = SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None})
+    monkeypatch.setattr(huggingface_hub.utils._http, "time", retry_at_once)
+    yield hub
+    hub.stop()
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -2,8 +2,6 @@
 
 import errno
 import shutil
-import time
-from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
@@ -14,7 +12,7 @@ from samebits import LLM, CapacityError, CheckpointError
 from samebits.checkpoint.gguf import hub as gguf_hub
 from samebits.checkpoint.source import open_source
 from samebits.util import machine
-from tests.checkpoint.loopback_hub import LISTING, NAME, Hub
+from tests.checkpoint.loopback_hub import LISTING, NAME, serving
 from tests.support.checkpoints import edit_tensors, edited_copy, write_json
 from tests.support.gguf_files import convert
 
@@ -32,23 +30,9 @@ def folder(tiny, tmp_path):
 
 @pytest.fixture
 def hub(folder, tmp_path, monkeypatch):
-    hub = Hub()
-    hub.publish(folder)
-    for name, value in {
-        "ENDPOINT": hub.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_TOKEN_PATH": str(tmp_path / "token"),
-        "HF_HUB_OFFLINE": False,
-    }.items():
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
-    monkeypatch.delenv("HF_TOKEN", raising=False)
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    retry_at_once = SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None})
-    monkeypatch.setattr(huggingface_hub.utils._http, "time", retry_at_once)
-    yield hub
-    hub.stop()
+    with serving(tmp_path, monkeypatch) as hub:
+        hub.publish(folder)
+        yield hub
 
 
 def parts(model=NAME, **settings):

@@ -11,7 +11,7 @@ from pathlib import Path
 from samebits.checkpoint.config import Config
 from samebits.checkpoint.fingerprint import hash_array, hash_content
 from samebits.checkpoint.overlay import plain_name
-from samebits.checkpoint.source import ADAPTER, Source, open_source
+from samebits.checkpoint.source import ADAPTER, Source, open_adapter_source, open_source
 from samebits.checkpoint.tensor_files import FLOATS, TensorFiles, index
 from samebits.errors import CheckpointError
 from samebits.util.arrays import StoredArray, all_finite
@@ -54,11 +54,8 @@ class Adapter:
 
 
 def open_adapter(place: str | os.PathLike[str], download_dir: str | None) -> Source:
-    if (folder := Path(place).expanduser()).is_dir():
-        source = Source(os.fspath(place), folder)
-    else:
-        source = open_source(place, None, download_dir)
-    if not (source.is_adapter() or source.find(ADAPTER)):
+    source = open_adapter_source(place, download_dir)
+    if not source.find(ADAPTER):
         raise CheckpointError(f"{source.name} is not a LoRA adapter: it has no {ADAPTER}")
     return source
 
@@ -92,7 +89,8 @@ def _read_config(source: Source) -> Config:
 
 def read_adapter(source: Source) -> Adapter:
     config, file = _read_config(source), source.adapter_file()
-    stored, hashes = TensorFiles([file]), {}
+    stored = TensorFiles([file])
+    hashes: dict[str, str] = {}
     factors: dict[str, dict[str, StoredArray]] = defaultdict(dict)
     tensors, token_rows = {}, {}
     for key in index(file):

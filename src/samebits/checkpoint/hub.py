@@ -108,8 +108,9 @@ class HubSource(Repository, Source):
     def __init__(self, name: str, revision: str | None, needed: str, cache: Path | None) -> None:
         super().__init__(name, revision, cache)
         self.name, self._needed = name, needed
-        if needed == CONFIG and not isinstance(self._cached(CONFIG, revision), str):
-            self._needed = ADAPTER if isinstance(self._cached(ADAPTER, revision), str) else CONFIG
+        has = {each: isinstance(self._cached(each, revision), str) for each in (CONFIG, ADAPTER)}
+        if needed == CONFIG and has[ADAPTER] and not has[CONFIG] and self._probe(self._revision):
+            self._needed = ADAPTER
         cached = self._cached(self._needed, revision)
         self._outage = self._probe(self._revision) if isinstance(cached, str) else None
         with self._explained(needed):
@@ -152,24 +153,27 @@ class HubSource(Repository, Source):
                 raise
 
     def _find_snapshot(self) -> Path:
-        for filename in (self._needed, ADAPTER):
+        for filename in dict.fromkeys([self._needed, ADAPTER]):
             try:
                 folder = Path(self._download(filename, self._revision)).parent
                 self._needed = filename
                 return folder
             except errors.EntryNotFoundError as error:
-                if status_of(error) != 404:
+                status = status_of(error)  # object stores answer 403 for what they lack
+                if status != 404 and (status != 403 or self._probe(self._revision, ADAPTER)):
                     raise
         # A mirror's bare 404 does not tell which of the three is missing.
+        advice = "" if self._needed == ADAPTER else f". {NAME_A_MODEL}"
         raise CheckpointError(
             f"{self.name} is not a folder, and the hub has no {self._needed} for it at revision "
-            f"{self._revision}. Check the name and the revision. {NAME_A_MODEL}",
+            f"{self._revision}. Check the name and the revision{advice}",
             code="model_not_found",
         )
 
     def _fetch_small_files(self) -> None:
         if self._outage:
-            if self._is_unknown(_TOKENIZER):  # it comes last, so the others may be missing too
+            # It comes last, so the others may be missing too. An adapter needs none.
+            if self._is_unknown(_TOKENIZER) and not self.find("adapter_model.safetensors"):
                 raise self._explain(self._outage, _TOKENIZER)
             if unknown := ", ".join(filter(self._is_unknown, _OPTIONAL)):
                 progress.note(
@@ -221,10 +225,10 @@ class HubSource(Repository, Source):
         """The commit, except on a mirror that serves only branches."""
         return self._revision if self._probe(self.folder.name) else self.folder.name
 
-    def _probe(self, revision: str) -> Exception | None:
+    def _probe(self, revision: str, filename: str | None = None) -> Exception | None:
         """Why the hub does not serve it. A download would hide that, and give what is cached."""
         try:
-            self._metadata(self._needed, revision)
+            self._metadata(filename or self._needed, revision)
         except Exception as error:
             return error
         return None

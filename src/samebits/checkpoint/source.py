@@ -154,6 +154,13 @@ def open_tokenizer_source(name: str, download_dir: str | None = None) -> Source:
         raise CheckpointError(f"tokenizer: {error}", code=error.code) from None
 
 
+def open_adapter_source(place: str | os.PathLike[str], download_dir: str | None) -> Source:
+    """A whole model that is saved beside the adapter is passed over."""
+    if (folder := Path(place).expanduser()).is_dir():
+        return Source(os.fspath(place), folder)
+    return _open(place, None, ADAPTER, download_dir)
+
+
 def _open(
     model: str | os.PathLike[str], revision: str | None, needed: str, download_dir: str | None
 ) -> Source:
@@ -169,7 +176,7 @@ def _open(
     if on_hub:
         cache = Path(download_dir).expanduser().resolve() if download_dir else None
         return _open_on_hub(name, on_hub[1], on_hub[2], revision, needed, cache)
-    if re.fullmatch(r"\w[\w.-]+:[\w.-]+|(llama|qwen|smollm)[\w.-]*", name):
+    if needed != ADAPTER and re.fullmatch(r"\w[\w.-]+:[\w.-]+|(llama|qwen|smollm)[\w.-]*", name):
         raise CheckpointError(f"{name} looks like an Ollama name. {NAME_A_MODEL}")
     raise CheckpointError(f"{name} is neither a folder nor a hub name of the form owner/model")
 
@@ -189,6 +196,8 @@ def _open_on_hub(
         try:
             return HubSource(repository, revision, needed, cache)
         except CheckpointError as error:
+            if needed == ADAPTER:
+                raise
             failure = error
     from samebits.checkpoint.gguf.hub import GgufRepository, HubGgufSource
 
