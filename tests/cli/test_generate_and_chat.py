@@ -76,6 +76,15 @@ def test_chat_keeps_its_history_through_images_and_mistakes(run, llms, tmp_path)
     assert "cannot read the image 'gone.png'" in notes
 
 
+def test_chat_sends_no_unknown_command_and_a_doubled_slash_as_one(run, llms):
+    slips = ["/imgae a.png", "/clear all", "/image", "/set-seed 3", "/"]
+    status, output, notes = run("chat", "llama", typed="\n".join([*slips, "/help", "//etc is?"]))
+    (expected,) = llms("llama").chat([{"role": "user", "content": "/etc is?"}], SHORT)
+    assert (status, output) == (1, expected.outputs[0].text.lstrip() + "\n")
+    assert notes.count("error: ") == len(slips)
+    assert all(f"{slip!r} is not a command" in notes for slip in slips)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

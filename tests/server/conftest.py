@@ -1,7 +1,10 @@
+import shutil
+
 import pytest
 
 from samebits import LLM
-from tests.server.running import running
+from tests.server.browser import Chat
+from tests.server.running import PATIENCE, running
 
 
 @pytest.fixture(scope="module")
@@ -22,3 +25,34 @@ def thinking_server(tmp_path_factory):
         running(llm, chat_template=template, served_model_name="org/thinker") as started,
     ):
         yield started
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import expect, sync_playwright
+
+    names = ("chromium", "chromium-browser", "google-chrome")
+    if not (program := next(filter(None, map(shutil.which, names)), None)):
+        pytest.skip("needs chromium on PATH")
+    quiet = "gpu quic background-networking component-update sync"
+    expect.set_options(timeout=PATIENCE * 1000)
+    with sync_playwright() as playwright:
+        flags = ["--no-first-run", *(f"--disable-{feature}" for feature in quiet.split())]
+        yield playwright.chromium.launch(executable_path=program, args=flags)
+
+
+@pytest.fixture
+def new_tab(browser):
+    """Opens tabs of one browser profile. No script in them may fail."""
+    faults = []
+    with browser.new_context() as context:
+        context.set_default_timeout(PATIENCE * 1000)
+        context.on("weberror", lambda fault: faults.append(fault.error))
+        context.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
+        yield lambda: Chat(context.new_page())
+    assert not faults
+
+
+@pytest.fixture
+def chat(new_tab):
+    return new_tab()

@@ -1,108 +1,17 @@
 """The chat page in a real browser."""
 
-import json
-import shutil
+import io
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from samebits import SamplingParams
-from tests.server.running import CHAT, PATIENCE, held, running, wait_for
+from samebits import LLM, SamplingParams
+from tests.server.browser import BLUE, GREEN, RED, play_answer, python_answer
+from tests.server.running import CHAT, held, running, wait_for
+from tests.structured.helpers import make_it_say
+from tests.structured.thinkers import OPENED, following, make_thinker
 from tests.support.hub import SMOLVLM
-from tests.support.pictures import data_url, encoded, shape, user
-
-RED, GREEN, BLUE = (
-    encoded(shape(*look)) for look in [("circle", "red"), ("circle", "green"), ("square", "blue")]
-)
-# Chromium has no way to put a file on the clipboard or under the pointer, so the event is made.
-GIVE_FILE = """async ([type, base64]) => {
-    const data = new DataTransfer();
-    const bytes = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
-    data.items.add(new File([bytes], `${type}.png`, { type: "image/png" }));
-    const options = { dataTransfer: data, clipboardData: data, bubbles: true, cancelable: true };
-    const event = new (type === "drop" ? DragEvent : ClipboardEvent)(type, options);
-    document.activeElement.dispatchEvent(event);
-}"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    names = ("chromium", "chromium-browser", "google-chrome")
-    if not (program := next(filter(None, map(shutil.which, names)), None)):
-        pytest.skip("needs chromium on PATH")
-    quiet = "gpu quic background-networking component-update sync"
-    expect.set_options(timeout=PATIENCE * 1000)
-    with sync_playwright() as playwright:
-        flags = ["--no-first-run", *(f"--disable-{feature}" for feature in quiet.split())]
-        yield playwright.chromium.launch(executable_path=program, args=flags)
-
-
-class Chat:
-    """The page, as a user works it."""
-
-    def __init__(self, page):
-        self.page = page
-        self.box = page.get_by_label("Message", exact=True)
-        self.answers = page.get_by_role("article", name="Model")
-        self.thumbnails = page.locator("#thumbnails img")
-        self.error = page.get_by_role("alert")
-
-    def open(self, server):
-        self.page.goto(server.url)
-        self.page.locator("body.ready").wait_for()
-
-    def press(self, name):
-        self.page.get_by_role("button", name=name, exact=True).last.click()
-
-    def configure(self, **values):
-        self.press("Settings")
-        for name, value in values.items():
-            self.page.locator(f"dialog [name={name}]").fill(str(value))
-        self.press("Done")
-
-    def attach(self, content, name="picture.png"):
-        with self.page.expect_file_chooser() as chooser:
-            self.press("Attach images")
-        chooser.value.set_files({"name": name, "mimeType": "image/png", "buffer": content})
-        self.page.get_by_role("button", name=f"Remove {name}").wait_for()
-
-    def give(self, how, content):
-        self.page.evaluate(GIVE_FILE, [how, data_url(content).partition(",")[2]])
-        self.page.get_by_role("button", name=f"Remove {how}.png").wait_for()
-
-    def send(self, text):
-        self.box.fill(text)
-        self.box.press("Enter")
-
-    def digest(self):
-        """Of the last answer, once it is finished."""
-        return self.answers.last.locator(".digest").get_attribute("title").split()[1].rstrip(".")
-
-
-@pytest.fixture
-def chat(browser):
-    with browser.new_context() as context:
-        context.set_default_timeout(PATIENCE * 1000)
-        page, faults = context.new_page(), []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
-        yield Chat(page)
-    assert not faults
-
-
-def python_answer(llm, messages, **settings):
-    (result,) = llm.chat(messages, SamplingParams(**settings), use_tqdm=False)
-    return result.outputs[0]
-
-
-def play_answer(chat, text, ends=True):
-    """The next request gets this answer, as no tiny model would write it."""
-    event = json.dumps({"choices": [{"delta": {"content": text}}]})
-    stream = f"data: {event}\n\n" + "data: [DONE]\n\n" * ends
-    chat.page.route(f"**{CHAT}", lambda route: route.fulfill(body=stream), times=1)
-    chat.send("Go on.")
-    chat.page.get_by_role("button", name="Regenerate").wait_for()
-    return chat.answers.last
+from tests.support.pictures import shape, user
 
 
 @pytest.mark.parametrize(
@@ -146,7 +55,7 @@ def test_the_conversation_settings_and_draft_survive_a_reload(server, chat):
     chat.attach(BLUE)
     chat.box.fill("Two")
 
-    chat.open(server)
+    chat.reload()
     assert chat.digest() == first.digest
     chat.press("Send")
     messages += [{"role": "assistant", "content": first.text}, user(BLUE, "Two")]
@@ -202,9 +111,10 @@ def test_stopping_frees_the_work_and_keeps_the_message(server, chat, how):
 
 def test_an_error_keeps_the_draft(server, chat):
     chat.open(server)
+    chat.page.route("**/tokenize", lambda route: route.abort())  # so it is refused only later
     chat.attach(b"not a picture", "broken.png")
     chat.send("My careful words")
-    expect(chat.error).to_contain_text("not a readable")
+    expect(chat.error).to_contain_text("broken.png is not a readable")
     expect(chat.box).to_have_value("My careful words")
     assert (chat.thumbnails.count(), chat.answers.count()) == (1, 0)
 
@@ -218,6 +128,151 @@ def test_an_error_keeps_the_draft(server, chat):
     expect(answer).to_contain_text("Half an")
     expect(answer).to_contain_text("connection broke")
     expect(chat.error).to_be_hidden()
+
+
+def test_a_file_is_judged_on_attaching_and_sent_as_it_is(server, chat):
+    chat.open(server)
+    chat.configure(temperature=0, max_tokens=4)
+    drawing = b'<svg xmlns="http://www.w3.org/2000/svg" width="9" height="9"/>'
+    for name, content in {"fake.png": b"text", "half.png": RED[:200], "a.svg": drawing}.items():
+        chat.choose(content, name)
+        expect(chat.error).to_contain_text(f"{name} was not attached")
+        assert "messages[" not in chat.error.inner_text()
+        expect(chat.thumbnails).to_have_count(0)
+
+    tiff, large = io.BytesIO(), io.BytesIO()
+    shape("circle", "red").save(tiff, "TIFF")
+    shape("square", "blue").resize((1600, 1200)).save(large, "JPEG")
+    chat.attach(tiff.getvalue(), "scan.tiff")
+    expect(chat.error).to_be_hidden()
+    chat.attach(large.getvalue(), "large.jpg")
+    chat.send('{"url":"')
+    asked = user(tiff.getvalue(), large.getvalue(), '{"url":"')
+    assert chat.digest() == python_answer(server.llm, [asked], temperature=0, max_tokens=4).digest
+    expect(chat.page.locator("#turns .unshown")).to_have_text("scan.tiff")
+    expect(chat.page.locator("#turns img")).to_have_js_property("naturalWidth", 400)
+
+
+def test_a_schema_without_effect_gets_a_hint_and_a_wrong_one_leads_to_settings(server, chat):
+    hints = {
+        '{"title": "string"}': "allows any JSON",
+        '{"name": "a", "schema": {"type": "object"}}': "allows any JSON",
+        '{"type": "object", "properties": {"a": {"items": {"typ": "string"}}}}': 'effect: "typ"',
+        '{"colour": "string"}': "allows any JSON",
+    }
+    chat.open(server)
+    chat.press("Settings")
+    hint = chat.page.get_by_role("status")
+    for schema, words in hints.items():
+        chat.setting("schema").fill('{"$id": "a", "title": "A", "properties": {"b": {}}}')
+        expect(hint).to_be_hidden()
+        chat.setting("schema").fill(schema)
+        expect(hint).to_contain_text(words)
+    chat.setting("max_tokens").fill("2")
+    chat.press("Done")
+    chat.send("One")
+    expect(chat.answers).to_contain_text("allows any JSON")
+
+    chat.configure(schema='{"type": "colour"}')
+    chat.send("Two")
+    expect(chat.error).to_contain_text("The JSON schema: type at #")
+    chat.press("Open Settings")
+    expect(chat.setting("schema")).to_be_focused()
+
+
+def test_a_double_click_presses_one_button_and_focus_outlives_stop(server, chat):
+    chat.open(server)
+    chat.configure(max_tokens=3, temperature=0)
+    chat.box.fill("One")
+    with held(server.engine):
+        chat.page.get_by_role("button", name="Send").dblclick()
+        wait_for(lambda: server.engine.is_busy)
+        chat.page.get_by_role("button", name="Stop").focus()
+    chat.digest()
+    expect(chat.box).to_be_focused()
+
+    with held(server.engine):
+        chat.send("Two")
+        chat.box.fill("Three")
+        chat.page.get_by_role("button", name="Stop").dblclick(delay=50)
+        expect(chat.answers.last).to_contain_text("Stopped")
+    expect(chat.box).to_have_value("Three")
+
+
+def test_the_speed_is_the_servers(server, chat):
+    chat.open(server)
+    usage = {"completion_tokens": 3, "prompt_tokens": 1, "prompt_tokens_details": {}}
+    choices = [{"delta": {}, "finish_reason": "stop", "digest": "0" * 64}]
+    ending = {"choices": choices, "usage": usage, "timing": {"tokens_per_second": 12.34}}
+    expect(play_answer(chat, "Hi", ending)).to_contain_text("12.3 tokens/s")
+    ending["timing"]["tokens_per_second"] = None
+    assert "tokens/s" not in play_answer(chat, "Hi", ending).inner_text()
+
+
+def test_thinking_is_folded_streamed_kept_sent_back_and_switched(chat, tmp_path, monkeypatch):
+    llm = LLM(make_thinker(tmp_path), device="cpu", speculative_tokens=0)
+    with llm, running(llm, chat_template=OPENED) as server:
+        make_it_say(monkeypatch, llm, "One, two, buckle my shoe.</think>\n\nThree.", always=True)
+        thoughts = chat.answers.first.locator(".thinking .prose")
+        chat.open(server)
+        with held(server.engine) as gate:
+            chat.send("Count")
+            wait_for(lambda: server.engine.is_busy)
+            gate.allow(5)
+            expect(thoughts).to_contain_text("One")
+            expect(thoughts).to_be_hidden()
+            chat.page.get_by_text("Thinking…").click()
+        chat.digest()
+        expect(thoughts).to_be_visible()
+        expect(chat.answers.locator("summary")).to_be_focused()
+
+        chat.reload()
+        expect(thoughts).to_have_text("One, two, buckle my shoe.")
+        expect(chat.answers.locator("> .prose")).to_have_text("Three.")
+        monkeypatch.undo()
+        chat.configure(schema='{"enum": ["Three."]}', max_tokens=1)
+        with chat.page.expect_request(f"**{CHAT}") as sent:
+            chat.send("Again")
+        expect(chat.answers.last.locator(".note")).to_contain_text("turn Thinking on")
+        assert sent.value.post_data_json["messages"][1]["reasoning_content"].endswith("shoe.")
+
+        chat.press("New chat")
+        chat.configure(schema="", max_tokens=4, seed=1)
+        chat.send("Count")
+        for switch in ("off", "on"):
+            chat.digest()
+            chat.press("Settings")
+            chat.setting("thinking").select_option(switch)
+            chat.press("Done")
+            chat.press("Regenerate")
+            options = following(OPENED, enable_thinking=switch == "on")
+            (result,) = llm.chat([user("Count")], SamplingParams(max_tokens=4, seed=1), **options)
+            assert chat.digest() == result.outputs[0].digest
+        expect(chat.answers).to_contain_text("Cut off at the token limit, while thinking")
+
+
+def test_a_chat_keeps_its_adapter(server, chat):
+    (base,) = server.client.get("/v1/models").json()["data"]
+    cards = [base, {"id": "pirate", "parent": base["id"]}]
+    chat.page.route("**/v1/models", lambda route: route.fulfill(json={"data": cards}))
+    choice = chat.page.get_by_label("Model or adapter")
+    chat.open(server)
+    choice.select_option("pirate")
+    with chat.page.expect_request(f"**{CHAT}") as sent:
+        play_answer(chat, "Arr")
+    assert sent.value.post_data_json["model"] == "pirate"
+    chat.press("New chat")
+    choice.select_option(index=0)
+    chat.listed.filter(has_text="Go on.").click()
+    expect(choice).to_have_value("pirate")
+
+    cards.pop()
+    chat.reload()
+    expect(choice).to_contain_text("pirate (not served)")
+    chat.send("Still there?")
+    expect(chat.error).to_contain_text("no model 'pirate'")
+    choice.select_option(index=0)
+    expect(choice).to_be_hidden()
 
 
 def test_the_page_asks_for_the_api_key(llms, chat):
@@ -308,3 +363,20 @@ def test_nothing_overflows_a_phone_or_comes_from_elsewhere(server, chat):
     spill = "nodes => nodes.map((node) => node.scrollWidth - node.clientWidth)"
     assert chat.page.locator("html, main, header").evaluate_all(spill) == [0, 0, 0]
     assert all(url.startswith(server.url) for url in asked)
+
+
+def test_every_control_on_a_phone_fits_a_finger(server, chat):
+    small = """nodes => nodes.filter((node) => node.checkVisibility())
+        .filter((node) => Math.min(node.offsetWidth, node.offsetHeight) < 44)
+        .map((node) => node.outerHTML)"""
+    chat.page.set_viewport_size({"width": 340, "height": 640})
+    chat.open(server)
+    play_answer(chat, "```\ncode\n```")
+    chat.configure(max_tokens=1)
+    chat.press("Regenerate")
+    chat.digest()
+    chat.attach(RED)
+    for sheet in ("Chats", "Settings"):
+        chat.press(sheet)
+        assert chat.page.locator("button, input, select, summary").evaluate_all(small) == []
+        chat.page.keyboard.press("Escape")

@@ -22,8 +22,12 @@ from samebits.params import SamplingParams
 from samebits.prompts.images import Picture, open_picture
 from samebits.settings import EngineSettings
 from samebits.util import progress
+from samebits.util.validation import brief
 
-_HELP = "/image PATH attaches an image, /clear starts over, /exit leaves. Ctrl-C stops an answer."
+_HELP = (
+    "/image PATH attaches an image, /clear starts over, /exit leaves. "
+    "Start with // to send a leading slash. Ctrl-C stops an answer."
+)
 
 
 def chat(
@@ -92,8 +96,12 @@ class _Conversation:
         elif line == "/clear":
             self._history, self._attached = self._start, []
             progress.note("started a new conversation")
-        elif line[:1] == "/" and line[1:].isalpha():
+        elif line in ("/help", "/?"):
             progress.note(_HELP)
+        elif line.startswith("//"):
+            self._answer(line[1:])
+        elif line.startswith("/"):
+            raise InvalidRequestError(f"{brief(line)} is not a command, and was not sent. {_HELP}")
         elif line:
             self._answer(line)
 

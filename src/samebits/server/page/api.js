@@ -1,21 +1,36 @@
 // The server's public API. Addresses are relative, so the page also works under a proxy's prefix.
 
-export class ApiError extends Error {
-  constructor({ message, code }) {
+class ApiError extends Error {
+  constructor({ message, code, param }, status) {
     super(message);
-    this.code = code;
+    Object.assign(this, { code, param, status });
   }
 }
 
-export async function describeModel(key) {
+export async function listModels(key) {
   const response = await send("v1/models", key);
-  return (await response.json()).data[0];
+  return (await response.json()).data;
 }
 
-/** Yields each chunk of a streamed answer. */
-export async function* streamChat(request, key, signal) {
-  const body = JSON.stringify({ ...request, stream: true, stream_options: { include_usage: true } });
-  const response = await send("v1/chat/completions", key, { method: "POST", body, signal });
+/** Throws what the server has against this image. If it cannot be asked now, sending will tell. */
+export async function checkImage(image, content, key) {
+  const body = await bodyOf({ turns: [{ role: "user", images: [image] }] }, () => content);
+  await send("tokenize", key, { method: "POST", body }).catch((error) => {
+    if (error.status !== 413 && error.code !== "invalid_image") return;
+    throw new Error(withName(error.message, "it"));
+  });
+}
+
+/** Yields each chunk of a streamed answer. The request has `turns` in place of messages. */
+export async function* streamChat(request, contentOf, key, signal) {
+  const streamed = { ...request, stream: true, stream_options: { include_usage: true } };
+  const options = { method: "POST", body: await bodyOf(streamed, contentOf), signal };
+  const response = await send("v1/chat/completions", key, options).catch((error) => {
+    const [, turn, place] = /^messages\[(\d+)\]\.content\[(\d+)\]$/.exec(error.param) ?? [];
+    const image = request.turns[turn]?.images?.[place];
+    if (image) error.message = withName(error.message, image.name);
+    throw error;
+  });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let pending = "";
   for (;;) {
@@ -33,6 +48,26 @@ export async function* streamChat(request, key, signal) {
   }
 }
 
+/** Images are spliced in as Blobs, since a large one would hold up the page as a string. */
+async function bodyOf({ turns, ...fields }, contentOf) {
+  const messages = turns.map(({ role, text = "", reasoning, images = [] }) => {
+    const parts = images.map(() => ({ type: "image_url", image_url: { url: "" } }));
+    if (text) parts.push({ type: "text", text });
+    const content = images.length ? parts : text;
+    return { role, content, reasoning_content: reasoning || undefined };
+  });
+  const contents = await Promise.all(turns.flatMap(({ images = [] }) => images).map(contentOf));
+  const json = JSON.stringify({ messages, ...fields });
+  if (!contents.length) return json;
+  const pieces = json.split(/(?<=\{"url":")/); // in a user's text, these quotes are escaped
+  return new Blob(pieces.flatMap((piece, index) => [piece, contents[index] ?? ""]));
+}
+
+/** The server knows an image only by its place. */
+function withName(message, name) {
+  return message.replace(/^messages\S+: /, "").replace("the image data", () => name);
+}
+
 async function send(path, key, options = {}) {
   const headers = { "Content-Type": "application/json" };
   if (key) headers.Authorization = `Bearer ${key}`;
@@ -41,5 +76,6 @@ async function send(path, key, options = {}) {
   });
   if (response.ok) return response;
   const refusal = await response.json().catch(() => ({}));
-  throw new ApiError(refusal.error ?? { message: `the server answered ${response.status}` });
+  const error = refusal.error ?? { message: `the server answered ${response.status}` };
+  throw new ApiError(error, response.status);
 }

@@ -1,213 +1,197 @@
-// The conversation. The server keeps no state, so every request carries all turns and images.
+// The page. It shows one chat, and draws it again whenever a chat changes.
 
-import { describeModel, streamChat } from "./api.js";
-import { Composer, EMPTY } from "./composer.js";
-import { apiKey, askForKey, confirmValid, requestFor, restoreSettings } from "./settings.js";
-import { load, save } from "./storage.js";
-import { answerTurn, showAnswer, userTurn } from "./turns.js";
+import { listModels } from "./api.js";
+import { Chat, chats, loadChats, newestFirst } from "./chats.js";
+import { Composer } from "./composer.js";
+import { attach, cancelEdit, edit, regenerate, send } from "./conversation.js";
+import { sentence } from "./dom.js";
+import { showList } from "./list.js";
+import { migrate } from "./migration.js";
+import { showModels } from "./models.js";
+import * as settings from "./settings.js";
+import { showTurns } from "./turns.js";
+import { withVersion } from "./versions.js";
 
-const SAVE_EVERY_MS = 2000;
 const $ = (id) => document.getElementById(id);
 
-let turns = [];
-let running = null; // the AbortController of the answer under way
-let editing = null; // the turn's index, and the draft that it displaced
+let models = [];
+let drawn = {}; // what is on the page, of the things that are not drawn every time
+let frame = null;
+let isUnsaved = false;
+addEventListener("unsaved", () => (isUnsaved = true));
+let chat = await firstChat();
 
 const composer = new Composer({
-  onSend: send,
-  onEditLast: () => turns.length && edit(turns.length - 2),
-  onError: showError,
+  onChange: (change) => chat.save({ draft: { ...chat.draft, ...change } }),
+  onSend: () => ask(send),
+  onEditLast: () => chat.turns.length && actions.onEdit(chat.turns.length - 2),
+  onFiles(files) {
+    if ($("attach").hidden) chat.show({ problem: { message: "this model reads only text" } });
+    else attach(chat, files);
+    composer.focus();
+  },
 });
 
-async function send(draft) {
-  if (running || !confirmValid()) return;
-  const edited = editing;
-  const asked = [...turns.slice(0, edited?.index), { role: "user", ...draft }];
-  setEditing(null);
-  composer.draft = edited?.displaced ?? EMPTY;
-  composer.focus();
-  if (await answer(asked)) return;
-  const meanwhile = composer.draft;
-  if (edited) {
-    setEditing({ index: edited.index, displaced: meanwhile });
-    composer.draft = draft;
-  } else {
-    const text = [draft.text, meanwhile.text].filter(Boolean).join("\n");
-    composer.draft = { text, images: [...draft.images, ...meanwhile.images] };
-  }
+const actions = {
+  onRegenerate: () => ask(regenerate),
+  onEdit(index) {
+    if (chat.running) return;
+    edit(chat, index);
+    composer.focus();
+  },
+  onVersion(index, number) {
+    if (chat.running || chat.editing) return;
+    const label = document.activeElement.ariaLabel;
+    chat.save({ turns: withVersion(chat.turns, index, number) });
+    const steps = [...$("turns").children[index].querySelectorAll(".versions :enabled")];
+    (steps.find((step) => step.ariaLabel === label) ?? steps[0]).focus();
+  },
+};
+
+/** A tab keeps its chat. A new tab takes up the last one, unless another tab is open. */
+async function firstChat() {
+  const migrated = await migrate();
+  await loadChats();
+  const hasCompany = (await navigator.locks?.query())?.held.length > 0;
+  navigator.locks?.request("tab", { mode: "shared" }, () => new Promise(() => {}));
+  const own = sessionStorage.getItem("chat");
+  const last = JSON.parse(own ?? localStorage.getItem("chat")) ?? newestFirst()[0] ?? {};
+  const resumed = chats.get(migrated) ?? ((own || !hasCompany) && chats.get(last.id));
+  return resumed || new Chat({ settings: last.settings ?? {} });
 }
 
-function regenerate() {
-  if (running || !confirmValid()) return;
-  cancelEdit();
-  composer.focus();
-  answer(turns.slice(0, -1));
-}
-
-/** False if the request failed before any text came. The conversation is then as it was. */
-async function answer(asked) {
-  const before = turns;
-  const request = requestFor(asked);
-  const reply = { role: "assistant", text: "", isJson: "structured_outputs" in request };
-  const control = (running = new AbortController());
-  let after = [...asked, reply];
-  showError(null);
-  setTurns(after, { toEnd: true });
-  try {
-    await receive(reply, streamChat(request, apiKey(), control.signal));
-    reply.isRepeat = reply.digest === before[asked.length]?.digest;
-  } catch (error) {
-    if (!control.signal.aborted && reply.text) {
-      reply.error = sentence(error.message);
-    } else if (!control.signal.aborted) {
-      after = before;
-      report(error);
-    }
-  }
-  if (running === control) {
-    running = null;
-    setTurns(after);
-  }
-  return after !== before;
-}
-
-async function receive(reply, chunks) {
-  const prose = $("turns").lastChild.querySelector(".prose");
-  let [firstAt, frame, savedAt] = [null, null, performance.now()];
-  for await (const { choices, usage, seed } of chunks) {
-    const [choice] = choices;
-    const now = performance.now();
-    if (choice?.delta.content) {
-      firstAt ??= now;
-      reply.text += choice.delta.content;
-      frame ??= requestAnimationFrame(() => {
-        frame = null;
-        followingTheEnd(() => showAnswer(prose, reply));
-      });
-    }
-    if (choice?.finish_reason) {
-      Object.assign(reply, { digest: choice.digest, finishReason: choice.finish_reason, seed });
-    }
-    if (usage) {
-      const seconds = (now - (firstAt ?? now)) / 1000;
-      Object.assign(reply, { usage, speed: seconds && (usage.completion_tokens - 1) / seconds });
-    }
-    if (now - savedAt > SAVE_EVERY_MS) {
-      savedAt = now;
-      save("turns", turns);
-    }
-  }
-}
-
-function setTurns(next, { toEnd = false } = {}) {
-  turns = next;
-  save("turns", turns);
-  const nodes = turns.map((turn, index) => {
-    if (turn.role === "user") return userTurn(turn, () => edit(index));
-    const isLast = index === turns.length - 1;
-    return answerTurn(turn, { isRunning: isLast && !!running, onRegenerate: isLast && regenerate });
-  });
-  followingTheEnd(() => $("turns").replaceChildren(...nodes), toEnd);
-  document.body.classList.toggle("running", !!running);
-  $("send").hidden = !!running;
-  $("stop").hidden = !running;
-}
-
-/** Keeps the newest text in view, unless the reader has scrolled away from it. */
-function followingTheEnd(change, always = false) {
-  const scroller = $("scroller");
-  const isAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 60;
-  change();
-  if (isAtEnd || always) scroller.scrollTop = scroller.scrollHeight;
-}
-
-function edit(index) {
-  if (running) return;
-  setEditing({ index, displaced: editing?.displaced ?? composer.draft });
-  composer.draft = turns[index];
-  composer.focus();
-}
-
-function cancelEdit() {
-  if (!editing) return;
-  composer.draft = editing.displaced;
-  setEditing(null);
-  composer.focus();
-}
-
-function setEditing(next) {
-  editing = next;
-  save("editing", editing);
-  $("editing").hidden = !editing;
-  [...$("turns").children].forEach((node, index) => {
-    node.classList.toggle("to-replace", index >= (editing?.index ?? Infinity));
-  });
-}
-
-function stop() {
-  running?.abort();
-  composer.focus();
+function open(next) {
+  chat = next;
+  draw();
+  scrollToEnd();
+  if (!chat.turns.length || !matchMedia("(pointer: coarse)").matches) composer.focus();
 }
 
 function newChat() {
-  stop();
-  running = null;
-  cancelEdit();
-  showError(null);
-  setTurns([]);
+  open(chat.isBlank && !chat.isDeleted ? chat : new Chat({ settings: chat.settings }));
 }
 
-function report(error) {
-  if (error.code !== "invalid_api_key") return showError(error.message);
-  showError(apiKey() ? "the API key is wrong" : "this server needs an API key, under Settings");
-  askForKey().then(() => apiKey() && showModel({ quietly: true }));
+async function ask(how) {
+  if (chat.running || !settings.confirmValid()) return;
+  const [asking, answered] = [chat, how(chat)];
+  scrollToEnd();
+  composer.focus();
+  await answered;
+  if (asking === chat && chat.problem?.code === "invalid_api_key") askForKey();
 }
 
-function showError(message) {
-  $("error").hidden = !message;
-  $("error").firstElementChild.textContent = message ? sentence(message) : "";
+function draw() {
+  if (chat.isDeleted) return newChat();
+  const focused = document.activeElement;
+  const scroller = $("scroller");
+  const isAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 60;
+  document.body.classList.toggle("occupied", !!(chat.running || chat.editing));
+  showTurns($("turns"), chat, actions);
+  composer.show(chat);
+  showList(chat, open);
+  showProblem();
+  if (drawn.id !== chat.id || drawn.settings !== chat.settings || drawn.models !== models) {
+    drawn = { id: chat.id, settings: chat.settings, models };
+    settings.showSettings(chat.settings);
+    showModels(models, chat.settings.model);
+    const place = JSON.stringify({ id: chat.id, settings: chat.settings });
+    for (const storage of [sessionStorage, localStorage]) storage.setItem("chat", place);
+  }
+  if (isAtEnd) scrollToEnd(); // unless the reader has scrolled away from the newest text
+  if (focused.disabled || !focused.checkVisibility()) composer.focus();
+  else if (focused !== document.activeElement) focused.focus(); // it was moved
 }
 
-function sentence(message) {
-  const capitalised = message.replace(/^[a-z]+ /, (word) => word[0].toUpperCase() + word.slice(1));
-  return /[.?]$/.test(capitalised) ? capitalised : `${capitalised}.`;
+function showProblem() {
+  const unsaved = isUnsaved && { message: "this browser cannot keep chats across a reload" };
+  const problem = chat.problem ?? unsaved;
+  $("error").hidden = !problem;
+  if (!problem) return;
+  const field = settings.fieldAtFault(problem);
+  let message = settings.inPageWords(problem.message);
+  if (field?.name === "key") {
+    message = settings.apiKey() ? "the API key is wrong" : "this server needs an API key";
+  }
+  const words = $("error").querySelector("span");
+  if (words.textContent !== sentence(message)) words.textContent = sentence(message);
+  $("error").classList.toggle("note", !!problem.isNote);
+  $("fix").hidden = !field;
+  $("fix").onclick = () => (field.name === "key" ? askForKey() : settings.openSettingsAt(field));
 }
 
-async function showModel({ quietly = false } = {}) {
+function scrollToEnd() {
+  $("scroller").scrollTop = $("scroller").scrollHeight;
+}
+
+async function loadModels() {
   try {
-    const model = await describeModel(apiKey());
-    $("model").textContent = model.id.split(/[\\/]/).findLast(Boolean);
-    $("model").title = `${model.id}, fingerprint ${model.system_fingerprint}`;
-    composer.takesImages = model.input_modalities.includes("image");
-    if (quietly) showError(null);
-  } catch (error) {
-    if (quietly) showError(error.message);
-    else report(error);
+    models = await listModels(settings.apiKey());
+    draw();
+  } catch (problem) {
+    chat.show({ problem });
   }
 }
 
-$("stop").addEventListener("click", stop);
+async function askForKey() {
+  await settings.openSettingsAt(settings.fieldAtFault(chat.problem));
+  if (!settings.apiKey()) return;
+  chat.problem = null;
+  loadModels();
+}
+
+function changeSettings(change) {
+  if (chat.problem?.param) chat.problem = null;
+  chat.save({ settings: { ...chat.settings, ...change } });
+}
+
+addEventListener("chats", draw);
+addEventListener("unsaved", draw);
+addEventListener("tokens", () => {
+  frame ??= requestAnimationFrame(() => {
+    frame = null;
+    draw();
+  });
+});
+settings.watchSettings(changeSettings);
+$("model-choice").addEventListener("change", ({ target }) => {
+  changeSettings({ model: target.value });
+});
+$("stop").addEventListener("click", () => chat.running?.abort());
 $("new-chat").addEventListener("click", newChat);
-$("cancel-edit").addEventListener("click", cancelEdit);
-$("error").lastElementChild.addEventListener("click", () => showError(null));
-addEventListener("unsaved", () => showError("this browser cannot keep the chat across a reload"), {
-  once: true,
+$("cancel-edit").addEventListener("click", () => cancelEdit(chat));
+$("dismiss").addEventListener("click", () => {
+  isUnsaved &&= !!chat.problem;
+  chat.show({ problem: null });
 });
 document.addEventListener("keydown", (event) => {
-  if (event.key !== "Escape" || $("settings").open) return;
-  if (running) stop();
-  else cancelEdit();
+  if (event.key !== "Escape" || document.querySelector("dialog[open], :popover-open")) return;
+  if (chat.running) chat.running.abort();
+  else cancelEdit(chat);
 });
-// Leaving the page is a stop, not a failure that would take the last message back.
-for (const type of ["beforeunload", "pagehide"]) addEventListener(type, () => running?.abort());
 
-const [savedTurns, savedEditing] = await Promise.all([
-  load("turns"),
-  load("editing"),
-  restoreSettings(),
-  composer.restore(),
-]);
-setTurns(savedTurns ?? [], { toEnd: true });
-setEditing(savedEditing ?? null);
+// The second half of a double click must not press what the first put under the pointer.
+let clicked;
+const ignoreStrayClick = (event) => {
+  const button = event.target.closest("button");
+  const name = button?.ariaLabel ?? button?.textContent;
+  if (event.detail < 2) clicked = name;
+  else if (button && name !== clicked) {
+    event.preventDefault();
+    event.stopPropagation();
+  }
+};
+document.addEventListener("click", ignoreStrayClick, { capture: true });
+
+// Leaving the page is a stop, not a failure that would take the last message back.
+for (const type of ["beforeunload", "pagehide"]) {
+  addEventListener(type, () => chats.forEach((each) => each.running?.abort()));
+}
+
+if (composer.text && composer.text !== chat.draft.text) {
+  const text = [chat.draft.text, composer.text].filter(Boolean).join("\n");
+  chat.save({ draft: { ...chat.draft, text } });
+}
+open(chat);
 document.body.classList.add("ready");
-await showModel();
+await loadModels();
+if (chat.problem?.code === "invalid_api_key") askForKey();

@@ -42,3 +42,8 @@ export async function copy(text) {
   document.addEventListener("copy", put, { once: true });
   document.execCommand("copy");
 }
+
+export function sentence(message) {
+  const capitalised = message.replace(/^[a-z]+ /, (word) => word[0].toUpperCase() + word.slice(1));
+  return /[.?]$/.test(capitalised) ? capitalised : `${capitalised}.`;
+}

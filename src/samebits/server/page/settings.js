@@ -1,20 +1,59 @@
-// The settings sheet. Its form is the only copy of the settings.
+// The settings sheet. A chat keeps its settings as they were typed, by the name of their field.
 
-import { load, save } from "./storage.js";
+import { schemaHint } from "./schemas.js";
 
 const dialog = document.getElementById("settings");
 const form = dialog.querySelector("form");
 const opener = document.getElementById("open-settings");
 const fields = form.elements;
 const numbers = [...form.querySelectorAll("[type=number]")];
-const saved = [fields.system, fields.schema, ...numbers];
+const kept = [fields.system, fields.thinking, fields.schema, ...numbers];
 
-export async function restoreSettings() {
-  const values = (await load("settings")) ?? {};
-  for (const field of saved) field.value = values[field.name] ?? "";
-  fields.key.value = sessionStorage.getItem("key") ?? "";
-  document.getElementById("key-field").hidden = !fields.key.value;
+export function watchSettings(onChange) {
+  const changed = () => {
+    review();
+    onChange(Object.fromEntries(kept.map((field) => [field.name, field.value])));
+  };
+  for (const field of kept) field.addEventListener("input", changed);
+  document.getElementById("reset-settings").addEventListener("click", () => {
+    for (const field of kept) field.value = "";
+    changed();
+  });
+}
+
+export function showSettings(settings) {
+  for (const field of kept) {
+    const value = settings[field.name] ?? "";
+    if (field.value !== value) field.value = value; // or a half-typed number would be wiped
+  }
   review();
+}
+
+/** Those of a request, but for the system prompt. */
+export function requestFields(settings) {
+  const request = { model: settings.model || undefined };
+  for (const { name } of numbers) if (settings[name]) request[name] = Number(settings[name]);
+  // As text, since JavaScript would reorder numeric keys and round large numbers.
+  if (settings.schema?.trim()) request.structured_outputs = { json: settings.schema };
+  if (settings.thinking) {
+    const thinks = settings.thinking === "on";
+    request.chat_template_kwargs = { enable_thinking: thinks, follow_template: true };
+  }
+  return request;
+}
+
+/** The server's messages speak of a request's fields. */
+export function inPageWords(message) {
+  return message
+    .replace(/^(json|structured_outputs): /, "the JSON schema: ")
+    .replace('pass chat_template_kwargs={"follow_template": true}', "turn Thinking on in Settings");
+}
+
+/** The field that a server's error is about, if there is one. */
+export function fieldAtFault({ code, param }) {
+  if (code === "invalid_api_key") return fields.key;
+  if (/^(json|structured_outputs)\b/.test(param) || code === "invalid_answer") return fields.schema;
+  return numbers.find(({ name }) => name === param);
 }
 
 export function apiKey() {
@@ -22,10 +61,11 @@ export function apiKey() {
 }
 
 /** Resolves when the sheet closes. */
-export function askForKey() {
-  document.getElementById("key-field").hidden = false;
+export function openSettingsAt(field) {
+  field.closest("label").hidden = false;
   dialog.showModal();
-  fields.key.select();
+  field.focus();
+  if (field === fields.key) field.select();
   return new Promise((resolve) => dialog.addEventListener("close", resolve, { once: true }));
 }
 
@@ -36,20 +76,6 @@ export function confirmValid() {
   return form.reportValidity();
 }
 
-export function requestFor(turns) {
-  const messages = turns.map(({ role, text, images = [] }) => {
-    const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
-    if (text) parts.push({ type: "text", text });
-    return { role, content: images.length ? parts : text };
-  });
-  if (fields.system.value.trim()) messages.unshift({ role: "system", content: fields.system.value });
-  const request = { messages };
-  for (const field of numbers) if (field.value) request[field.name] = field.valueAsNumber;
-  // As text, since JavaScript would reorder numeric keys and round large numbers.
-  if (fields.schema.value.trim()) request.structured_outputs = { json: fields.schema.value };
-  return request;
-}
-
 function review() {
   try {
     JSON.parse(fields.schema.value.trim() || "{}");
@@ -57,19 +83,15 @@ function review() {
   } catch (error) {
     fields.schema.setCustomValidity(`This is not JSON: ${error.message}`);
   }
-  opener.classList.toggle("changed", saved.some((field) => field.value));
+  const hint = schemaHint(fields.schema.value).replace(" in Settings", "");
+  document.getElementById("schema-hint").textContent = hint;
+  opener.classList.toggle("changed", kept.some((field) => field.value));
 }
 
-function changed() {
-  review();
-  save("settings", Object.fromEntries(saved.map((field) => [field.name, field.value])));
-  sessionStorage.setItem("key", fields.key.value);
-}
-
-form.addEventListener("input", changed);
+fields.key.value = sessionStorage.getItem("key") ?? "";
+fields.key.closest("label").hidden = !fields.key.value;
+fields.key.addEventListener("input", () => sessionStorage.setItem("key", fields.key.value));
 opener.addEventListener("click", () => dialog.showModal());
-dialog.addEventListener("mousedown", (event) => event.target === dialog && dialog.close());
-document.getElementById("reset-settings").addEventListener("click", () => {
-  for (const field of saved) field.value = "";
-  changed();
+dialog.addEventListener("mousedown", ({ target, detail }) => {
+  if (target === dialog && detail < 2) dialog.close();
 });

@@ -1,34 +1,42 @@
-// Values that survive a reload. In IndexedDB, since one photo would fill localStorage.
+// The browser's database. It is IndexedDB, since one photo would fill localStorage. Its version
+// never changes, because a tab that still runs an older page would block the upgrade.
 
 const STORE = "chat";
 
 const database = (async () => {
   const opening = indexedDB.open("samebits");
   opening.onupgradeneeded = () => opening.result.createObjectStore(STORE);
-  return new Promise((resolve, reject) => {
-    opening.onsuccess = () => resolve(opening.result);
-    opening.onerror = () => reject(opening.error);
-  });
+  return result(opening);
 })();
 
-async function transact(mode, act) {
+/** All of `act` happens, with no other tab in between, or none. It may await only `result`. */
+export async function transact(mode, act) {
   const transaction = (await database).transaction(STORE, mode);
-  const request = act(transaction.objectStore(STORE));
-  transaction.commit();
-  return new Promise((resolve, reject) => {
-    transaction.oncomplete = () => resolve(request.result);
+  const committed = new Promise((resolve, reject) => {
+    transaction.oncomplete = resolve;
     transaction.onabort = () => reject(transaction.error);
   });
+  const [value] = await Promise.all([act(transaction.objectStore(STORE)), committed]);
+  return value;
 }
 
-/** Undefined where nothing was saved, or the browser allows no storage. */
-export function load(name) {
-  return transact("readonly", (store) => store.get(name)).catch(() => undefined);
+/** A failure gives undefined, and is announced as an `unsaved` event on the window. */
+export function write(act) {
+  return transact("readwrite", act).catch(() => void dispatchEvent(new Event("unsaved")));
 }
 
-/** A failure is announced as an `unsaved` event on the window. */
-export function save(name, value) {
-  transact("readwrite", (store) => store.put(value, name)).catch(() => {
-    dispatchEvent(new Event("unsaved"));
+export function result(request) {
+  return new Promise((resolve, reject) => {
+    request.onsuccess = () => resolve(request.result);
+    request.onerror = () => reject(request.error);
   });
+}
+
+/** Also the key that the thing is stored under. */
+export function newId(kind) {
+  return `${kind}:${crypto.getRandomValues(new BigUint64Array(1))[0].toString(36)}`;
+}
+
+export function everyId(kind) {
+  return IDBKeyRange.bound(`${kind}:`, `${kind};`);
 }
