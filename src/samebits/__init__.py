@@ -1,4 +1,4 @@
-"""Llama-family inference in which a request gets the same bits alone or in any batch.
+"""LLM inference in which a request gets the same bits alone or in any batch.
 
 The names in `__all__` are public and stay working. Everything else is internal.
 """

@@ -46,4 +46,4 @@ def _root(
         bool, typer.Option("--version", help="Show the version.", callback=_show_version)
     ] = False,
 ) -> None:
-    """Llama-family inference in which a request gets the same bits alone or in any batch."""
+    """LLM inference in which a request gets the same bits alone or in any batch."""
