@@ -100,8 +100,8 @@ class Table:
         assert len(slots.array) == rows
         self._workspace.need(products=rows * self.parts)
         blocks, slices = matmul.split(rows, groups, launcher.threads, False)
-        shared = (blocks, rows, slots.address, start_of(self._entries), count, self.parts)
-        shared += (start_of(self._workspace.header),)
+        entries, header = start_of(self._entries), start_of(self._workspace.header)
+        shared = (blocks, rows, slots.address, entries, count, self.parts, header)
         x = (
             (source.address, source.stride, 0)
             if isinstance(source, Tensor)

@@ -87,8 +87,8 @@ def grouped_linear(
     choices, blocks = routes.rows * routes.top_k, routes.most_blocks
     # For each block and then each product, the rows as that product's kernel reads them.
     laid_out = memory.recycled(4 * choices * experts.products * experts.room)
-    shared = (routes.blocks.address, routes.order.address, experts.table.address, experts.products)
-    shared += (laid_out.address, experts.room, x.width)
+    tables = (routes.blocks.address, routes.order.address, experts.table.address)
+    shared = (*tables, experts.products, laid_out.address, experts.room, x.width)
     sharing = routes.top_k if x.rows == routes.rows else 1
     weights = routes.weights.address if weighted else 0
     launcher.launch(_lay_out.plain, blocks, *shared, x.address, x.stride, sharing, weights)

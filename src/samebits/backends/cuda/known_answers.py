@@ -185,7 +185,8 @@ def _sampling(ops: Backend) -> Answers:
 def _recurrence(ops: Backend, _: None) -> Answers:
     """The second step goes on from the state that the first one left."""
     shape = Recurrence(key_heads=1, value_heads=2, key_dim=128, value_dim=32, taps=4)
-    states, taps = ops.new_states(2, shape), ops.tensor(_normal(shape.taps, shape.channels) / 8)
+    states = ops.new_states(2, shape)
+    taps = ops.tensor(_normal(shape.taps, shape.channels) / np.float32(8))
     rates = ops.tensor(np.abs(_normal(2, shape.value_heads)))
     for count, before, after in [(4, -1, 1), (1, 1, 0)]:
         runs = ops.indices(np.array([0, count, before, after]))

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from samebits.backends.protocol import BLOCK_SIZE, Cache, Tensor, Visibility
+from samebits.backends.protocol import BLOCK_SIZE, Cache, Tensor, Visibility, blocks_for
 from samebits.checkpoint.config import Config
 from samebits.models.batch import Batch, TiledImage
 from samebits.models.decoder import Decoder, InPieces, Layer, TextShape
@@ -14,7 +14,7 @@ from samebits.models.families.llama import llama_layer
 from samebits.models.families.mllama.tower import Encoder
 from samebits.models.layers import GatedMlp
 from samebits.models.step import Step
-from samebits.models.vision import blocks_for, keys_in_order
+from samebits.models.vision import keys_in_order
 from samebits.models.weights import Weights
 from samebits.util.arrays import FloatArray, IntArray
 

@@ -44,7 +44,7 @@ class GatedDeltaNet:
         self._rates = ops.tensor(both, weights.depth)
         # Keys get length 1, and queries 1 / sqrt(key_dim). A root mean square is a length, scaled.
         mean, ones = replace(shape, eps=_LENGTH_EPS / key_dim), np.ones(key_dim, np.float32)
-        self._query_norm = RmsNorm(weights, mean, ones / key_dim)
+        self._query_norm = RmsNorm(weights, mean, ones / np.float32(key_dim))
         self._key_norm = RmsNorm(weights, mean, ones / np.float32(math.sqrt(key_dim)))
         # Unlike the model's other norms, this one adds nothing to its weights.
         self._norm = RmsNorm(weights, shape, weights.floats("norm.weight", sizes.value_dim))
