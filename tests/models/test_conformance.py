@@ -21,7 +21,7 @@ def test_digests_equal_the_solo_run(tiny, name, dtype):
     coverage = conformance.check_invariance(tiny(name), dtype=dtype, seed=len(dtype))
     assert coverage.preemptions and coverage.cached_tokens
     assert coverage.accepted_drafts and coverage.rejected_drafts
-    assert coverage.reruns or name.startswith("llama4")  # choosing experts waits for values
+    assert coverage.reruns
     assert bool(coverage.cuts_in_images) == (name in VISION_MODELS)
 
 

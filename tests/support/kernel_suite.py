@@ -234,24 +234,6 @@ class KernelSuite:
         x, rotation = normal(5, 3 * head_dim), normal(5, head_dim)
         self.check_rows(backend, backend.rope, twins.rope(x, rotation), x, rotation)
 
-    @pytest.mark.parametrize("top_k", [1, 2])
-    def test_experts(self, backend, top_k):
-        shapes = [(21, 40), (21, 40), (40, 21)]
-        stored = [[weight(*s, seed=3 * e + i) for i, s in enumerate(shapes)] for e in range(4)]
-        stored[3] = [np.full(shape, np.nan, np.float32) for shape in shapes]  # nobody chooses it
-        loaded = [
-            (backend.load_matrix([gate, up], gated=True), backend.load_matrix([down]))
-            for gate, up, down in stored
-        ]
-        x, residual, logits = normal(11, 40), normal(11, 40, seed=1), normal(11, 4)
-        logits[:, 3], logits[0] = -9, 0.5  # a tie goes to the lower index
-
-        def run(x, logits, residual):
-            return backend.experts(x, logits, loaded, top_k, residual)
-
-        expected = twins.experts(x, logits, stored, top_k, residual)
-        self.check_rows(backend, run, expected, x, logits, residual)
-
     @pytest.mark.parametrize(
         ("weighting", "top_k"),
         [("sigmoid", 1), ("sigmoid", 2), ("softmax", 3), ("renormalised", 3)],

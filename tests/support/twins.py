@@ -65,17 +65,6 @@ def rope(x, rotation):
     return np.concatenate([a * cosine - b * sine, b * cosine + a * sine], axis=-1).reshape(x.shape)
 
 
-def experts(x, router_logits, weights, top_k, residual):
-    """`weights` holds (gate, up, down) for each expert."""
-    out = residual.astype(np.float64)
-    for row, logits in enumerate(router_logits):
-        for expert in sorted(range(len(logits)), key=lambda e: -logits[e])[:top_k]:
-            gate, up, down = weights[expert]
-            inner = linear(x[row, None] * sigmoid(float(logits[expert])), [gate, up], gated=True)
-            out[row] += linear(inner, [down])[0]
-    return out
-
-
 def route(logits, top_k, weighting):
     """Each row's experts and their weights, [rows, top_k]."""
     chosen = np.argsort(-logits, axis=1, kind="stable")[:, :top_k]

@@ -290,19 +290,6 @@ class Backend(Protocol):
         `rotation` is [rows, head_dim]: cosines, then sines.
         """
 
-    def experts(
-        self,
-        x: Tensor,
-        router_logits: Tensor,
-        experts: Sequence[tuple[Matrix, Matrix]],
-        top_k: int,
-        residual: Tensor,
-    ) -> Tensor:
-        """Add `down(gate_up(x * sigmoid(logit)))` to `residual` for each row's `top_k` experts.
-
-        They are added best first, and ties go to the lower index. `experts` holds (gate_up, down).
-        """
-
     # Corrections
 
     def new_corrections(

@@ -50,10 +50,6 @@ class Adaptable:
     def load_experts(self, matrices: Sequence[AdaptableMatrix]) -> Any:
         return self._backend.load_experts([held.matrix for held in matrices])
 
-    def experts(self, x: Tensor, logits: Tensor, experts: Any, *others: Any) -> Tensor:
-        pairs = [(gate_up.matrix, down.matrix) for gate_up, down in experts]
-        return self._backend.experts(x, logits, pairs, *others)
-
     def linear(self, x: Tensor, held: AdaptableMatrix, **options: Any) -> Tensor:
         if self._slots_of and False in held.corrections:
             options |= {"corrections": held.corrections[False], "slots": self._slots_of(x)}

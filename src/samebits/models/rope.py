@@ -203,9 +203,10 @@ class QueryGrowth:
 
     period: float
     strength: float
+    first_position: int = 0
 
     def factors(self, positions: IntArray) -> FloatArray:
-        floors = (positions // self.period).tolist()
+        floors = ((positions + self.first_position) // self.period).tolist()
         return np.array([[1 + self.strength * _log1p(floor)] for floor in floors], np.float32)
 
 

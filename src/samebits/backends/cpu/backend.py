@@ -8,7 +8,7 @@ from samebits.backends.cpu import attention, matmul, quantised, routing, rowwise
 from samebits.backends.cpu.compiler import Kernel
 from samebits.backends.cpu.corrections import Corrections, Workspace, new_corrections
 from samebits.backends.cpu.experts import Experts, grouped_linear, load_experts
-from samebits.backends.cpu.functions import FUNCTIONS, PLAIN, SIGMOID
+from samebits.backends.cpu.functions import FUNCTIONS, PLAIN
 from samebits.backends.cpu.launcher import Launcher
 from samebits.backends.cpu.linear import Linear
 from samebits.backends.cpu.memory import Buffer, Memory, Tensor
@@ -77,7 +77,7 @@ class CpuBackend:
         finally:
             self._memory = shared
             launcher.hold(own)
-        if launcher.flushes > flushes:  # the work looked at a value, as choosing experts does
+        if launcher.flushes > flushes:  # the work looked at a value
             return result, None
         return result, Recording(launcher, launcher.queued(), own, arrays_of(inputs), result)
 
@@ -178,30 +178,6 @@ class CpuBackend:
 
     def rope(self, x: Tensor, rotation: Tensor) -> Tensor:
         return self._map(rowwise.rope, x, rotation.address, rotation.stride, rotation.width // 2)
-
-    def experts(
-        self,
-        x: Tensor,
-        router_logits: Tensor,
-        experts: Sequence[tuple[Matrix, Matrix]],
-        top_k: int,
-        residual: Tensor,
-    ) -> Tensor:
-        logits = self.to_host(router_logits)
-        out = self._by_rows(rowwise.copy_rows, self._empty(x.rows, x.width), x.rows, residual, 0, 0)
-        for chosen in np.argsort(-logits, axis=1, kind="stable").T[:top_k]:
-            for expert in np.unique(chosen):
-                gate_up, down = experts[expert]
-                own = np.flatnonzero(chosen == expert)
-                rows, gates = self.indices(own), self.tensor(logits[own, expert, None])
-                inputs = self._map(
-                    rowwise.scale_rows, self.take_rows(x, rows), gates.address, 1, SIGMOID
-                )
-                inner = self.linear(inputs, gate_up)
-                self.put_rows(
-                    out, rows, self.linear(inner, down, residual=self.take_rows(out, rows))
-                )
-        return out
 
     # Corrections
 

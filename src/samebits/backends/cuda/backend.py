@@ -85,7 +85,6 @@ class CudaBackend:
         self._check = check
         self._has_cpu_bits, self._has_told_identity = check(Subject("general")), False
         self._layout = Layout(gpus)
-        self._experts: dict[object, list[Experts]] = {}
         self._recorder = Recorder(gpus[0].device)
 
     @property
@@ -272,20 +271,6 @@ class CudaBackend:
         self, residual: Tensor, y: Tensor, routes: routing.Routes, *, weighted: bool = False
     ) -> Tensor:
         return routing.add_routed(on_device(residual, y.device), y, routes, weighted)
-
-    def experts(
-        self,
-        x: Tensor,
-        router_logits: Tensor,
-        experts: Sequence[tuple[Matrix, Matrix]],
-        top_k: int,
-        residual: Tensor,
-    ) -> Tensor:
-        if (key := tuple(experts)) not in self._experts:
-            self._experts[key] = [self.load_experts(each) for each in zip(*experts, strict=True)]
-        (gate_up, down), routes = self._experts[key], self.route(router_logits, top_k, "sigmoid")
-        inner = self.grouped_linear(x, gate_up, routes, weighted=True)
-        return self.add_routed(residual, self.grouped_linear(inner, down, routes), routes)
 
     # Low-rank corrections
 

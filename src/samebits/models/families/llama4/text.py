@@ -1,19 +1,16 @@
 """Llama 4: experts, chunked layers with rope, and global layers without it."""
 
-import functools
-from dataclasses import dataclass
-
 import numpy as np
 
-from samebits.backends.protocol import Matrix, Tensor
+from samebits.backends.protocol import Tensor
 from samebits.checkpoint.config import Config
 from samebits.models.decoder import Decoder, TextShape
+from samebits.models.experts import load_experts
 from samebits.models.families.llama4.tower import load_vision
 from samebits.models.layers import DecoderLayer, FeedForward, GatedMlp, SelfAttention
+from samebits.models.rope import QueryGrowth
 from samebits.models.step import Reach, Step
 from samebits.models.weights import Weights
-from samebits.util import portable_math
-from samebits.util.arrays import FloatArray, IntArray
 
 
 class Llama4Text(Decoder):
@@ -32,23 +29,6 @@ class Llama4(Llama4Text):
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__(config.section("text_config"), weights["language_model"])
         self.vision = load_vision(config, weights, self.shape.width)
-
-
-@dataclass(frozen=True)
-class _Temperature:
-    """Queries grow with the logarithm of their own position, in steps of `floor_scale`."""
-
-    floor_scale: float
-    strength: float
-
-    def factors(self, positions: IntArray) -> FloatArray:
-        floors = ((positions + 1) // self.floor_scale).tolist()
-        return np.array([[1 + self.strength * _log1p(floor)] for floor in floors], np.float32)
-
-
-@functools.cache
-def _log1p(x: float) -> float:
-    return portable_math.log(1 + x)
 
 
 class _Attention(SelfAttention):
@@ -71,10 +51,10 @@ class _Attention(SelfAttention):
             self._norm = self.backend.tensor(
                 np.ones((1, shape.head_dim), np.float32), weights.depth
             )
-        self._temperature = None
+        self._growth = None
         if config.flag("attn_temperature_tuning", True):
-            floor_scale = config.number("floor_scale", 8192.0)
-            self._temperature = _Temperature(floor_scale, config.number("attn_scale", 0.1))
+            period = config.number("floor_scale", 8192.0)
+            self._growth = QueryGrowth(period, config.number("attn_scale", 0.1), first_position=1)
 
     def mark_positions(self, queries_and_keys: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         ops = self.backend
@@ -84,13 +64,15 @@ class _Attention(SelfAttention):
                 turned = ops.rms_norm(turned, self._norm, self._eps)
             return self.split(turned)
         queries, keys = self.split(queries_and_keys)
-        if temperature := self._temperature:
-            factors = step.tensor(temperature, lambda batch: temperature.factors(batch.positions))
+        if growth := self._growth:
+            factors = step.tensor(growth, lambda batch: growth.factors(batch.positions))
             queries = ops.scale_rows(queries, factors)
         return queries, keys
 
 
 class _Experts:
+    """A route's weight scales the expert's input, where other families scale its output."""
+
     def __init__(self, config: Config, width: int, weights: Weights) -> None:
         count, inner = config.size("num_local_experts", 16), config.size("intermediate_size")
         self._backend = weights.backend
@@ -99,26 +81,14 @@ class _Experts:
             raise config.fault("num_experts_per_tok", f"there are only {count} experts")
         self._router = weights.as_stored().linear({"router": count}, width)
         self._shared = GatedMlp(weights["shared_expert"], width, inner)
-        self._routed = [_expert(weights["experts"], i, count, width, inner) for i in range(count)]
+        self._gate_up, self._down = load_experts(weights["experts"], count, width, inner)
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
-        logits = self._backend.linear(x, self._router)
-        residual = self._shared(x, residual)
-        return self._backend.experts(x, logits, self._routed, self._top_k, residual)
-
-
-def _expert(
-    weights: Weights, index: int, count: int, width: int, inner: int
-) -> tuple[Matrix, Matrix]:
-    """Its gated matrix and its down projection."""
-    if "gate_up_proj" not in weights:  # quantised checkpoints store each expert as linear layers
-        own = weights[str(index)]
-        gate_up = own.linear({"gate_proj": inner, "up_proj": inner}, width, gated=True)
-        return gate_up, own.linear({"down_proj": width}, inner)
-    # Stored input-major, and mapped anew for each expert so that read pages are freed.
-    both = weights.read("gate_up_proj", count, width, 2 * inner)[index].T
-    down = weights.read("down_proj", count, inner, width)[index].T
-    return weights.matrix([both[:inner], both[inner:]], gated=True), weights.matrix([down])
+        ops = self._backend
+        routes = ops.route(ops.linear(x, self._router), self._top_k, "sigmoid")
+        inner = ops.grouped_linear(x, self._gate_up, routes, weighted=True)
+        outputs = ops.grouped_linear(inner, self._down, routes)
+        return ops.add_routed(self._shared(x, residual), outputs, routes)
 
 
 def _feed_forward(config: Config, shape: TextShape, weights: Weights, index: int) -> FeedForward:
