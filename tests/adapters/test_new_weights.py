@@ -123,8 +123,10 @@ _NORM = np.ones(72, np.float32)
         ("model.norm.weight", "pair"),
         (("model.layers.0.input_layernorm.weight", -np.inf * _NORM.astype(np.float16)), "infinity"),
         (("model.layers.0.input_layernorm.weight", torch.full([72], torch.nan).bfloat16()), "NaN"),
+        (("lm_head.weight", torch.empty(9, device="meta")), "lm_head.weight cannot be read"),
+        (("lm_head.weight", torch.ones(9).to(torch.float8_e4m3fn)), "lm_head.weight cannot be"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_one_bad_pair_applies_none(llms, pair, named):
     llm = llms("llama", max_loras=3)

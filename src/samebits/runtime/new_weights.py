@@ -26,7 +26,10 @@ def own_copies(pairs: Pairs) -> dict[str, StoredArray]:
         name, tensor = pair
         if name in copies:
             raise CheckpointError(f"{name} was given twice")
-        array = _as_array(tensor)
+        try:
+            array = _as_array(tensor)
+        except (RuntimeError, TypeError) as error:  # such as sharded, meta and 8-bit tensors
+            raise CheckpointError(f"{name} cannot be read as an array: {error}") from None
         if not isinstance(array, np.ndarray) or array.dtype not in _FLOATS:
             kind = getattr(tensor, "dtype", type(tensor).__name__)
             raise CheckpointError(
