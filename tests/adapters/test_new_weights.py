@@ -14,7 +14,7 @@ from samebits import LLM, CheckpointError, LoRARequest, SamplingParams
 from samebits.backends.cpu.backend import CpuBackend
 from samebits.prompts.chat import ChatOptions
 from tests.support import conformance
-from tests.support.checkpoints import VISION_MODELS, model_class
+from tests.support.checkpoints import VISION_MODELS, edit_tensors, model_class
 
 PARAMS = SamplingParams(seed=3, max_tokens=20, ignore_eos=True)
 CHAT = conformance.conversations(False)[1]
@@ -166,3 +166,20 @@ def test_old_matrices_are_freed_at_once_and_unchanged_ones_shared(tiny):
             assert head() is None and llm._pipeline.engine.model._embeddings is table
     finally:
         gc.enable()
+
+
+def test_a_tied_table_that_is_stored_twice_stays_tied(tiny, adapter, llms, tmp_path):
+    def repeat(tensors):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+
+    folder = edit_tensors(shutil.copytree(tiny("qwen2"), tmp_path / "twice"), repeat)
+    model = trainee(folder)
+    assert "lm_head.weight" not in dict(model.named_parameters())
+    with LLM(folder, device="cpu") as llm:
+        for kind in ("tie kept", "tied, trained tokens", "tied, embeddings saved"):
+            options = {"lora_request": LoRARequest("a", 1, adapter(kind))}
+            assert digest(llm, **options) == digest(llms("qwen2"), **options)
+        for part in ("", "embed_tokens"):
+            llm.load_weights(train(model, part))
+        with LLM(saved(model, folder, tmp_path / "new"), device="cpu") as new:
+            assert digest(llm) == digest(new)

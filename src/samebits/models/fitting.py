@@ -1,6 +1,7 @@
 """Matching an adapter's tensors, or new weights, with those of a loaded model."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ class Fitter:
         self._embeddings, self._head, self._shared = decoder.tables
         self._vocabulary, self._width = decoder.shape.vocabulary, decoder.shape.width
         self._extra_rows = decoder.embedding_rows - self._vocabulary
+        self._may_be_tied = decoder.shape.tied and not self._extra_rows
         tied = (self._embeddings, self._head) if self._shared else ()
         self._shapes = ledger.shapes | dict.fromkeys(tied, (self._vocabulary, self._width))
         self._names = {plain_name(name): name for name in self._shapes}
@@ -55,6 +57,9 @@ class Fitter:
             if name in new and not _same_bits(new[name], array):
                 raise CheckpointError(f"{spelling} is {name} here, which was given other values")
             new[name] = array
+        ends = [self._embeddings, self._head]
+        if not self._shared and len(found := new.keys() & ends) == 1 and self._is_tied:
+            new |= dict.fromkeys(ends, new[found.pop()])
         return new
 
     def fit(self, adapter: Adapter) -> Fit:
@@ -74,6 +79,13 @@ class Fitter:
             raise CheckpointError(f"the adapter {adapter.name} does not fit: {error}") from None
         return Fit(vocabulary, replaced, corrections)
 
+    @functools.cached_property
+    def _is_tied(self) -> bool:
+        """Some checkpoints store a tied table twice. As in transformers, equal copies are one."""
+        if self._shared or not self._may_be_tied:
+            return bool(self._shared)
+        return np.array_equal(self._own(self._embeddings), self._own(self._head))
+
     def _name(self, spelling: str) -> str:
         if plain_name(spelling) not in self._names:
             raise CheckpointError(f"the model has no tensor {spelling}")
@@ -82,8 +94,8 @@ class Fitter:
     def _resize(self, given: dict[str, StoredArray]) -> tuple[int, dict[str, tuple[int, ...]]]:
         """Added tokens give both tables more rows."""
         head, table = given.get(self._head), given.get(self._embeddings)
-        is_tied = self._shared and head is None
-        head = table if is_tied else head
+        if head is None and table is not None and self._is_tied:
+            head = table
         if head is None or table is None or head.ndim != 2 or table.ndim != 2:
             return self._vocabulary, self._shapes
         rows = len(head) + self._extra_rows
@@ -111,12 +123,12 @@ class Fitter:
             if array.shape != self._shapes[name] or not np.array_equal(array, self._own(name))
         }
         ends = [self._embeddings, self._head]
-        if self._shared and (changed := [replaced[name] for name in ends if name in replaced]):
-            follows = adapter.keeps_tie or len(changed[0]) != self._vocabulary
-            other = (
-                changed[0] if follows else self._tensors.read_weight(self._shared, *shapes[ends[1]])
-            )
-            replaced = dict.fromkeys(ends, other) | replaced
+        if len(changed := [replaced[name] for name in ends if name in replaced]) == 1:
+            if (adapter.keeps_tie or len(changed[0]) != self._vocabulary) and self._is_tied:
+                return dict.fromkeys(ends, changed[0]) | replaced
+            if self._shared:
+                other = self._tensors.read_weight(self._shared, *shapes[self._head])
+                return dict.fromkeys(ends, other) | replaced
         return replaced
 
     def _own(self, name: str) -> StoredArray:
