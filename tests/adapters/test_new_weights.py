@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from samebits import LLM, CheckpointError, LoRARequest, SamplingParams
 from samebits.backends.cpu.backend import CpuBackend
@@ -183,3 +184,16 @@ def test_a_tied_table_that_is_stored_twice_stays_tied(tiny, adapter, llms, tmp_p
             llm.load_weights(train(model, part))
         with LLM(saved(model, folder, tmp_path / "new"), device="cpu") as new:
             assert digest(llm) == digest(new)
+
+
+def test_experts_that_are_stored_input_major(tiny, tmp_path):
+    def transpose(tensors):
+        tensors |= {
+            n: t.transpose(1, 2).contiguous() for n, t in tensors.items() if ".experts." in n
+        }
+
+    folder = edit_tensors(shutil.copytree(tiny("qwen3_vl_moe"), tmp_path / "model"), transpose)
+    with LLM(folder, device="cpu") as llm:
+        before = digest(llm)
+        llm.load_weights(load_file(folder / "model.safetensors"))
+        assert digest(llm) == before

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from samebits.checkpoint.tensors import Tensors
+from samebits.errors import CheckpointError
 from samebits.quantised.weight import Quantised, StoredWeight
 from samebits.util.arrays import StoredArray
 
@@ -34,7 +35,10 @@ class Overlay:
     def read(self, name: str, shape: tuple[int, ...]) -> StoredArray:
         if (own := self._replaced.get(name)) is None:
             return self._base.read(name, shape)
-        return own.dequantise() if isinstance(own, Quantised) else own
+        values = own.dequantise() if isinstance(own, Quantised) else own
+        if values.shape != shape:  # a family may try one layout and then another
+            raise CheckpointError(f"{name} has shape {list(values.shape)}, not {list(shape)}")
+        return values
 
     def read_weight(self, name: str, outputs: int, inputs: int) -> StoredWeight:
         own = self._replaced.get(name)
