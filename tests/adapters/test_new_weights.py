@@ -14,8 +14,9 @@ from safetensors.torch import load_file
 from samebits import LLM, CheckpointError, LoRARequest, SamplingParams
 from samebits.backends.cpu.backend import CpuBackend
 from samebits.prompts.chat import ChatOptions
+from tests.quantised.writers import gptq, quantise_checkpoint
 from tests.support import conformance
-from tests.support.checkpoints import VISION_MODELS, edit_tensors, model_class
+from tests.support.checkpoints import VISION_MODELS, edit_tensors, make_checkpoint, model_class
 
 PARAMS = SamplingParams(seed=3, max_tokens=20, ignore_eos=True)
 CHAT = conformance.conversations(False)[1]
@@ -197,3 +198,12 @@ def test_experts_that_are_stored_input_major(tiny, tmp_path):
         before = digest(llm)
         llm.load_weights(load_file(folder / "model.safetensors"))
         assert digest(llm) == before
+
+
+def test_the_scales_of_a_quantised_layer_are_not_dropped(tmp_path):
+    source = make_checkpoint("qwen2", tmp_path / "source", hidden_size=96, intermediate_size=128)
+    writer = gptq(size=32)
+    folder, _ = quantise_checkpoint(source, tmp_path, writer.config, lambda _: writer)
+    name = "model.layers.0.mlp.down_proj.scales"
+    with LLM(folder, device="cpu") as llm, pytest.raises(CheckpointError, match=name):
+        llm.load_weights({name: np.ones((4, 96), np.float16)})

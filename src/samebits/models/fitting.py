@@ -49,6 +49,8 @@ class Fitter:
         new: dict[str, StoredArray] = {}
         for spelling, array in given.items():
             if plain_name(spelling) not in self._names and spelling in self._tensors:
+                if (weight := f"{spelling.rpartition('.')[0]}.weight") in self._places:
+                    raise CheckpointError(f"{spelling} cannot be replaced. Give {weight} as floats")
                 continue
             name = self._name(spelling)
             _check_shape(spelling, array.shape, self._shapes[name])
