@@ -207,3 +207,18 @@ def test_the_scales_of_a_quantised_layer_are_not_dropped(tmp_path):
     name = "model.layers.0.mlp.down_proj.scales"
     with LLM(folder, device="cpu") as llm, pytest.raises(CheckpointError, match=name):
         llm.load_weights({name: np.ones((4, 96), np.float16)})
+
+
+def test_files_that_were_saved_over_are_never_mixed_in(tiny, adapter, tmp_path):
+    folder, model = shutil.copytree(tiny("qwen2"), tmp_path / "model"), trainee(tiny("qwen2"))
+    with LLM(folder, device="cpu") as llm:
+        before, changed = digest(llm), train(model)
+        model.save_pretrained(folder)
+        with pytest.raises(CheckpointError, match=r"model\.safetensors has changed"):
+            llm.load_weights(changed[-2:])
+        with pytest.raises(CheckpointError, match=r"model\.safetensors has changed"):
+            digest(llm, lora_request=LoRARequest("a", 1, adapter("tied, head saved")))
+        assert digest(llm) == before
+        llm.load_weights(changed)
+        with LLM(folder, device="cpu") as new:
+            assert digest(llm) == digest(new)

@@ -1,6 +1,7 @@
-"""A checkpoint with some of its tensors replaced."""
+"""A checkpoint that is read again while it runs, with some of its tensors replaced."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from samebits.checkpoint.tensors import Tensors
 from samebits.errors import CheckpointError
@@ -43,3 +44,43 @@ class Overlay:
     def read_weight(self, name: str, outputs: int, inputs: int) -> StoredWeight:
         own = self._replaced.get(name)
         return self._base.read_weight(name, outputs, inputs) if own is None else own
+
+
+class Watched:
+    """A trainer may save over the files, whose new values must not be mixed with those loaded."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+        self._states: dict[Path, object] = {}
+
+    def watch(self, files: Sequence[Path]) -> None:
+        self._states = {file: _state(file) for file in files}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def has_prefix(self, prefix: str) -> bool:
+        return self._tensors.has_prefix(prefix)
+
+    def read(self, name: str, shape: tuple[int, ...]) -> StoredArray:
+        return self._unchanged(name).read(name, shape)
+
+    def read_weight(self, name: str, outputs: int, inputs: int) -> StoredWeight:
+        return self._unchanged(name).read_weight(name, outputs, inputs)
+
+    def _unchanged(self, name: str) -> Tensors:
+        for file, state in self._states.items():
+            if _state(file) != state:
+                raise CheckpointError(
+                    f"{name} must be read again, but {file.name} has changed or gone since the "
+                    "model was loaded. Load the model again"
+                )
+        return self._tensors
+
+
+def _state(file: Path) -> tuple[int, int] | None:
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns

@@ -10,6 +10,7 @@ from samebits.backends import is_portable, open_backend
 from samebits.backends.protocol import Backend
 from samebits.checkpoint.config import Config
 from samebits.checkpoint.fingerprint import hash_array, hash_content, hash_weights
+from samebits.checkpoint.overlay import Watched
 from samebits.checkpoint.quantisers import is_quantised_with
 from samebits.checkpoint.source import Source
 from samebits.engine.core import Engine
@@ -52,9 +53,11 @@ class Host:
     def start(self) -> None:
         source, settings = self.source, self._settings
         backend = cast(Backend, Adaptable(self._open_backend(), settings.max_loras))
-        weights = Weights(source.open_tensors(), backend, self._makes_int8, settings.full_precision)
+        tensors = Watched(source.open_tensors())
+        weights = Weights(tensors, backend, self._makes_int8, settings.full_precision)
         hashes = {"": hash_weights(source.weight_files())}
         model = LoadedModel(self.architecture.load, self.config, weights, hashes)
+        tensors.watch(source.weight_files())
         limits = Limits.choose(settings, model.decoder, self.max_model_len)
         self.engine = Engine(model, limits, on_new_thread)
         self.fingerprint_parts = {
