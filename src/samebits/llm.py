@@ -234,12 +234,15 @@ class LLM:
     ) -> list[Request]:
         requests, derived_seeds = [], []
         adapters = _per_row("lora_request", lora_request, len(rows))
-        pipelines: dict[int, Pipeline] = {}  # so that one call reads each adapter once
+        pipelines: dict[object, Pipeline] = {}  # so that one call reads each adapter once
         for index, params in enumerate(_per_row("sampling_params", sampling_params, len(rows))):
             try:
-                if id(adapter := adapters[index]) not in pipelines:
-                    pipelines[id(adapter)] = self._pipeline_for(adapter)
-                requests.append(request := prepare(pipelines[id(adapter)], rows[index], params))
+                adapter = adapters[index]
+                is_request = isinstance(adapter, LoRARequest)
+                key = os.fspath(adapter.lora_path) if is_request else id(adapter)
+                if key not in pipelines:
+                    pipelines[key] = self._pipeline_for(adapter)
+                requests.append(request := prepare(pipelines[key], rows[index], params))
             except SamebitsError as error:
                 raise _naming_row(error, index) from None
             is_seeded = params is not None and params.seed is not None

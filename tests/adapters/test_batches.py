@@ -9,6 +9,7 @@ from samebits import LLM, InvalidRequestError, LoRARequest, SamplingParams
 from samebits.audit.stepping import new_engine
 from samebits.backends.protocol import blocks_for
 from samebits.engine.request import Author
+from samebits.runtime import pipeline
 from tests.support import conformance
 from tests.support.conformance import Coverage, digests, random_requests, run_by_steps, words
 
@@ -123,3 +124,11 @@ def test_a_name_and_a_folder_can_be_reused_for_new_weights(llms, adapter, tmp_pa
 def test_a_wrong_lora_request_is_named(llms, given, named):
     with pytest.raises(InvalidRequestError, match=named):
         llms("llama").generate(["a", "b"], PARAMS, lora_request=given)
+
+
+def test_a_call_reads_each_adapter_once(llms, adapter, monkeypatch):
+    reads, read = [], pipeline.read_adapter
+    monkeypatch.setattr(pipeline, "read_adapter", lambda each: reads.append(each) or read(each))
+    requests = [LoRARequest("a", row, adapter("plain", row % 3)) for row in range(9)]
+    llms("llama", max_loras=1).generate(["Hi"] * 9, PARAMS, lora_request=requests)
+    assert len(reads) == 3
