@@ -107,8 +107,9 @@ _QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
         ({"base_model.model.model.norm.weight": torch.ones(9)}, "norm.weight has shape"),
         ({"base_model.model.model.norm.weight": torch.ones(72, dtype=torch.int32)}, "floats"),
         ({"base_model.model.lm_head.weight": torch.ones(999, 72)}, "lm_head.weight has shape"),
+        ({f"{_QUERY}.lora_A.weight": torch.ones(0)}, "is empty"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_no_tensor_is_skipped(llms, adapter, tmp_path, changes, named):
     def edit(tensors):

@@ -96,6 +96,11 @@ def read_adapter(source: Source) -> Adapter:
     for key in index(file):
         if stored.entry(key).dtype not in FLOATS:
             raise CheckpointError(f"{key} in {source.name} is not stored as floats")
+        if 0 in stored.entry(key).shape:
+            raise CheckpointError(
+                f"{key} in {source.name} is empty. If training sharded the weights, gather them "
+                "before saving"
+            )
         array, name = stored.view(key, None, FLOATS).copy(), key.removeprefix("base_model.model.")
         if not all_finite(array):
             raise CheckpointError(f"{key} in {source.name} holds NaN or infinity")
