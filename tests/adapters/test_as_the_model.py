@@ -14,6 +14,7 @@ from samebits.ray import Predictor
 from tests.checkpoint.loopback_hub import NAME, serving
 from tests.jobs.files import cli, records, write_rows
 from tests.server.running import CHAT, running
+from tests.support.checkpoints import edited_copy
 
 HELLO = [{"role": "user", "content": "Hello"}]
 PARAMS = SamplingParams(temperature=0, max_tokens=6)
@@ -119,3 +120,11 @@ def test_a_hub_model_is_not_an_adapter(llms, tiny, hub):
     hub.publish(tiny("llama"))
     with pytest.raises(CheckpointError, match=r"no adapter_config\.json"):
         answer(llms("llama"), NAME)
+
+
+def test_unsloths_mark_is_not_taken_for_a_revision(llms, tiny, adapter, hub, tmp_path):
+    hub.publish(tiny("llama"))
+    changes = {"base_model_name_or_path": NAME, "revision": "unsloth"}
+    marked = edited_copy(adapter("plain"), tmp_path / "adapter", adapter_config=changes)
+    with LLM(marked, device="cpu") as llm:
+        assert answer(llm) == answer(llms("llama"), adapter("plain"))

@@ -63,6 +63,8 @@ def open_adapter(place: str | os.PathLike[str], download_dir: str | None) -> Sou
 def open_base(adapter: Source, download_dir: str | None) -> Source:
     config = _read_config(adapter)
     name, revision = config.values.get("base_model_name_or_path"), config.values.get("revision")
+    if revision == "unsloth":  # older releases of unsloth left this mark, which names no branch
+        revision = None
     try:
         base = open_source(name or "", None if Path(str(name)).exists() else revision, download_dir)
         if base.is_adapter():
