@@ -192,3 +192,13 @@ def test_a_job_records_the_new_fields_only_when_they_are_set(llms, tmp_path):
     assert json.loads(target.read_text())["text"] == llm.detokenize([70] * 3)
     with pytest.raises(InvalidRequestError, match="bad_words was unset"):
         run_batch(llm, source, target, SamplingParams(**asked, bad_words=["a"]))
+
+
+def test_a_key_of_our_own_flag_is_not_dropped(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["serve", "m", "--mm-processor-kwargs.max_pixels", "100", "--port", "0"])
+    assert "give --mm-processor-kwargs its whole value" in capsys.readouterr().err
+
+
+def test_a_list_of_sizes_is_passed_over_whole(served):
+    assert served("--cudagraph-capture-sizes 1 2 4 m")[0] == "m"

@@ -63,6 +63,10 @@ def _ported(
                 name, setting = name[3:], False
             if not (equals or _is_switch(table.get(name))) and left and not _FLAG.match(left[0]):
                 value = left.popleft()
+            while name.endswith("_sizes") and left and left[0].isdecimal():  # one word each
+                left.popleft()
+            if (own := flag.partition(".")[0]) in takes_value:
+                name, table = flag[2:], {**table, flag[2:]: f"give {own} its whole value, as JSON"}
             if name == "model" and value:
                 model.append(value)
             else:
