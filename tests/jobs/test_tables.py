@@ -220,4 +220,4 @@ def test_the_command_takes_choices_or_a_regex(tiny, source, tmp_path, form):
     job = Manifest.read(tmp_path / "out.csv.jsonl").settings
     assert job.chat_template_kwargs == {"reasoning_effort": "low"}
     assert cli("replay", *files) == 0
-    assert cli("batch", *files, "--choice", "c", "--reasoning-effort", "low") == 2
+    assert cli("batch", *files, "--choice=c", "--choice=d", "--reasoning-effort", "low") == 2

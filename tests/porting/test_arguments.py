@@ -175,7 +175,11 @@ def test_choice_and_regex(tiny, capsys, tmp_path, flags, answers):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("--choice a --regex b", "only one of --choice and --regex"), ("--choice a,b", "Repeat")],
+    [
+        ("--choice a --regex b", "only one of --choice and --regex"),
+        *[(f"--choice a{gap}b", "Repeat") for gap in ",| "],
+        ("--regex=", "--regex is empty"),
+    ],
 )
 def test_a_doubtful_constraint_is_refused(capsys, flags, message):
     with pytest.raises(SystemExit, match="2"):

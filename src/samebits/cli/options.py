@@ -83,7 +83,9 @@ def _constraint(
     flags = {"--json-schema": schema, "--choice": choice or None, "--regex": regex}
     if len(given := [flag for flag, value in flags.items() if value is not None]) > 1:
         raise InvalidRequestError(f"give only one of {' and '.join(given)}", param=given[-1])
-    if choice and len(choice) == 1 and "," in choice[0]:
+    if regex == "":  # as from an unset shell variable
+        raise InvalidRequestError("--regex is empty", param="--regex")
+    if choice and len(choice) == 1:  # in `--choice yes no`, the second word would be a prompt
         message = f"--choice {choice[0]} leaves nothing to choose. Repeat --choice for each answer"
         raise InvalidRequestError(message, param="--choice")
     if choice or regex is not None:
