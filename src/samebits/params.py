@@ -62,10 +62,11 @@ def _translate_constraint(keywords: dict[str, Any]) -> None:
 def _translate_sampling(keywords: dict[str, Any]) -> None:
     if keywords.get("best_of") == keywords.get("n"):
         keywords.pop("best_of", None)
-    if (guided := keywords.pop("guided_decoding", None)) is not None:
-        if keywords.get("structured_outputs") is not None:
-            raise field_error("guided_decoding", "is another name for structured_outputs: set one")
-        keywords["structured_outputs"] = guided
+    for form in ("decoding", "json", "regex", "choice", "grammar"):
+        if (guided := keywords.pop(f"guided_{form}", None)) is not None:
+            if keywords.get("structured_outputs") is not None:
+                raise field_error(f"guided_{form}", "is a form of structured_outputs: set one")
+            keywords["structured_outputs"] = guided if form == "decoding" else {form: guided}
 
 
 @_takes_foreign(foreign.CONSTRAINT, _translate_constraint)
@@ -187,6 +188,15 @@ class SamplingParams:
             refuse_length_overrides(self, "structured_outputs")
         if self.seed == -1:
             _warn_of_fixed_seed()
+
+    @property
+    def guided_decoding(self) -> StructuredOutputsParams | None:
+        """vLLM's older name, which scripts also assign to."""
+        return self.structured_outputs
+
+    @guided_decoding.setter
+    def guided_decoding(self, value: StructuredOutputsParams | None) -> None:
+        self.structured_outputs = value
 
 
 def refuse_length_overrides(params: SamplingParams, constraint: str) -> None:

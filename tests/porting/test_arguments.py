@@ -206,3 +206,12 @@ def test_a_key_of_our_own_flag_is_not_dropped(capsys):
 
 def test_a_list_of_sizes_is_passed_over_whole(served):
     assert served("--cudagraph-capture-sizes 1 2 4 m")[0] == "m"
+
+
+def test_a_constraint_under_an_older_name_is_kept():
+    expected, later = SamplingParams(structured_outputs={"regex": "a"}), SamplingParams()
+    later.guided_decoding = GuidedDecodingParams(regex="a")
+    assert later == expected == SamplingParams(guided_regex="a", guided_json=None)
+    assert later.guided_decoding is later.structured_outputs
+    with pytest.raises(InvalidRequestError, match=r"guided_regex .* set one"):
+        SamplingParams(guided_regex="a", structured_outputs={"regex": "b"})
