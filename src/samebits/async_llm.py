@@ -47,7 +47,7 @@ class AsyncLLM:
     ) -> AsyncIterator[RequestOutput]:
         """The answers so far, and last the result, which is `finished`. Leaving stops the work."""
         foreign.keep_known("generate()", unknown, (), foreign.CALL)
-        if request_id in self._running:
+        if (earlier := self._running.get(request_id)) and not earlier.cancelled():
             raise field_error("request_id", f"{brief(request_id)} is already running")
         loop = asyncio.get_running_loop()
         events: asyncio.Queue[TokenEvent | None] = asyncio.Queue()
@@ -70,7 +70,8 @@ class AsyncLLM:
                 yield so_far
         finally:
             future.cancel()
-            del self._running[request_id]
+            if self._running.get(request_id) is future:  # after an abort, it may be another's
+                del self._running[request_id]
         if not future.cancelled():
             yield replace(future.result(), request_id=request_id)
 

@@ -68,3 +68,19 @@ def test_the_engine_yields_the_answers_so_far_and_then_the_result(tiny, llms):
     counts = [sum(len(output.token_ids) for output in result.outputs) for result in partial]
     assert counts == list(range(1, len(partial) + 1))
     assert [o.text for o in partial[-1].outputs] == [o.text for o in last.outputs]
+
+
+def test_an_aborted_id_is_free_at_once(llms):
+    llm = llms("llama")
+    front = AsyncLLM(llm)
+
+    async def main():
+        first = front.generate("a", SHORT, "id")
+        await anext(first)
+        await front.abort("id")
+        second = front.generate("b", SHORT, "id")
+        await anext(second)
+        assert [result async for result in first] == []
+        return [result async for result in second][-1]
+
+    assert asyncio.run(main()) == llm.generate("b", SHORT)[0]
