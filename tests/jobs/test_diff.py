@@ -180,3 +180,10 @@ def test_the_page_shows_text_as_text_a_screenful_at_a_time(diff, browser, tmp_pa
     page.get_by_role("searchbox").fill("118")
     expect(page.locator("article bdi")).to_have_text(["118"])
     assert events == []
+
+
+def test_answers_that_were_cut_off_are_compared_too(diff):
+    cut = {"error": {"code": "incomplete_output", "message": "cut off"}}
+    a = [ours(i, '{"a": "x', **cut) for i in (1, 2)]
+    status, summary = diff(a, [a[0], ours(2, '{"a": "y', **cut)])
+    assert (status, counts(summary)) == (1, {"another answer": 1, "failed in both": 1})

@@ -80,20 +80,26 @@ _SCORES = TypeAdapter(list[list[_Scored]])
 
 
 def compare_results(a: Result, b: Result, same_tokenizer: bool = True) -> Change:
-    """Of several choices, the first that differs most stands for the row."""
-    if a.error or b.error:
-        change = _failure(a, b)
-    elif len(a.answers) != len(b.answers):
-        counts = f"the number of choices was {len(a.answers)} and is {len(b.answers)}"
-        change = Change(Verdict.OTHER_ANSWER, [counts])
-    else:
-        pairs = zip(a.answers, b.answers, strict=True)
-        changes = [_compare_choices(*pair, same_tokenizer) for pair in pairs]
-        change = max(changes, key=lambda each: list(Verdict).index(each.verdict))
-        if len(changes) > 1 and change.differs:
-            index = changes.index(change)
-            change = replace(change, facts=[f"in choice {index}", *change.facts], choice=index)
+    if not (a.error or b.error):
+        change = _compare_answers(a, b, same_tokenizer)
+    elif not (change := _failure(a, b)).differs and a.digest and b.digest:  # both were cut off
+        kept = _compare_answers(a, b, same_tokenizer)
+        change = kept if kept.differs else change
     return replace(change, causes=list(_causes(a, b))) if change.differs else change
+
+
+def _compare_answers(a: Result, b: Result, same_tokenizer: bool) -> Change:
+    """Of several choices, the first that differs most stands for the row."""
+    if len(a.answers) != len(b.answers):
+        counts = f"the number of choices was {len(a.answers)} and is {len(b.answers)}"
+        return Change(Verdict.OTHER_ANSWER, [counts])
+    pairs = zip(a.answers, b.answers, strict=True)
+    changes = [_compare_choices(*pair, same_tokenizer) for pair in pairs]
+    change = max(changes, key=lambda each: list(Verdict).index(each.verdict))
+    if len(changes) > 1 and change.differs:
+        index = changes.index(change)
+        return replace(change, facts=[f"in choice {index}", *change.facts], choice=index)
+    return change
 
 
 def _failure(a: Result, b: Result) -> Change:
