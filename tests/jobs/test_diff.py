@@ -187,3 +187,13 @@ def test_answers_that_were_cut_off_are_compared_too(diff):
     a = [ours(i, '{"a": "x', **cut) for i in (1, 2)]
     status, summary = diff(a, [a[0], ours(2, '{"a": "y', **cut)])
     assert (status, counts(summary)) == (1, {"another answer": 1, "failed in both": 1})
+
+
+def test_the_order_of_a_calls_keys_is_no_difference(diff):
+    a, b = theirs("1", None), theirs("1", None)
+    for line, function in (
+        (a, {"name": "f", "arguments": ""}),
+        (b, {"arguments": "", "name": "f"}),
+    ):
+        line["response"]["body"]["choices"][0]["message"]["tool_calls"] = [{"function": function}]
+    assert diff([a], [b])[0] == 0

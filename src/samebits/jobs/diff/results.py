@@ -32,7 +32,9 @@ class Choice(BaseModel):
 
     @property
     def whole_text(self) -> str:
-        calls = [as_text(call.get("function")) for call in self.tool_calls or []]  # ids vary
+        """A call's name comes first, whichever order its file has."""
+        functions = [call.get("function") for call in self.tool_calls or []]  # ids vary
+        calls = [as_text({"name": None} | f if isinstance(f, dict) else f) for f in functions]
         return "\n\n".join(filter(None, [self.reasoning, self.text, *calls]))
 
 
