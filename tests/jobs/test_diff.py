@@ -197,3 +197,15 @@ def test_the_order_of_a_calls_keys_is_no_difference(diff):
     ):
         line["response"]["body"]["choices"][0]["message"]["tool_calls"] = [{"function": function}]
     assert diff([a], [b])[0] == 0
+
+
+def test_only_the_lines_of_generate_are_joined_by_their_place(diff):
+    def keyed(name):
+        return [{name: 2, "text": "b"}, {name: 1, "text": "a"}]
+
+    rows = [ours(1, "a"), ours(2, "b")]
+    assert diff(rows, keyed("ID"))[0] == 0
+    status, message = diff(rows, keyed("request"))
+    assert status == 2 and "Line 1: it has no usable id" in message
+    printed = [{"prompt": "Hi", "text": row["text"], "digest": row["digest"]} for row in rows]
+    assert counts(diff(rows, printed)[1]) == {"same bits": 2}

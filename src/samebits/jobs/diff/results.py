@@ -95,7 +95,8 @@ class ResultFile:
             try:
                 record = self._record(entry)
                 column = "custom_id" if "custom_id" in record else "id"
-                row_id = given_id(record, column) if column in record else number
+                is_printed = record.keys() >= {"prompt", "digest"} and column not in record
+                row_id = number if is_printed else given_id(record, column)  # `generate --json`
                 if row_id is None:
                     raise ValueError(f"it has no usable {column}")
                 yield entry.line, str(row_id), read_result(record)
