@@ -1,5 +1,6 @@
 """The GGUF files of Mistral, Qwen3, SmolLM3, Gemma 3 and Qwen3.5, whose conversions we undo."""
 
+import json
 import re
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from samebits import LLM, CheckpointError, SamplingParams
 from samebits.checkpoint.source import open_source
 from tests.support import conformance
-from tests.support.checkpoints import make_checkpoint
+from tests.support.checkpoints import edit_tensors, edited_copy, make_checkpoint
 from tests.support.gguf_files import GgufModel, convert
 from tests.support.reference import Reference
 
@@ -38,6 +39,26 @@ def answer(model):
 def test_sixteen_bits_give_the_originals_bits(tmp_path, name, changes):
     folder = make_checkpoint(name, tmp_path / "original", **changes)
     assert answer(convert(folder, lambda _: "BF16").write(tmp_path / "a.gguf")) == answer(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture"), [("qwen3_vl", "qwen3vl"), ("qwen3_vl_moe", "qwen3vlmoe")]
+)
+def test_the_text_of_qwen3_vl_gives_the_originals_bits(tmp_path, name, architecture):
+    def text_alone(tensors):
+        for key in list(tensors):
+            tensor, own = tensors.pop(key), key.replace("language_model.", "")
+            if ".experts." in key:  # the converter takes them input-major
+                tensors[own] = tensor.transpose(1, 2).contiguous()
+            elif ".visual." not in key:
+                tensors[own] = tensor
+
+    folder = make_checkpoint(name, tmp_path / "original", mlp_only_layers=[])
+    config = json.loads((folder / "config.json").read_bytes())["text_config"]
+    text = edited_copy(folder, tmp_path / "text", config=config | {"model_type": name})
+    model = convert(edit_tensors(text, text_alone), lambda _: "BF16")
+    model.keys[f"{architecture}.n_deepstack_layers"] = 2
+    assert answer(model.write(tmp_path / "a.gguf")) == answer(folder)
 
 
 @pytest.fixture(scope="module", params=["qwen3_5_text", "qwen3_5_moe_text"])

@@ -22,6 +22,8 @@ _ARCHITECTURES = {
     "qwen2": "QWEN2",
     "qwen3": "QWEN3",
     "qwen3_moe": "QWEN3MOE",
+    "qwen3_vl": "QWEN3VL",
+    "qwen3_vl_moe": "QWEN3VLMOE",
     "llama4_text": "LLAMA4",
     "gemma3_text": "GEMMA3",
     "qwen3_5_text": "QWEN35",

@@ -207,6 +207,19 @@ class _Qwen3Moe(_Qwen3):
         return self.experts()
 
 
+class _Qwen3Vl(_Qwen3):
+    """Without images it is Qwen3, since a text token has the same position on all three axes."""
+
+    def settings(self) -> dict[str, Any]:
+        self.own.items("rope.dimension_sections")
+        self.own.count("n_deepstack_layers")
+        return super().settings()
+
+
+class _Qwen3VlMoe(_Qwen3Vl, _Qwen3Moe):
+    pass
+
+
 class _NormsWithOne(Layout):
     """These models multiply by 1 + w, and their files hold the sum."""
 
@@ -349,5 +362,7 @@ LAYOUTS = {
     "qwen35": _Qwen35,
     "qwen35moe": _Qwen35Moe,
     "qwen3moe": _Qwen3Moe,
+    "qwen3vl": _Qwen3Vl,
+    "qwen3vlmoe": _Qwen3VlMoe,
     "smollm3": _SmolLm3,
 }
