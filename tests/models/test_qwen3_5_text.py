@@ -2,15 +2,18 @@
 
 import functools
 import itertools
+import json
 
 import numpy as np
 import pytest
 import torch
 
-from samebits import SamplingParams
+from samebits import CheckpointError, SamplingParams
 from samebits.audit.stepping import new_engine
 from samebits.backends.cpu.backend import CpuBackend
+from samebits.checkpoint.config import Config
 from samebits.engine.sequence import Chunk
+from samebits.models.families import find_architecture
 from tests.support import conformance
 from tests.support.checkpoints import edit_tensors, edited_copy
 from tests.support.conformance import digests, run_by_steps
@@ -53,6 +56,17 @@ def test_each_tensor_counts(tiny, reference, tmp_path, name, part):
     with pytest.raises(AssertionError):
         changed = edit_tensors(edited_copy(tiny(name), tmp_path / name), silence)
         conformance.check_truth(changed, reference(name))
+
+
+@pytest.mark.parametrize(
+    ("key", "published", "other"),
+    [("attn_output_gate", True, False), ("output_gate_type", "swish", "sigmoid")],
+)
+def test_other_gates_are_refused_from_the_config_alone(tiny, key, published, other):
+    config = json.loads((tiny(DENSE) / "config.json").read_bytes())
+    find_architecture(Config(config | {key: published}, "config.json"))
+    with pytest.raises(CheckpointError, match=f"{key} is {other!r}"):
+        find_architecture(Config(config | {key: other}, "config.json"))
 
 
 def test_other_arithmetic_for_prefill_is_caught(tiny, reference, monkeypatch):

@@ -25,6 +25,8 @@ from samebits.util.arrays import IntArray
 class Qwen35Text(Decoder):
     def __init__(self, config: Config, weights: Weights) -> None:
         config = config.with_defaults({"head_dim": 256})
+        config.choice("attn_output_gate", [True])
+        config.choice("output_gate_type", ["silu", "swish"])  # of the recurrent layers
         shape = TextShape.read(
             config, eps=1e-6, theta=10_000.0, norm_offset=1.0, partial=0.25, sections=(11, 11, 10)
         )
