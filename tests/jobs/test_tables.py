@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from samebits import InvalidRequestError, SamplingParams
+from samebits.jobs.diff import diff_files
 from samebits.jobs.manifest import EngineEntry, InputEntry, Manifest
 from samebits.jobs.records import encode_record
 from samebits.jobs.replay import Cause, replay_job
@@ -221,3 +222,32 @@ def test_the_command_takes_choices_or_a_regex(tiny, source, tmp_path, form):
     assert job.chat_template_kwargs == {"reasoning_effort": "low"}
     assert cli("replay", *files) == 0
     assert cli("batch", *files, "--choice=c", "--choice=d", "--reasoning-effort", "low") == 2
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
+def test_an_input_column_is_not_taken_for_the_jobs_own(tmp_path, name):
+    given = {"custom_id": "a", "response": "Fine"}
+    table = made_from(tmp_path / name, [{"text": "Yes", "digest": "1", "input": given}])
+    other = write_rows(tmp_path / "other.jsonl", [{"id": 0, "text": "No", "digest": "2"}])
+    summary = str(diff_files(table, other))
+    assert "1  another answer" in summary
+
+
+def test_a_header_in_another_letter_case_gives_the_same_summary(tmp_path):
+    def table(name, word):
+        answer = {"text": json.dumps({"mood": word}), "parsed": {"mood": word}}
+        return made_from(tmp_path / name, [answer | {"input": {"review": word, "seed": word}}])
+
+    a, b = table("a.csv", "good"), table("b.csv", "bad")
+    clean = str(diff_files(a, b))
+    for path in (b, a):
+        header, rows = path.read_bytes().split(b"\n", 1)
+        path.write_bytes(header.upper() + b"\n" + rows)
+        assert str(diff_files(a, b)).lower() == clean.lower()
+
+
+def test_a_table_saved_with_another_header_has_no_edited_rows(tmp_path):
+    path = made_from(tmp_path / "out.csv", [{"text": "a", "input": {"my review": "b"}}])
+    table, (header, rows) = Table.named(path), path.read_bytes().split(b"\n", 1)
+    path.write_bytes((header.upper() + b"\n" + rows).replace(b",", b";"))
+    assert list(table.edits(Manifest.read(table.records))) == []

@@ -10,6 +10,7 @@ from samebits.comparison.difference import Kind, compare, excerpt, first_differe
 from samebits.comparison.replies import Reply, Token, TokenKey
 from samebits.comparison.responses import read_tokens
 from samebits.jobs.diff.results import Choice, Result
+from samebits.jobs.entry import column_key
 from samebits.jobs.openai_lines import json_object
 from samebits.jobs.table.cells import as_read, as_text
 from samebits.jobs.table.columns import flatten
@@ -205,7 +206,9 @@ def _causes(a: Result, b: Result) -> Iterator[str]:
         "image": (a.image_hashes, b.image_hashes),
     }
     yield from (name for name, (x, y) in stated.items() if None not in (x, y) and x != y)
-    before, now = a.input or {}, b.input or {}
-    for name in before:
-        if name in now and as_read(as_text(before[name])) != as_read(as_text(now[name])):
+    now = b.input or {}
+    respelled = {column_key(name): value for name, value in now.items()}
+    for name, value in (a.input or {}).items():
+        other = now.get(name, respelled.get(column_key(name), value))
+        if as_read(as_text(value)) != as_read(as_text(other)):
             yield f"input's {name!r}"

@@ -1,6 +1,7 @@
 """Result files of every format, as one stream of results."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -111,7 +112,8 @@ class ResultFile:
         cells = entry.fields
         if self._file.format == "table":
             cells = {unguarded(name): unguarded(cell) for name, cell in cells.items()}
-        return _from_cells(cells) if "response" not in cells or "custom_id" not in cells else cells
+        is_openai = cells.keys() >= {"custom_id", "response"} and "text" not in cells
+        return cells if is_openai else _from_cells(cells)
 
 
 def _from_cells(cells: Json) -> Json:
@@ -124,12 +126,13 @@ def _from_cells(cells: Json) -> Json:
             except (ValueError, RecursionError):
                 raise ValueError(f"its {name} is not valid JSON") from None
     error = {"code": record.get("error_code") or "", "message": record.get("error") or ""}
-    answered = {".".join(place) for place, _ in flatten(json_object(str(own.get("text"))))}
+    answer = flatten(json_object(str(own.get("text"))))
+    others = _OWN | {column_key(".".join(place)) for place, _ in answer}
     given = {
-        name.removeprefix("input."): as_json(cell)
+        re.sub(r"(?i)^input\.", "", name): as_json(cell)
         for name, cell in cells.items()
-        if column_key(name) not in _OWN and name.partition(".")[0] != "parsed"
-        if name not in answered and cell not in (None, "")
+        if column_key(name) not in others and column_key(name).partition(".")[0] != "parsed"
+        if cell not in (None, "")
     }
     return record | {
         "error": error if any(error.values()) else None,

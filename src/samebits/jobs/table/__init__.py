@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from samebits.jobs.entry import column_key
 from samebits.jobs.manifest import Manifest, drafted, manifest_path, refusal
 from samebits.jobs.openai_lines import as_record
 from samebits.jobs.output import read_record
@@ -90,9 +91,9 @@ class Table:
                 yield line + 1, f"it has {more} rows than {self.records.name}"
                 return
             line = entry.line
-            cells = {restore(name): value for name, value in entry.fields.items()}
+            cells = {column_key(restore(name)): value for name, value in entry.fields.items()}
             for name, value in zip(columns.names, row, strict=True):
-                cell = cells.get(as_read(name).strip())
+                cell = cells.get(column_key(as_read(name)))
                 if not self._holds(cell, value, name):
                     yield line, f"{name} was {brief(value)} and is {brief(cell)}"
                     break
