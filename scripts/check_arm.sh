@@ -2,6 +2,7 @@
 # Confirm the recorded digests on an emulated ARM64 processor, from an x86-64 Debian 12 machine.
 # Nothing is installed: the emulator and an ARM Python are unpacked into build/arm (or $1).
 # Further arguments name another module of samebits.audit, and its own: quantised_answers Q4_K.
+# A name with a dot is a whole module's: tests.released.later.
 # With ARM_CPU=cortex-a72 the processor has no dot products.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -34,7 +35,9 @@ fi
 # The emulator shows the host's /proc/cpuinfo, so the processor is named for Numba too.
 cpu=${ARM_CPU:-neoverse-n1} features=+neon,+fp-armv8
 [ "$cpu" = cortex-a72 ] || features+=,+dotprod
+module=${2:-known_answers}
+[[ $module = *.* ]] || module=samebits.audit.$module
 PYTHONPATH=src:$work/packages SAMEBITS_CACHE=$work/cache \
   NUMBA_CPU_NAME=$cpu NUMBA_CPU_FEATURES=$features \
   exec "$work/qemu/usr/bin/qemu-aarch64-static" -cpu "$cpu" -L "$work/root" \
-  "$work/root/usr/bin/python3.11" -m "samebits.audit.${2:-known_answers}" "${@:3}"
+  "$work/root/usr/bin/python3.11" -m "$module" "${@:3}"

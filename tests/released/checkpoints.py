@@ -39,11 +39,11 @@ def write_checkpoint(name, folder):
     for file, text in layout["files"].items():
         (folder / file).write_bytes(text.encode())
     for file, tensors in layout["shards"].items():
-        (folder / file).write_bytes(_safetensors(tensors))
+        (folder / file).write_bytes(safetensors(tensors))
     return folder
 
 
-def _safetensors(tensors):
+def safetensors(tensors):
     """The fingerprint hashes this file, and the library's own writer may change its layout."""
     header, data = {}, b""
     for name, description in tensors.items():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.released import cases
+from tests.released import cases, later
 from tests.released.checkpoints import ARCHITECTURES, RECORDED, recorded
 
 pytestmark = pytest.mark.usefixtures("released_libraries")
@@ -24,6 +24,11 @@ def output(folder, job, stage):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_digests_and_fingerprints_match(frozen, name, dtype):
     assert cases.answers(frozen(name), dtype) == recorded("answers")[name][dtype]
+
+
+@pytest.mark.parametrize("case", later.CASES)
+def test_so_do_those_of_later_families_and_adapters(case, tmp_path):
+    assert later.answers(case, tmp_path) == recorded("later_answers")[case]
 
 
 @pytest.mark.parametrize("stage", ["unbegun", "half", "finished"])
