@@ -39,6 +39,13 @@ def _each(names: str, rule: Only | Ignored | str) -> dict[str, Only | Ignored | 
 _MOST_NAMED = 100  # a body may hold millions of names, and each costs a search for the nearest
 _NO_BEAMS = "there is no beam search; use n to sample several answers"
 _NO_CODE = "no code runs inside the sampler; use logit_bias, bad_words or structured_outputs"
+_BACKENDS = ("auto", "xgrammar", "guidance", "outlines", "lm-format-enforcer")
+_ONLY_A_BACKEND = Only(
+    {},
+    *_BACKENDS,
+    *({"backend": name} for name in _BACKENDS),
+    advice="set options such as disable_any_whitespace in each request's structured_outputs",
+)
 
 ENGINE: Table = {
     **_each(
@@ -56,7 +63,7 @@ ENGINE: Table = {
         distributed_executor_backend max_parallel_loading_workers num_scheduler_steps
         scheduling_policy preemption_mode max_num_partial_prefills long_prefill_token_threshold
         prefix_caching_hash_algo speculative_config speculative_model num_speculative_tokens
-        ngram_prompt_lookup_max guided_decoding_backend structured_outputs_config reasoning_parser
+        ngram_prompt_lookup_max reasoning_parser
         limit_mm_per_prompt mm_processor_cache_gb mm_processor_cache_type mm_encoder_tp_mode
         tokenizer_pool_size safetensors_load_strategy max_lora_rank max_cpu_loras""",
         Ignored(),
@@ -65,6 +72,7 @@ ENGINE: Table = {
         "tensor_parallel_size pipeline_parallel_size",
         Only(1, advice="use device, which takes a list of GPUs to spread layers over"),
     ),
+    **_each("guided_decoding_backend structured_outputs_config", _ONLY_A_BACKEND),
     "data_parallel_size": Only(1, advice="run an engine for each GPU, or a batch job on Ray"),
     "cpu_offload_gb": Only(0, advice="the weights stay on one kind of device; use quantization"),
     "kv_cache_dtype": Only("auto", advice="the cache's format follows dtype"),

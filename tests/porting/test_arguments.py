@@ -49,6 +49,14 @@ assert not {"torch", "transformers"} & set(sys.modules)
             ["tensor_parallel_size", "task", "top_p", "x"],
         ),
         (
+            lambda _: LLM(
+                "m",
+                guided_decoding_backend="xgrammar",
+                structured_outputs_config={"backend": "auto", "disable_any_whitespace": True},
+            ),
+            ["structured_outputs_config"],
+        ),
+        (
             lambda _: SamplingParams(best_of=3, detokenize=True, logits_processors=[id], x=0),
             ["best_of", "logits_processors", "x"],
         ),
