@@ -151,8 +151,8 @@ class Pipeline:
         if size not in words.constrainers:
             words.constrainers[size] = Constrainer(tokenizer, size, self.defaults.end_tokens)
         self._words, self.constrainer = words, words.constrainers[size]
-        model_type = host.config.text("model_type")
-        self._chats = Chats(model_type, self.prompts.renderer, tokenizer, self.constrainer)
+        follows = host.architecture.follows_templates
+        self._chats = Chats(follows, self.prompts.renderer, tokenizer, self.constrainer)
         parts = (
             host.fingerprint_parts | words.parts | ({"adapter": adapter.digest} if adapter else {})
         )

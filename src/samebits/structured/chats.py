@@ -11,20 +11,16 @@ from samebits.structured.constraint import ChatRequest, Constrainer
 from samebits.structured.thinking import Thinking
 from samebits.structured.tools.use import ToolUse
 
-# These ran before thinking and most call formats were understood, whatever their templates, and
-# their answers must keep their digests. So whatever would change a token has to be asked for.
-_FIRST_ARCHITECTURES = frozenset({"llama", "llama4", "llama4_text", "mllama", "idefics3", "qwen2"})
-
 
 class Chats:
     def __init__(
         self,
-        model_type: str,
+        follows_templates: bool,
         renderer: ChatRenderer,
         tokenizer: Tokenizer,
         constrainer: Constrainer,
     ) -> None:
-        self._follows_templates = model_type not in _FIRST_ARCHITECTURES
+        self._follows_templates = follows_templates
         self._renderer = renderer
         self._constrainer = constrainer
         self._tools = ToolUse(renderer)
