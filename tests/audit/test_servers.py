@@ -44,7 +44,7 @@ def test_our_server_passes(check, llms, model, flags, prompts):
     assert f"{prompts} prompts" in checked.out
     assert checked.table["chunked"]["how"] == "beside 4 long prompts"
     assert "Passed. All" in checked.out
-    assert "Turn its prefix cache off" in checked.out
+    assert "Turn its prefix cache off" not in checked.out  # it honours the salt
     assert ("refused an image" in checked.out) == (model == "llama" and not flags)
 
 
@@ -119,6 +119,15 @@ def test_only_the_warm_run_may_use_the_cache_and_load_is_bounded(check_mock):
     salts = [body["cache_salt"] for body in answered if body.get("cache_prompt") is False]
     assert len(set(salts)) == len(answered) - 2
     assert mock.most_at_once == 4
+
+
+def test_a_server_that_uses_its_cache_all_the_same_is_reported(check_mock):
+    class Caching(Sound):
+        def respond(self, body, row, rows):
+            status, reply = super().respond(body, row, rows)
+            return status, reply | {"usage": {"prompt_tokens_details": {"cached_tokens": 3}}}
+
+    assert "Turn its prefix cache off" in check_mock(Caching(), *BRIEF).out
 
 
 def test_a_strict_server_gets_only_fields_that_it_takes(check_mock):

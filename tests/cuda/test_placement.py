@@ -87,6 +87,7 @@ def test_a_constrained_image_request(tiny, name, device, quantization, arithmeti
         == set(named)
     )
     assert devices_of("_quantise") == (set(named) if quantization else set())
-    assert devices_of("_copy_allowed") == devices_of("_change") == {named[-1]}
+    head = named[0 if name == "gemma3" else -1]  # a tied head lies with the embeddings
+    assert devices_of("_copy_allowed") == devices_of("_change") == {head}
     assert devices_of("_grouped_linear") == devices_of("_route")
     assert max(width for _, width in machine.downloads) == 5  # a pick and one rival: no logits

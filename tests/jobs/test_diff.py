@@ -12,7 +12,7 @@ from samebits.jobs.diff import diff_files
 from samebits.jobs.replay import replay_job
 from samebits.settings import EngineSettings
 from tests.jobs.files import cli, numbered, records, run, write_rows
-from tests.server.test_page import browser
+from tests.server.conftest import browser
 
 __all__ = ["browser"]
 

@@ -3,6 +3,7 @@
 import pytest
 
 from samebits import SamplingParams
+from samebits.engine.head import Head
 from tests.server.running import TEXT, refusal, running
 
 PROMPT = "the colour of bread is"
@@ -67,13 +68,13 @@ def test_scores_come_before_the_sampling_filters(server):
 
 def test_a_full_context_is_scored_a_few_rows_at_a_time(server, monkeypatch):
     """Case 24."""
-    logits, heights = server.engine._logits, []
+    logits, heights = Head.logits, []
 
-    def measured(states, rows):
+    def measured(head, rows):
         heights.append(len(rows))
-        return logits(states, rows)
+        return logits(head, rows)
 
-    monkeypatch.setattr(server.engine, "_logits", measured)
+    monkeypatch.setattr(Head, "logits", measured)
     prompt = [position % 251 for position in range(4096)]
     body = {"echo": True, "logprobs": 1, "max_tokens": 0}
     (choice,) = server.answer(TEXT, prompt=prompt, **body)["choices"]
