@@ -15,7 +15,6 @@ import httpx
 
 import samebits
 import samebits.cli
-import samebits.ray
 from samebits import LLM, SamplingParams
 from tests.released.checkpoints import hash_bytes, picture
 
@@ -96,6 +95,8 @@ def flags(*subcommand):
 
 def public(name):
     """Such as `LLM`, `LLM.chat` or `ray.Predictor`."""
+    import samebits.ray  # only here, so that digests can be checked without Ray
+
     found = samebits
     for part in name.split("."):
         found = getattr(found, part)
