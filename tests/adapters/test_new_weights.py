@@ -3,6 +3,7 @@
 import gc
 import shutil
 import threading
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -222,3 +223,18 @@ def test_files_that_were_saved_over_are_never_mixed_in(tiny, adapter, tmp_path):
         llm.load_weights(changed)
         with LLM(folder, device="cpu") as new:
             assert digest(llm) == digest(new)
+
+
+def test_updates_with_no_request_between_them_hold_no_more_memory(tmp_path):
+    folder = make_checkpoint("qwen2", tmp_path, vocab_size=65_536)  # too large to share a slab
+    table = load_file(folder / "model.safetensors")["model.embed_tokens.weight"]
+    with LLM(folder, device="cpu", kv_cache_tokens=256) as llm:
+        tracemalloc.start()
+        try:
+            held = []
+            for _ in range(4):
+                llm.load_weights({"model.embed_tokens.weight": table})
+                held.append(tracemalloc.get_traced_memory()[0])
+        finally:
+            tracemalloc.stop()
+    assert held[-1] - held[0] < table.nbytes / 2

@@ -78,7 +78,12 @@ class Host:
         new = engine.loaded.fitter.new_weights(own_copies(pairs))
         with ThreadPoolExecutor() as pool:
             hashes = dict(zip(new, pool.map(hash_array, new.values()), strict=True))
-        self.loop.when_idle(lambda: engine.use(engine.loaded.updated(new, hashes))).result()
+
+        def update() -> None:
+            engine.use(engine.loaded.updated(new, hashes))
+            engine.model.backend.synchronize()  # which frees the replaced matrices
+
+        self.loop.when_idle(update).result()
 
     def close(self) -> None:
         if self._finalizer:
