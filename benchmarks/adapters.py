@@ -6,8 +6,10 @@ yardstick is the same batch on the base model alone.
 
 import functools
 import json
+import statistics
 import sys
 import tempfile
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +23,7 @@ from samebits.checkpoint.source import open_source
 
 ADAPTERS, RANK = 8, 16
 ROWS, PROMPT_TOKENS, ANSWER_TOKENS = 36, 32, 64
+UPDATES = 9
 
 rng = np.random.default_rng(0)
 
@@ -61,12 +64,14 @@ def compare_batches(llm: LLM, adapters: list[LoRARequest], rounds: int) -> None:
         print(f"{name:>24}: {ROWS * ANSWER_TOKENS / seconds:7.1f} tokens/s, {share:.0%}")
 
 
-def time_updates(llm: LLM, weights: dict[str, torch.Tensor], rounds: int) -> None:
+def time_updates(llm: LLM, weights: dict[str, torch.Tensor]) -> None:
+    """The first updates grow the process, and a virtual machine is slow to give it new memory."""
     for dtype in (torch.bfloat16, torch.float32):
         given = {name: weight.to(dtype, copy=True) for name, weight in weights.items()}
-        name = f"load_weights of all {len(given)} tensors in {dtype}"
-        times = alternate({name: functools.partial(llm.load_weights, given)}, rounds)
-        print(f"{name}: {times[name]:.2f} s")
+        update = functools.partial(llm.load_weights, given)
+        times = timeit.repeat(update, number=1, repeat=UPDATES)
+        each = " ".join(f"{seconds:.2f}" for seconds in times)
+        print(f"load_weights in {dtype}: median {statistics.median(times):.2f} s, of {each}")
 
 
 def main(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct", rounds: str = "3") -> None:
@@ -77,7 +82,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct", rounds: str = "3") 
     with tempfile.TemporaryDirectory() as root, LLM(model, **settings) as llm:
         folders = [write_adapter(Path(root, str(index)), weights) for index in range(ADAPTERS)]
         compare_batches(llm, [LoRARequest(each.name, 1, each) for each in folders], int(rounds))
-        time_updates(llm, weights, int(rounds))
+        time_updates(llm, weights)
 
 
 if __name__ == "__main__":
