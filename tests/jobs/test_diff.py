@@ -86,6 +86,14 @@ def test_changed_labels_are_tallied(diff):
     assert "the input's 'q' differs in 1 changed row" in summary
 
 
+def test_an_answer_that_was_cut_off_is_a_label_only_if_it_is_one_word(diff):
+    def cut(*texts):
+        return [ours(i, text, finish_reason="length") for i, text in enumerate(texts)]
+
+    summary = diff(cut(" A", "It is"), cut(" C", "There are"))[1]
+    assert "the answer: 1 row\n    'A' became 'C': 1\n" in summary
+
+
 @pytest.mark.parametrize("first", [ours, theirs])
 @pytest.mark.parametrize("second", [ours, theirs])
 def test_the_gap_stops_at_the_first_differing_token(diff, first, second):

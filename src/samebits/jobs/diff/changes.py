@@ -177,15 +177,17 @@ def _respelled(token: Token) -> Token:
 
 
 def _labels(a: Choice, b: Choice) -> Iterator[Label]:
-    """The changed fields of two JSON objects, or two finished answers of a few words."""
+    """The changed fields of two JSON objects, or two answers of a few words. Of answers that were
+    cut off, only single words count, such as the letter that `max_tokens=1` leaves."""
     texts = [(choice.text or "").strip() for choice in (a, b)]
+    is_cut = "length" in (a.finish_reason, b.finish_reason)
     objects = list(map(json_object, texts))
     if None not in objects:
         before, now = ({".".join(p): as_text(v) for p, v in flatten(o) if p} for o in objects)
         for name in before | now:
             if before.get(name) != now.get(name):
                 yield Label(name, before.get(name, "(absent)"), now.get(name, "(absent)"))
-    elif texts[0] != texts[1] and "length" not in (a.finish_reason, b.finish_reason):
+    elif texts[0] != texts[1] and (not is_cut or all(map(str.isalnum, texts))):
         label = Label("the answer", *texts)
         if label.is_short:
             yield label
