@@ -203,6 +203,7 @@ def _embed(out, table, levels, order, ids, count, columns, inputs, SCHEME: tl.co
 
 
 # Below, `firsts` points at each column's first word, and `stride` parts one word from the next.
+# Triton 3.6 passes a plane or a string to a function only once it is named as a `tl.constexpr`.
 
 
 @triton.jit
@@ -241,12 +242,14 @@ def bytes_of(words):
 @triton.jit
 def read_quads(firsts, is_column, stride, start, inputs, SCHEME: tl.constexpr, K: tl.constexpr):
     """[quad, run, column]: the codes of `K` weights from `start` on."""
+    CODES: tl.constexpr = SCHEME.codes
+    HIGH_CODES: tl.constexpr = SCHEME.high_codes
     run = start // _RUN + tl.arange(0, K // _RUN)[:, None]
     inside = (run * _RUN < inputs) & is_column[None, :]
     row_blocks = tl.cdiv(inputs, SCHEME.weights)
-    quads = _plane_of_quads(firsts, inside, stride, row_blocks, run, SCHEME.codes)
+    quads = _plane_of_quads(firsts, inside, stride, row_blocks, run, CODES)
     if SCHEME.high_codes is not None:
-        high = _plane_of_quads(firsts, inside, stride, row_blocks, run, SCHEME.high_codes)
+        high = _plane_of_quads(firsts, inside, stride, row_blocks, run, HIGH_CODES)
         quads |= high << SCHEME.codes.width
     return quads
 
@@ -268,17 +271,21 @@ def read_factors(
     firsts, is_column, stride, start, inputs, SCHEME: tl.constexpr, GROUPS: tl.constexpr
 ):
     """The steps and any offsets of the groups from weight `start` on, as [group, column]."""
+    FACTORS: tl.constexpr = SCHEME.factors
+    SCALES: tl.constexpr = SCHEME.scales
+    HIGH_SCALES: tl.constexpr = SCHEME.high_scales
+    TYPE: tl.constexpr = SCHEME.d_type
     k = start + tl.arange(0, GROUPS)[:, None] * SCHEME.group
     inside, row_blocks = (k < inputs) & is_column[None, :], tl.cdiv(inputs, SCHEME.weights)
-    factors = _entry(firsts, inside, stride, row_blocks, k, SCHEME.factors)
-    step = _float(factors, SCHEME.d_type)
+    factors = _entry(firsts, inside, stride, row_blocks, k, FACTORS)
+    step = _float(factors, TYPE)
     offset = step
     if SCHEME.m_shift is not None:
-        offset = _float(factors >> SCHEME.m_shift, SCHEME.d_type)
+        offset = _float(factors >> SCHEME.m_shift, TYPE)
     if SCHEME.scales is not None:
-        both = _entry(firsts, inside, stride, row_blocks, k, SCHEME.scales)
+        both = _entry(firsts, inside, stride, row_blocks, k, SCALES)
         if SCHEME.high_scales is not None:
-            high = _entry(firsts, inside, stride, row_blocks, k, SCHEME.high_scales)
+            high = _entry(firsts, inside, stride, row_blocks, k, HIGH_SCALES)
             both |= high << SCHEME.scales.width
         if SCHEME.scale_bits > 0:
             scale = both & (1 << SCHEME.scale_bits) - 1
