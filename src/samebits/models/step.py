@@ -12,7 +12,7 @@ import numpy as np
 
 from samebits.backends.protocol import AttentionPlan, Backend, Indices, Input, Tensor, Visibility
 from samebits.models.batch import Batch
-from samebits.models.rope import RopeTable
+from samebits.models.rope import QueryGrowth, RopeTable
 from samebits.util.arrays import FloatArray, IntArray
 
 Recipe = Callable[[Batch], Input]
@@ -68,6 +68,9 @@ class Step:
     def slots(self, reach: Reach) -> Indices:
         slides = reach.window is not None
         return self.indices(("slots", slides), lambda batch: batch.pages(slides).slots)
+
+    def query_factors(self, growth: QueryGrowth) -> Tensor:
+        return self.tensor(growth, lambda batch: growth.factors(batch.positions))
 
     def rotation(self, table: RopeTable | None = None) -> Tensor:
         """By the model's own table, unless a layer has another."""

@@ -52,9 +52,8 @@ class _Attention(SelfAttention):
 
     def mark_positions(self, queries_and_keys: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         queries, keys = super().mark_positions(queries_and_keys, step)
-        if growth := self._growth:
-            factors = step.tensor(growth, lambda batch: growth.factors(batch.positions))
-            queries = self.backend.scale_rows(queries, factors)
+        if self._growth:
+            queries = self.backend.scale_rows(queries, step.query_factors(self._growth))
         return queries, keys
 
 

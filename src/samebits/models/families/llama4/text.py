@@ -64,9 +64,8 @@ class _Attention(SelfAttention):
                 turned = ops.rms_norm(turned, self._norm, self._eps)
             return self.split(turned)
         queries, keys = self.split(queries_and_keys)
-        if growth := self._growth:
-            factors = step.tensor(growth, lambda batch: growth.factors(batch.positions))
-            queries = ops.scale_rows(queries, factors)
+        if self._growth:
+            queries = ops.scale_rows(queries, step.query_factors(self._growth))
         return queries, keys
 
 
