@@ -19,6 +19,7 @@ from samebits import LLM, SamplingParams
 from tests.released.checkpoints import hash_bytes, picture
 
 DTYPES = ("auto", "float32")
+LIBRARIES = ("pillow", "tokenizers", "llguidance")  # whose versions a fingerprint holds
 COMMANDS = ("generate", "chat", "serve", "batch", "check", "replay")
 # By the name of its input: a job's model, its flags, and how many rows its first half has.
 JOBS = {

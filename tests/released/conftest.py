@@ -2,6 +2,7 @@ import functools
 
 import pytest
 
+from tests.released.cases import LIBRARIES
 from tests.released.checkpoints import recorded, write_checkpoint
 from tests.support.versions import report_version
 
@@ -22,5 +23,5 @@ def released_libraries(report_version):
     The installed libraries still do the work, and must give the recorded bits.
     """
     parts = recorded("answers")["llama"]["auto"]["parts"]
-    for library in ("pillow", "tokenizers", "llguidance"):
+    for library in LIBRARIES:
         report_version(library, parts[library])

@@ -42,8 +42,7 @@ def answers(case, parent):
     """With the fingerprint's parts that no library's version decides."""
     folder = (write_adapter if case in ADAPTERS else write_checkpoint)(case, parent / case)
     found = cases.answers(folder, "auto")
-    libraries = ("pillow", "tokenizers", "llguidance")
-    parts = {name: part for name, part in found["parts"].items() if name not in libraries}
+    parts = {name: part for name, part in found["parts"].items() if name not in cases.LIBRARIES}
     return {"parts": parts, "digests": found["digests"]}
 
 
