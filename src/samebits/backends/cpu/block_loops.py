@@ -23,7 +23,8 @@ from samebits.quantised.formats import RUN, Format
 SCALE, START, TOTAL, RECORD = 8, 9, 11, 13
 
 _COLUMNS_AT_ONCE = REGISTER_LANES * (REGISTERS // 16)  # a run of them takes half the registers
-_ROWS_AT_ONCE = 2  # so that four chains of dot instructions hide one another's latency
+# Two rows' chains of dot instructions hide one another's latency. Plain AVX2 is faster with one.
+_ROWS_AT_ONCE = 1 if dots.IS_PLAIN_AVX2 else 2
 _ZEROS = each(0.0, ir.VectorType(ir.FloatType(), PANEL))
 # Prefetching is for reading, into the second-level cache, and far ahead: the words of a large block
 # are not read in order, which misleads the processor's own prefetchers.

@@ -17,13 +17,24 @@ from samebits.quantised.formats import Format
 _WIDE = REGISTER_LANES == 16
 _HAS_VNNI = ("avx512vnni" if _WIDE else "avxvnni") in FEATURES
 _SHORTS = ir.VectorType(I16, 2 * REGISTER_LANES)
+IS_PLAIN_AVX2 = IS_X86 and not _WIDE and not _HAS_VNNI
+
+
+def _moves_signs(kind: Format) -> bool:
+    """Without VNNI, products are added in pairs, and two of 255 * 127 would overflow 16 bits.
+
+    So AVX2 multiplies a full byte's magnitude, and gives its sign to the input, which is never
+    -128. AVX-512 has no instruction for that, and multiplies each half of the byte.
+    """
+    return IS_PLAIN_AVX2 and (kind.bits == 8 or bool(kind.table))
 
 
 def bias(kind: Format) -> int:
-    """What a weight's byte has over its level. x86 takes weights unsigned, and ARM signed."""
+    """What a weight's byte has over its level. x86 multiplies unsigned weights, and ARM signed."""
+    is_unsigned = IS_X86 and not _moves_signs(kind)
     if kind.signed or kind.table:
-        return 128 * IS_X86
-    return kind.zero - 128 * (kind.bits == 8 and not IS_X86)
+        return 128 * is_unsigned
+    return kind.zero - 128 * (kind.bits == 8 and not is_unsigned)
 
 
 class Weights:
@@ -37,7 +48,10 @@ class Weights:
         elif bias(kind) != kind.zero:
             words = [b.xor(word, each(0x80 * EACH_BYTE)) for word in words]
         self._words, self._largest = words, 255 if kind.table else (1 << kind.bits) - 1
-        if IS_X86 and not _HAS_VNNI and self._largest == 255:  # two products would overflow 16 bits
+        self._signed: list[Value] = []
+        if _moves_signs(kind):
+            self._signed, self._words = words, [self._times_sign(word, word) for word in words]
+        elif IS_X86 and not _HAS_VNNI and self._largest == 255:
             mask = each(0x0F * EACH_BYTE)
             self._words = [b.and_(word, mask) for word in words]
             self._high_nibbles = [b.and_(b.lshr(word, each(4)), mask) for word in words]
@@ -48,10 +62,17 @@ class Weights:
             for word, four in zip(self._words, inputs, strict=True):
                 total = self._add_four(total, word, four)
             return total
+        if self._signed:
+            inputs = [self._times_sign(*pair) for pair in zip(inputs, self._signed, strict=True)]
+            return self._add_by_pairs(total, self._words, inputs, 128, 1)
         if self._largest == 255:
             total = self._add_by_pairs(total, self._high_nibbles, inputs, 15, 16)
             return self._add_by_pairs(total, self._words, inputs, 15, 1)
         return self._add_by_pairs(total, self._words, inputs, self._largest, 1)
+
+    def _times_sign(self, word: Value, of: Value) -> Value:
+        operands = [self._b.bitcast(value, BYTES) for value in (word, of)]
+        return call_intrinsic(self._b, "llvm.x86.avx2.psign.b", BYTES, *operands)
 
     def _add_four(self, total: Value, word: Value, four: Value) -> Value:
         b, operands = self._b, [self._b.bitcast(value, BYTES) for value in (word, four)]
