@@ -15,8 +15,18 @@ from samebits.errors import (
 )
 from samebits.jobs import BatchSummary, run_batch
 from samebits.llm import LLM
-from samebits.outputs import CompletionOutput, Delta, LabelOutput, Logprob, RequestOutput
-from samebits.params import PromptType, SamplingParams, StructuredOutputsParams
+from samebits.outputs import (
+    ClassificationOutput,
+    CompletionOutput,
+    Delta,
+    EmbeddingOutput,
+    LabelOutput,
+    Logprob,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+)
+from samebits.params import PoolingParams, PromptType, SamplingParams, StructuredOutputsParams
 from samebits.vllm.async_llm import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine
 from samebits.vllm.inputs import TextPrompt, TokensPrompt
 
@@ -30,18 +40,23 @@ __all__ = [
     "BatchSummary",
     "CapacityError",
     "CheckpointError",
+    "ClassificationOutput",
     "CompletionOutput",
     "Delta",
     "Device",
+    "EmbeddingOutput",
     "GenerationError",
     "InvalidRequestError",
     "LabelOutput",
     "LoRARequest",
     "Logprob",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "PromptType",
     "RequestOutput",
     "SamebitsError",
     "SamplingParams",
+    "ScoringOutput",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",

@@ -40,6 +40,7 @@ _MOST_NAMED = 100  # a body may hold millions of names, and each costs a search 
 _NO_BEAMS = "there is no beam search; use n to sample several answers"
 _NO_CODE = "no code runs inside the sampler; use logit_bias, bad_words or structured_outputs"
 _OTHER_SAMPLER = "sample with temperature, top_p, top_k and min_p"
+_ITS_OWN_TASK = "a checkpoint's own files say whether it generates, embeds or classifies, and how"
 _BACKENDS = ("auto", "xgrammar", "guidance", "outlines", "lm-format-enforcer")
 _ONLY_A_BACKEND = IdleOnly(
     {},
@@ -47,6 +48,15 @@ _ONLY_A_BACKEND = IdleOnly(
     *({"backend": name} for name in _BACKENDS),
     advice="set options such as disable_any_whitespace in each request's structured_outputs",
 )
+
+POOLING: Table = {
+    "batch_size": Ignored(),
+    "lora_request": "only a model that generates takes adapters. Merge this one into its base",
+    "normalize_embeddings": "use normalize",
+    "truncate_dim": "use dimensions",
+    "prompt": "use prefix",
+    "show_progress_bar": "use use_tqdm",
+}
 
 ENGINE: Table = {
     **_each(
@@ -87,7 +97,20 @@ ENGINE: Table = {
         "auto", advice="the checkpoint's defaults always apply; override them in each request"
     ),
     "override_generation_config": IdleOnly({}, advice="set sampling in each request"),
-    **_each("task runner", IdleOnly("auto", "generate", advice="samebits only generates")),
+    **_each(
+        "task runner convert",
+        IdleOnly(
+            "auto",
+            "none",
+            "generate",
+            "pooling",
+            "embed",
+            "score",
+            "classify",
+            advice=_ITS_OWN_TASK,
+        ),
+    ),
+    **_each("pooler_config override_pooler_config", IdleOnly({}, advice=_ITS_OWN_TASK)),
     "config_format": IdleOnly("auto", "hf", advice="the config is always config.json"),
     "model_impl": IdleOnly("auto", "vllm", advice="only samebits' own models run"),
     **_each(

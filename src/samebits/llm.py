@@ -3,8 +3,8 @@
 import asyncio
 import concurrent.futures
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import fields, replace
 from functools import partial
 from numbers import Integral
 from typing import Any, Self
@@ -14,12 +14,21 @@ from samebits.adapters.new_weights import Pairs
 from samebits.adapters.request import LoRARequest
 from samebits.chat.templates.renderer import ChatOptions
 from samebits.checkpoint.fingerprint import Fingerprint
+from samebits.checkpoint.pipeline import Task
 from samebits.engine.requests.defaults import with_own_seeds
 from samebits.engine.requests.request import Request
 from samebits.errors import InvalidRequestError, SamebitsError
-from samebits.outputs import LabelOutput, RequestOutput
-from samebits.params import PromptType, SamplingParams
+from samebits.outputs import (
+    ClassificationOutput,
+    EmbeddingOutput,
+    LabelOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+)
+from samebits.params import PoolingParams, PromptType, SamplingParams
 from samebits.runtime.choosing import label_output, label_params
+from samebits.runtime.pooling import joined
 from samebits.runtime.public_tokenizer import PublicTokenizer
 from samebits.runtime.streaming import POLL_SECONDS, Stream
 from samebits.runtime.variant import Variant, load_variant
@@ -30,8 +39,10 @@ from samebits.util.validation import brief, check_integer, field_error, lists_ke
 Conversation = Sequence[Mapping[str, Any]]
 ParamsPerRow = SamplingParams | Sequence[SamplingParams] | None
 AdaptersPerRow = LoRARequest | Sequence[LoRARequest | None] | None
+PoolingPerRow = PoolingParams | Sequence[PoolingParams] | None
+Texts = PromptType | Iterable[PromptType]
 _Row = Callable[..., Request]  # of a variant and `params`
-_Futures = Sequence[concurrent.futures.Future[RequestOutput]]
+_Futures = Sequence[concurrent.futures.Future[Any]]
 
 # transformers takes sampling settings as keywords, so they get advice too.
 _CALL_KEYWORDS = {**foreign.SAMPLING, **INSIDE_SAMPLING_PARAMS, **foreign.CALL}
@@ -115,7 +126,56 @@ class LLM:
         labels = _per_row("choices", given, len(rows)) if is_for_each else [given] * len(rows)
         params = map(label_params, labels, _per_row("sampling_params", sampling_params, len(rows)))
         futures = self._run(self._prepare(rows, list(params), lora_request), use_tqdm)
-        return _results(futures, label_output)
+        return _results(futures, lambda future: label_output(future.result()))
+
+    @lists_keywords(*fields(PoolingParams))
+    def embed(
+        self,
+        prompts: Texts,
+        pooling_params: PoolingPerRow = None,
+        *,
+        use_tqdm: bool = True,
+        **keywords: Any,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """A vector for each text or list of token ids. The keywords are `PoolingParams`' fields."""
+        return self._pool(
+            "embed", [[row] for row in _rows(prompts)], pooling_params, use_tqdm, keywords
+        )
+
+    @lists_keywords(*fields(PoolingParams))
+    def score(
+        self,
+        queries: Texts,
+        documents: Texts,
+        /,
+        pooling_params: PoolingPerRow = None,
+        *,
+        use_tqdm: bool = True,
+        **keywords: Any,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """How well each document fits one query, or its own. A model that embeds gives cosines."""
+        seconds = _rows(documents)
+        firsts = _rows(queries)
+        firsts = _per_row(
+            "queries", firsts * len(seconds) if len(firsts) == 1 else firsts, len(seconds)
+        )
+        return self._pool(
+            "score", list(zip(firsts, seconds, strict=True)), pooling_params, use_tqdm, keywords
+        )
+
+    @lists_keywords(*fields(PoolingParams))
+    def classify(
+        self,
+        prompts: Texts,
+        pooling_params: PoolingPerRow = None,
+        *,
+        use_tqdm: bool = True,
+        **keywords: Any,
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """Each label's probability for each text, or for `{"text": ..., "text_pair": ...}`."""
+        return self._pool(
+            "classify", [[row] for row in _rows(prompts)], pooling_params, use_tqdm, keywords
+        )
 
     async def agenerate(
         self,
@@ -167,7 +227,7 @@ class LLM:
         return self._variant_for(lora_request).chat_prompt(messages, chat_options).text or ""
 
     def tokenize(self, text: str) -> list[int]:
-        """The ids that `generate` makes of this text, BOS included where the model uses one."""
+        """The ids that `generate` or `embed` makes of this text, with BOS or the like."""
         return self._variant.prompts.tokenize(text)
 
     def detokenize(self, ids: Sequence[int]) -> str:
@@ -242,6 +302,27 @@ class LLM:
                 raise _naming_row(error, index) from None
         return with_own_seeds(requests)
 
+    def _pool(
+        self,
+        task: Task,
+        rows: Sequence[Sequence[object]],
+        params: PoolingPerRow,
+        show_progress: bool,
+        keywords: Mapping[str, Any],
+    ) -> list[Any]:
+        own = foreign.keep_known(
+            f"{task}()", keywords, PoolingParams.__dataclass_fields__, foreign.POOLING
+        )
+        given = _per_row("pooling_params", params or PoolingParams(), len(rows))
+        if wrong := [each for each in given if not isinstance(each, PoolingParams)]:
+            raise field_error("pooling_params", f"must be a PoolingParams, not {brief(wrong[0])}")
+        asked = {each: replace(each, **own) for each in set(given)}
+        plan = self._variant.pooler(task).plan(
+            task, rows, [asked[each] for each in given], _naming_row
+        )
+        futures = self._run(plan.requests, show_progress)
+        return _results(plan.rows, lambda row: joined([futures[index].result() for index in row]))
+
     def _run(self, requests: Sequence[Request], show_progress: bool) -> _Futures:
         futures = self._variant.submit_all(requests)
         try:
@@ -266,12 +347,13 @@ class LLM:
         finished: list[object] = []
         for future in futures:
             future.add_done_callback(finished.append)
-        with progress.bar("Generating", len(futures), show=show_progress, unit="prompt") as bar:
+        title = "Generating" if self._variant.task == "generate" else "Reading"
+        with progress.bar(title, len(futures), show=show_progress, unit="prompt") as bar:
             for future in futures:
                 while not future.done():
                     concurrent.futures.wait([future], timeout=POLL_SECONDS)
-                    tokens = counters.generated_tokens - tokens_before
-                    bar.set_postfix_str(f"{tokens:,} tokens", refresh=False)
+                    if tokens := counters.generated_tokens - tokens_before:
+                        bar.set_postfix_str(f"{tokens:,} tokens", refresh=False)
                     bar.update(len(finished) - bar.n)
             bar.update(len(futures) - bar.n)
 
@@ -282,10 +364,12 @@ def _raw_rows(prompts: Any, keywords: Mapping[str, Any]) -> list[_Row]:
         if prompts is not None:
             raise field_error("prompt_token_ids", "cannot go with prompts")
         prompts = token_ids
+    return [partial(Variant.prepare_raw, prompt=row) for row in _rows(prompts)]
+
+
+def _rows(prompts: Any) -> list[Any]:
     rows = list(prompts) if _is_many(prompts) else [prompts]
-    if rows and isinstance(rows[0], Integral):
-        rows = [rows]
-    return [partial(Variant.prepare_raw, prompt=row) for row in rows]
+    return [rows] if rows and isinstance(rows[0], Integral) else rows
 
 
 def _chat_rows(messages: Any, keywords: Mapping[str, Any]) -> list[_Row]:
@@ -297,12 +381,14 @@ def _chat_rows(messages: Any, keywords: Mapping[str, Any]) -> list[_Row]:
     return [partial(Variant.prepare_chat, messages=row, options=options) for row in rows]
 
 
-def _results(futures: _Futures, read: Callable[[RequestOutput], Any] = lambda r: r) -> list[Any]:
+def _results(
+    rows: Sequence[Any], read: Callable[[Any], Any] = concurrent.futures.Future.result
+) -> list[Any]:
     """The first failure is raised, and holds the results of the other rows."""
     results, failure = [], None
-    for index, future in enumerate(futures):
+    for index, row in enumerate(rows):
         try:
-            results.append(read(future.result()))
+            results.append(read(row))
         except Exception as error:
             results.append(None)
             if failure is None or not isinstance(failure, SamebitsError):

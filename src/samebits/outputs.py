@@ -4,7 +4,7 @@ import hashlib
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +93,60 @@ class LabelOutput:
     seed: int = field(compare=False)
     fingerprint: str
     warnings: list[str] = field(compare=False)
+
+
+@dataclass(frozen=True)
+class EmbeddingOutput:
+    embedding: list[float]
+    digest: str
+
+
+@dataclass(frozen=True)
+class ScoringOutput:
+    score: float
+    digest: str
+
+
+@dataclass(frozen=True)
+class ClassificationOutput:
+    probs: list[float]
+    digest: str
+    labels: list[str]
+    """The name of each of `probs`."""
+
+    @property
+    def label(self) -> str:
+        """The likeliest."""
+        return self.labels[self.probs.index(max(self.probs))]
+
+
+Pooled = TypeVar("Pooled", EmbeddingOutput, ScoringOutput, ClassificationOutput)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingRequestOutput(Generic[Pooled]):
+    """What `LLM.embed`, `score` or `classify` made of one text or pair."""
+
+    outputs: Pooled
+    prompt_token_ids: list[int]
+    truncated_tokens: int
+    """How many were cut off, as `truncate_prompt_tokens` allows."""
+    fingerprint: str
+    request_id: str = field(default="", compare=False)
+    finished: ClassVar[bool] = True
+
+    @property
+    def digest(self) -> str:
+        return self.outputs.digest
+
+    @property
+    def warnings(self) -> list[str]:
+        cut, kept = self.truncated_tokens, len(self.prompt_token_ids)
+        return [f"the text was cut from {kept + cut:,} tokens to {kept:,}"] if cut else []
+
+
+def vector_digest(values: Sequence[float]) -> str:
+    return _digest(b"samebits-vector-1", [struct.pack(f"<{len(values)}f", *values)])
 
 
 def label_digest(answer_digest: str, logprobs: Mapping[str, float]) -> str:

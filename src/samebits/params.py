@@ -263,3 +263,31 @@ def _logit_bias(bias: object) -> dict[int, float]:
         token = validation.check_integer("logit_bias", int(key) if is_json_key else key)
         checked[token] = validation.plain("logit_bias", value)
     return checked
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingParams:
+    """How to embed, score or classify. What is left unset follows the checkpoint."""
+
+    dimensions: Annotated[int, Between(1)] | None = setting(
+        "Keep only the first so many values of an embedding."
+    )
+    normalize: bool | None = setting("Whether to scale an embedding to length 1.")
+    use_activation: bool | None = setting(
+        "False gives logits, or an embedding that is not normalised."
+    )
+    prompt_name: str | None = setting(
+        "Put the checkpoint's prompt of this name, such as `query`, before each text."
+    )
+    prefix: str | None = setting("Put this before each text, in place of the checkpoint's prompt.")
+    truncate_prompt_tokens: Annotated[int, Between(-1)] | None = setting(
+        "Cut a text's end to leave this many tokens; -1 for the model's limit. Unset, a text "
+        "that is too long is refused."
+    )
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if self.truncate_prompt_tokens == 0:
+            raise field_error("truncate_prompt_tokens", "must be -1, or at least 1")
+        if self.prompt_name is not None and self.prefix is not None:
+            raise field_error("prefix", "cannot go with prompt_name")

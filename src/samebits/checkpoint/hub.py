@@ -31,6 +31,7 @@ _OPTIONAL = (
     *_TEMPLATES,
     ADAPTER,
     source.MODELOPT,
+    source.MODULES,
     source.INDEX,
 )
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
@@ -130,6 +131,13 @@ class HubSource(Repository, Source):
             self._fetch(file.name)
         return file
 
+    def obtain(self, filename: str) -> bool:
+        if self._is_unknown(filename):
+            if self._outage:
+                raise self._unknown_offline(self._outage, filename)
+            self._fetch(filename, optional=True)
+        return super().obtain(filename)
+
     def _holds(self, filename: str) -> bool:
         if super()._holds(filename) or self._outage:
             return super()._holds(filename)
@@ -187,16 +195,22 @@ class HubSource(Repository, Source):
         if is_adapter and not self.find("tokenizer*.json"):
             return
         needed = [_TOKENIZER_CONFIG] if is_adapter else [_TOKENIZER, _TOKENIZER_CONFIG]
-        if self._needed == CONFIG and not is_adapter:
+        if self.find(source.MODULES):  # it does not generate, and obtains what it needs
+            needed = [_TOKENIZER_CONFIG]
+        elif self._needed == CONFIG and not is_adapter:
             needed += [GENERATION, ADAPTER_WEIGHTS] if self.find(ADAPTER) else [GENERATION]
         configs = map(self.read_json, (_TOKENIZER_CONFIG, "processor_config.json"))
-        if not self.find("chat_template.j*") and not any(c.get("chat_template") for c in configs):
+        has_template = self.find("chat_template.j*") or any(c.get("chat_template") for c in configs)
+        if not (has_template or self.find(source.MODULES)):
             needed.append(_TEMPLATES[0])
         if unknown := next(filter(self._is_unknown, needed), None):
-            raise CheckpointError(
-                f"{self._explain(outage, unknown)}. If the model has no such file, load its "
-                f"folder, {self.folder}"
-            )
+            raise self._unknown_offline(outage, unknown)
+
+    def _unknown_offline(self, outage: Exception, filename: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self._explain(outage, filename)}. If the model has no such file, load its "
+            f"folder, {self.folder}"
+        )
 
     def _is_unknown(self, filename: str) -> bool:
         """Whether the cache has neither the file nor a record of its absence."""

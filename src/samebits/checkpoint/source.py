@@ -11,6 +11,7 @@ from samebits.errors import CheckpointError
 CONFIG = "config.json"
 ADAPTER = "adapter_config.json"
 GENERATION = "generation_config.json"
+MODULES = "modules.json"
 MODELOPT = "hf_quant_config.json"
 INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
@@ -56,6 +57,10 @@ class Source:
         if not isinstance(content, dict):
             raise CheckpointError(f"{filename} of {self.name} must hold a JSON object")
         return content
+
+    def obtain(self, filename: str) -> bool:
+        """Have a file at hand that few models need. False if there is none."""
+        return (self.folder / filename).exists()
 
     def find(self, pattern: str) -> list[str]:
         """The names of the files that match."""

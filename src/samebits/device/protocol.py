@@ -47,6 +47,9 @@ Input: TypeAlias = Any
 Adapted: TypeAlias = tuple[Corrections, Indices]
 """A matrix's corrections, and the slot of each row."""
 
+ScoreBias: TypeAlias = tuple[Tensor, Indices]
+"""A table, [heads, 2 * radius + 1], and each query's position. A key that lies d places after its
+query has column radius + d, or the nearest one. Values are in units of log 2."""
 Activation = Literal["gelu", "gelu_tanh"]
 Gate = Literal["silu", "sigmoid"] | None
 Weighting = Literal["sigmoid", "softmax", "renormalised"]
@@ -339,8 +342,11 @@ class Backend(Protocol):
         self, visibility: Visibility, heads: int, kv_heads: int
     ) -> AttentionPlan: ...
 
-    def attend(self, queries: Tensor, cache: Cache, plan: AttentionPlan) -> Tensor:
-        """Softmax attention, scaled by 1 / sqrt(head_dim). Keys out of range have no effect."""
+    def attend(
+        self, queries: Tensor, cache: Cache, plan: AttentionPlan, bias: ScoreBias | None = None
+    ) -> Tensor:
+        """Softmax attention. Scores are scaled by 1 / sqrt(head_dim), and then gain their `bias`.
+        Keys out of range have no effect."""
 
     # Recurrence. `runs` has four numbers for each sequence: its first row, the end of its rows, the
     # slot that holds its state before them (-1 for zeros), and another slot for the state after.

@@ -79,7 +79,7 @@ class Limits:
             # An encoding is worth keeping for about as long as its prefix stays cached.
             image_bytes=min(int(free * _IMAGE_SHARE), _MAX_IMAGE_BYTES, cache_bytes // 2),
             adapters=settings.max_loras,
-            prefix_caching=settings.enable_prefix_caching,
+            prefix_caching=settings.enable_prefix_caching and not model.both_ways,
             draft_tokens=_DEFAULT_DRAFT if draft is None else draft,
             spare_rows=capacity.spare_rows,
             recordings=capacity.recordings,

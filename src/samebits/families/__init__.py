@@ -14,7 +14,8 @@ from samebits.families.family import Architecture, Family
 from samebits.layers.weights import Weights
 
 # Where a checkpoint shows the signs of several, the first of these counts.
-_NAMES = "qwen3_5 qwen2 qwen3 qwen3_vl smollm3 gemma3 llama4 llama mllama idefics3 mistral"
+_NAMES = """qwen3_5 qwen2 qwen3 qwen3_vl smollm3 gemma3 llama4 llama mllama idefics3 mistral
+    bert modernbert"""
 _FAMILIES: list[Family] = [import_module(f"{__name__}.{name}").FAMILY for name in _NAMES.split()]
 
 ARCHITECTURES = {name: each for family in _FAMILIES for name, each in family.architectures.items()}
@@ -52,7 +53,12 @@ def generation_config(source: Source, config: Config) -> Config:
     return own
 
 
-def find_architecture(config: Config) -> Architecture:
+def is_encoder(config: Config) -> bool:
+    known = ARCHITECTURES.get(config.text("model_type", ""))
+    return known is not None and known.is_encoder
+
+
+def find_architecture(config: Config, generates: bool = True) -> Architecture:
     """For a config.json, refusing what it can before weights are fetched.
 
     The model is loaded up to its first tensor. So a family states what it does not implement once,
@@ -68,7 +74,7 @@ def find_architecture(config: Config) -> Architecture:
     ARCHITECTURES[model_type].text_config(config).choice("is_causal", [True])
     nothing: Any = _Unfetched()
     with contextlib.suppress(_NeedsWeightsError):
-        ARCHITECTURES[model_type].load(config, Weights(nothing, nothing))
+        ARCHITECTURES[model_type].load(config, Weights(nothing, nothing, predicts_tokens=generates))
     return ARCHITECTURES[model_type]
 
 

@@ -7,7 +7,9 @@ from typing import Any, Literal, NamedTuple
 from samebits.checkpoint.config import Config
 from samebits.checkpoint.gguf.conventions import Splitting
 from samebits.checkpoint.gguf.layout import Layout
+from samebits.checkpoint.source import Source
 from samebits.layers.decoder import Decoder
+from samebits.layers.rope import context_length
 from samebits.layers.tiling import Tiler
 from samebits.layers.weights import Weights
 from samebits.util.validation import Json
@@ -19,6 +21,10 @@ class Architecture:
     tiler: type[Tiler] | None = None
     text_defaults: Mapping[str, Any] = field(default_factory=dict)
     tokenizer_class: str | None = None  # which transformers uses, whatever a checkpoint names
+    context: Callable[[Config], int] = context_length  # of its text config
+    is_encoder: bool = False  # it cannot generate
+    # For checkpoints from before tokenizer.json: that file's text, made of their own.
+    older_tokenizer: Callable[[Source], str | None] = lambda _: None
 
     def text_config(self, config: Config) -> Config:
         own = config.section("text_config") if "text_config" in config else config

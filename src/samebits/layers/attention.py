@@ -1,5 +1,8 @@
 """Self-attention over the paged cache. Each layer has its own heads, rope and reach."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from samebits.device.protocol import Cache, Tensor
 from samebits.layers.blocks import split_columns
 from samebits.layers.decoder import RmsNorm, TextShape
@@ -16,6 +19,14 @@ def head_norms(weights: Weights, shape: TextShape) -> tuple[RmsNorm, RmsNorm]:
     return RmsNorm(weights, shape, query), RmsNorm(weights, shape, key)
 
 
+class AttentionNames(NamedTuple):
+    qkv: Sequence[str] = ("q_proj", "k_proj", "v_proj")  # or one name, if they are stored fused
+    output: str = "o_proj"
+
+
+_USUAL = AttentionNames()
+
+
 class SelfAttention:
     adjacent_pairs = False  # whether the checkpoint's rope turns channel 2i with 2i + 1
 
@@ -30,21 +41,26 @@ class SelfAttention:
         head_norms: tuple[RmsNorm, RmsNorm] | None = None,
         rotates: bool = True,
         growth: QueryGrowth | None = None,
+        names: AttentionNames = _USUAL,
+        score_bias: Tensor | None = None,
     ) -> None:
-        """`output_bias` is for where it differs from `bias`. `head_norms` come before rope."""
+        """`output_bias` is for where it differs from `bias`. `head_norms` come before rope.
+        `score_bias` is the table of a `ScoreBias`."""
         self.backend, self.shape = weights.backend, shape
         self.keeps = Keys(shape.kv_heads, shape.head_dim, reach.window)
         self.query_width = shape.heads * shape.head_dim
         self.key_width = shape.kv_heads * shape.head_dim
         self._reach, self._head_norms = reach, head_norms
         self._rotates, self._growth = rotates, growth
+        self._names, self._score_bias = names, score_bias
         self._qkv = self.load_qkv(weights, bias)
         bias = bias if output_bias is None else output_bias
-        self._output = weights.linear({"o_proj": shape.width}, self.query_width, bias=bias)
+        self._output = weights.linear({names.output: shape.width}, self.query_width, bias=bias)
 
     def load_qkv(self, weights: Weights, bias: bool) -> Linear:
-        widths = {"q_proj": self.query_width, "k_proj": self.key_width, "v_proj": self.key_width}
-        paired = dict.fromkeys(["q_proj", "k_proj"] * self.adjacent_pairs, self.shape.head_dim)
+        names, sizes = self._names.qkv, [self.query_width, self.key_width, self.key_width]
+        widths = dict(zip(names, sizes if names[1:] else [sum(sizes)], strict=True))
+        paired = dict.fromkeys(names[: 2 * self.adjacent_pairs], self.shape.head_dim)
         return weights.linear(widths, self.shape.width, bias=bias, adjacent_pairs=paired)
 
     def __call__(self, x: Tensor, residual: Tensor, step: Step, cache: Cache, last: bool) -> Tensor:
@@ -60,7 +76,8 @@ class SelfAttention:
             queries = ops.gate(queries, step.query_factors(self._growth))
         ops.store(cache, keys, values, step.cache_slots(self._reach))
         queries = step.kept_rows(queries, last)
-        return ops.attend(queries, cache, step.causal_plan(self._reach, heads, last))
+        bias = None if self._score_bias is None else (self._score_bias, step.kept_positions(last))
+        return ops.attend(queries, cache, step.attention_plan(self._reach, heads, last), bias)
 
     def mark_positions(self, queries_and_keys: Tensor, step: Step) -> list[Tensor]:
         if not self._rotates:

@@ -53,6 +53,7 @@ class Batch:
     state_slots: IntArray | None = None  # [sequences, 2]: the state to read, or -1, and to write
     axes: IntArray | None = None  # [rows, 3]: places for rope, where they are not `positions`
     end_keys: IntArray | None = None  # [rows], where some row also attends to later ones
+    second_texts: IntArray | None = None  # [rows]: 1 in the second text of a pair, if any row is
     adapter_slots: IntArray | None = None  # [rows], if any row has an adapter
 
     def pages(self, is_sliding: bool) -> Pages:

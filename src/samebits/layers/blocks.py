@@ -3,6 +3,8 @@
 import itertools
 from typing import Protocol
 
+import numpy as np
+
 from samebits.checkpoint.config import Config
 from samebits.device.protocol import Backend, Cache, Recurrence, Tensor
 from samebits.layers.decoder import RmsNorm, TextShape
@@ -15,6 +17,18 @@ from samebits.layers.weights import Weights
 def split_columns(ops: Backend, x: Tensor, *widths: int) -> list[Tensor]:
     edges = itertools.accumulate(widths, initial=0)
     return [ops.columns(x, start, stop) for start, stop in itertools.pairwise(edges)]
+
+
+class LayerNorm:
+    def __init__(self, weights: Weights, width: int, eps: float, bias: bool = True) -> None:
+        factors, offsets = ("gamma", "beta") if "gamma" in weights else ("weight", "bias")
+        self._backend, self._eps = weights.backend, eps
+        self._weight = weights.vector(factors, width)
+        added = weights.floats(offsets, width) if bias else np.zeros(width, np.float32)
+        self._bias = weights.backend.tensor(added[None], weights.depth)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._backend.layer_norm(x, self._weight, self._bias, self._eps)
 
 
 class FeedForward(Protocol):

@@ -11,6 +11,7 @@ from samebits.device.protocol import Cache, Recurrence, Tensor
 from samebits.errors import CheckpointError
 from samebits.layers.batch import TiledImage
 from samebits.layers.footprint import Footprint, Keys
+from samebits.layers.readout import Readout, dense
 from samebits.layers.rope import RopeTable, rope_settings
 from samebits.layers.step import Step
 from samebits.layers.weights import Weights
@@ -134,6 +135,9 @@ class Vision(Protocol):
 class Decoder:
     vision: Vision | None = None
     longest_unbroken = 0  # the most tokens of an image that attend to each other both ways
+    both_ways = False  # if so, every text is computed whole, and nothing of it is remembered
+    table_name, layers_name = "embed_tokens", "layers"
+    readout: Readout | None = None  # of a model that embeds or classifies
 
     def __init__(
         self,
@@ -148,7 +152,7 @@ class Decoder:
         self.embedding_rows = shape.vocabulary + extra_embeddings
         # The two largest tensors come first, while there is room for a mapped file beside its copy.
         # A tied model may store either one. If it stores both, they may have been trained apart.
-        table = body["embed_tokens"]
+        table = body[self.table_name]
         self.tables = Tables(f"{table.prefix}weight", f"{head.prefix}weight", None)
         if shape.tied and not extra_embeddings and ("weight" in table) != ("weight" in head):
             table = table if "weight" in table else head
@@ -157,16 +161,26 @@ class Decoder:
         if self.tables.shared:
             self.head, places = self._embeddings, body.placements.places
             places |= dict.fromkeys(self.tables[:2], places[self.tables.shared])
-        else:
+        elif head.predicts_tokens:
             self.head = head.at_depth(1.0).linear({"": shape.vocabulary}, shape.width)
-        self._norm = RmsNorm(body["norm"].at_depth(1.0), shape)
+        self._norm = self.load_norm(body.at_depth(1.0))
         self._layers: list[Layer] = []
         with progress.bar("Loading", shape.layers, unit="layer", leave=False) as bar:
             for index in range(shape.layers):
-                weights = body[f"layers.{index}"].at_depth(self._depth(index))
+                weights = body[f"{self.layers_name}.{index}"].at_depth(self._depth(index))
                 self._layers.append(load_layer(index, weights))
                 bar.update()
-        self.footprint = Footprint.of([layer.keeps for layer in self._layers], self.backend)
+        self._kept = [layer.keeps for layer in self._layers[: 1 if self.both_ways else None]]
+        self.footprint = Footprint.of(self._kept, self.backend)
+
+    def load_norm(self, body: Weights) -> Callable[[Tensor], Tensor]:
+        """The one after the last layer."""
+        return RmsNorm(body["norm"], self.shape)
+
+    def load_classifier(self, config: Config, weights: Weights, labels: int) -> Readout:
+        """Of a checkpoint for sequence classification."""
+        logits = dense(weights["score"], labels, self.shape.width, bias=False)
+        return Readout(["lasttoken"], [logits], config.values.get("pad_token_id"))
 
     def new_caches(self, blocks: int, window_blocks: int = 0, states: int = 1) -> list[Cache]:
         """Sliding layers have `blocks` too, unless `window_blocks` are given."""
@@ -177,7 +191,8 @@ class Decoder:
                 return self.backend.new_cache(count, kept.kv_heads, kept.head_dim, depth)
             return kept and self.backend.new_states(states, kept, depth)
 
-        return [new_cache(layer.keeps, self._depth(i)) for i, layer in enumerate(self._layers)]
+        caches = [new_cache(kept, self._depth(index)) for index, kept in enumerate(self._kept)]
+        return caches * len(self._layers) if self.both_ways else caches  # each overwrites the last
 
     def forward(self, step: Step, caches: Sequence[Cache]) -> Tensor:
         """Store the batch's keys and values, and return the final states of its output rows."""

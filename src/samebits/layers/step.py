@@ -22,20 +22,34 @@ Heads = tuple[int, int]  # of queries, and of keys
 
 @dataclass(frozen=True)
 class Reach:
-    """How far back a token attends: to the start, within a fixed chunk, or within a window."""
+    """How far back a token attends: to the start, within a fixed chunk, or within a window.
+
+    One that attends `both_ways` sees its whole text, or `radius` tokens on either side.
+    """
 
     chunk: int | None = None
     window: int | None = None
+    both_ways: bool = False
+    radius: int | None = None
 
     def first_keys(self, positions: IntArray) -> IntArray:
         if self.chunk is not None:
             return positions // self.chunk * self.chunk
         if self.window is not None:
             return np.maximum(positions - self.window + 1, 0)
+        if self.radius is not None:
+            return np.maximum(positions - self.radius, 0)
         return np.zeros(len(positions), np.int64)
 
+    def end_keys(self, batch: Batch) -> IntArray:
+        if not self.both_ways:
+            return batch.positions + 1 if batch.end_keys is None else batch.end_keys
+        lengths = np.diff(batch.query_starts)  # each text is whole
+        ends = np.repeat(lengths, lengths)
+        return ends if self.radius is None else np.minimum(ends, batch.positions + self.radius + 1)
 
-UNLIMITED = Reach()
+
+UNLIMITED, WHOLE_TEXT = Reach(), Reach(both_ways=True)
 
 
 class Step:
@@ -79,14 +93,19 @@ class Step:
         """Each sequence's rows and state slots, as recurrent operations take them."""
         return self.indices("runs", _runs)
 
-    def causal_plan(self, reach: Reach, heads: Heads, outputs_only: bool) -> Input:
+    def attention_plan(self, reach: Reach, heads: Heads, outputs_only: bool) -> Input:
         """For every row, or only for the batch's output rows."""
         is_subset = outputs_only and not self._batch.outputs_every_row
-        return self.plan((reach, is_subset), heads, lambda b: _causal(b, reach, is_subset))
+        return self.plan((reach, is_subset), heads, lambda b: _visible(b, reach, is_subset))
 
     def kept_rows(self, x: Tensor, last: bool) -> Tensor:
         """The rows that a layer passes on. The last one keeps only the batch's output rows."""
         return self._backend.take_rows(x, self.indices("outputs", _output_rows)) if last else x
+
+    def kept_positions(self, last: bool) -> Indices:
+        return self.indices(
+            ("positions", last), lambda b: b.positions[b.output_rows] if last else b.positions
+        )
 
     def adapters(self, last: bool = False, rows: Rows | None = None) -> Slots:
         """Of these `rows`, or else of those that `kept_rows` gives."""
@@ -100,9 +119,8 @@ class Step:
         return self.indices((field, use), lambda batch: getattr(batch.images[use], field))
 
 
-def _causal(batch: Batch, reach: Reach, outputs_only: bool) -> Visibility:
-    starts, positions = batch.query_starts, batch.positions
-    ends = positions + 1 if batch.end_keys is None else batch.end_keys
+def _visible(batch: Batch, reach: Reach, outputs_only: bool) -> Visibility:
+    starts, positions, ends = batch.query_starts, batch.positions, reach.end_keys(batch)
     if outputs_only:
         starts = np.searchsorted(batch.output_rows, starts)
         positions, ends = positions[batch.output_rows], ends[batch.output_rows]

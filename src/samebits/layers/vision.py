@@ -10,7 +10,7 @@ import numpy as np
 from samebits.checkpoint.config import FEW, Config
 from samebits.device.protocol import Activation, Backend, Tensor, Visibility, blocks_for
 from samebits.layers.batch import TiledImage
-from samebits.layers.blocks import split_columns
+from samebits.layers.blocks import LayerNorm, split_columns
 from samebits.layers.decoder import InPieces
 from samebits.layers.linear import Linear
 from samebits.layers.weights import Weights
@@ -115,16 +115,6 @@ class PatchAttention:
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         self._backend.store(self._cache, keys, values, self._slots)
         return self._backend.attend(queries, self._cache, self._plan)
-
-
-class LayerNorm:
-    def __init__(self, weights: Weights, width: int, eps: float) -> None:
-        self._backend = weights.backend
-        self._weight, self._bias = weights.vector("weight", width), weights.vector("bias", width)
-        self._eps = eps
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._backend.layer_norm(x, self._weight, self._bias, self._eps)
 
 
 class LayerNames(NamedTuple):

@@ -29,12 +29,13 @@ class Weights:
     backend: Backend
     makes_int8: bool = False
     full_precision: bool = False
+    predicts_tokens: bool = True  # otherwise no head is loaded
     prefix: str = ""
     depth: float = 0.0
     placements: Placements = field(default_factory=Placements)
 
     def __getitem__(self, name: str) -> Self:
-        return replace(self, prefix=f"{self.prefix}{name}.")
+        return replace(self, prefix=f"{self.prefix}{name}.") if name else self
 
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.files
@@ -43,7 +44,7 @@ class Weights:
         return any(name.startswith(self.prefix) for name in self.files)
 
     def first_of(self, *names: str) -> Self:
-        """The first prefix that the checkpoint uses, where layouts differ."""
+        """The first prefix that the checkpoint uses, where layouts differ. "" is this one."""
         used = (name for name in names if self[name].exists())
         return self[next(used, names[0])]
 
@@ -115,8 +116,7 @@ class Weights:
             pairs = np.arange(outputs[name]).reshape(-1, head_dim // 2, 2)
             known[name] = pairs.swapaxes(1, 2).ravel()
         layers = [
-            (self[name] if name else self, width, known.get(name, _AS_STORED))
-            for name, width in outputs.items()
+            (self[name], width, known.get(name, _AS_STORED)) for name, width in outputs.items()
         ]
 
         def load() -> Linear:

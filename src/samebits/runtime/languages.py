@@ -29,11 +29,13 @@ class Language:
 
 
 class Languages:
-    def __init__(self, model: Source, settings: EngineSettings, kind: Architecture) -> None:
+    def __init__(
+        self, model: Source, settings: EngineSettings, kind: Architecture, lowers: bool
+    ) -> None:
         self._kind, self._is_replaced = kind, settings.tokenizer is not None
         finder = Finder(GGUF, settings.download_dir)
         source = model if settings.tokenizer is None else finder.tokenizer(settings.tokenizer)
-        tokenizer = Tokenizer(source, kind.tokenizer_class)
+        tokenizer = Tokenizer(source, kind, lowers)
         templates = find_templates(source, tokenizer.settings, bool(kind.tiler))
         self.base = Language(tokenizer, templates or self._templates_of(model))
         # Most adapters come with a copy of the same tokenizer, which is large.
@@ -44,9 +46,7 @@ class Languages:
         if self._is_replaced:
             return self.base
         has_own = source.find("tokenizer.json") or source.find("added_tokens.json")
-        tokenizer = (
-            Tokenizer(source, self._kind.tokenizer_class) if has_own else self.base.tokenizer
-        )
+        tokenizer = Tokenizer(source, self._kind) if has_own else self.base.tokenizer
         own = Language(tokenizer, self._templates_of(source) or self.base.templates)
         return self._known.setdefault(hash_content(own.parts), own)
 

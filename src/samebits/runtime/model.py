@@ -2,24 +2,31 @@
 
 import itertools
 import weakref
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 
 from samebits.adapters.new_weights import Pairs, own_copies
 from samebits.adapters.overlay import Overlay, file_state
 from samebits.adapters.version import WeightsVersion
 from samebits.checkpoint.config import Config
 from samebits.checkpoint.fingerprint import hash_array, hash_content, hash_weights
+from samebits.checkpoint.pipeline import Pipeline, read_pipeline
 from samebits.checkpoint.quantisers import is_quantised_with
-from samebits.checkpoint.source import Source
+from samebits.checkpoint.source import GENERATION, Source
+from samebits.checkpoint.tensor_files import TensorFiles
 from samebits.device import is_portable
 from samebits.device.sharing import Device, Share
 from samebits.engine.core import Engine
 from samebits.engine.limits import Limits
 from samebits.engine.loop import EngineLoop
 from samebits.engine.requests.results import ResultMaker
-from samebits.errors import CapacityError
-from samebits.families import find_architecture, generation_config
-from samebits.layers.rope import context_length
+from samebits.errors import CapacityError, CheckpointError
+from samebits.families import find_architecture, generation_config, is_encoder
+from samebits.layers.decoder import Decoder
+from samebits.layers.readout import Readout, logit_gap, saved_dense
 from samebits.layers.tiling import open_tiler
 from samebits.layers.weights import Weights
 from samebits.runtime.languages import Languages
@@ -41,14 +48,26 @@ class Model:
         if not source.has_configs:  # they come with the weights, which must be known to fit
             self._open_share().close()  # until then, only a name tells if they are quantised
         self.config = Config(source.read_json("config.json"), "config.json")
-        self.generation = generation_config(source, self.config)
-        self.architecture = find_architecture(self.config)
+        self.pipeline = pipeline = read_pipeline(source, self.config, is_encoder(self.config))
+        self.generation = (
+            Config({}, GENERATION) if pipeline else generation_config(source, self.config)
+        )
+        self._has_head = pipeline is None or pipeline.answers is not None
+        self.architecture = find_architecture(self.config, self._has_head)
         self.text_config = self.architecture.text_config(self.config)
         _check_stored_method(self.config, settings)
-        self.max_model_len = _context_limit(self.text_config, settings)
+        self.max_model_len = _context_limit(self.architecture.context(self.text_config), settings)
         image_settings = settings.mm_processor_kwargs or {}
         self.tiler = open_tiler(self.architecture.tiler, source, self.config, image_settings)
-        self.languages = Languages(source, settings, self.architecture)
+        self.languages = Languages(
+            source, settings, self.architecture, bool(pipeline and pipeline.lowers)
+        )
+        if pipeline and not settings.max_model_len:  # the length that it was trained on
+            stated = pipeline.max_length or self.languages.base.tokenizer.settings.get(
+                "model_max_length"
+            )
+            if isinstance(stated, int) and stated > 0:
+                self.max_model_len = min(self.max_model_len, stated)
 
     def start(self) -> None:
         share = self._open_share()
@@ -64,6 +83,7 @@ class Model:
             "max_model_len": str(self.max_model_len),
             **({"quantization": "int8"} if self._makes_int8 else {}),
             **({"logprobs_mode": "processed"} if self.settings.reports_processed else {}),
+            **({"pipeline": hash_content(asdict(self.pipeline))} if self.pipeline else {}),
             **share.backend.identity,
         }
         self.results, self.request_ids = ResultMaker(), map(str, itertools.count())
@@ -75,8 +95,19 @@ class Model:
         source, settings = self.source, self.settings
         files = source.weight_files()
         tensors = Overlay(source.open_tensors(), {file: file_state(file) for file in files})
-        weights = Weights(tensors, share.backend, self._makes_int8, settings.full_precision)
-        load, hashes = self.architecture.load, {"": hash_weights(files)}
+        weights = Weights(
+            tensors, share.backend, self._makes_int8, settings.full_precision, self._has_head
+        )
+        load = self.architecture.load
+        if pipeline := self.pipeline:
+            for stage in pipeline.dense:
+                if not source.obtain(stage.file):
+                    raise CheckpointError(
+                        f"{source.name} lacks {stage.file}. Only safetensors are read"
+                    )
+                files.append(source.folder / stage.file)
+            load = partial(_with_readout, load, pipeline, source.folder)
+        hashes = {"": hash_weights(files)}
         version = WeightsVersion(load, self.config, weights, hashes, settings.max_loras)
         limits = Limits.choose(settings, version.decoder, self.max_model_len, share.free_memory())
         share.cache_bytes = limits.cache_bytes(version.decoder) + limits.image_bytes
@@ -120,8 +151,31 @@ def _check_stored_method(config: Config, settings: EngineSettings) -> None:
         raise field_error("quantization", problem)
 
 
-def _context_limit(text: Config, settings: EngineSettings) -> int:
-    limit = context_length(text)
+def _with_readout(
+    load: Callable[[Config, Weights], Decoder],
+    pipeline: Pipeline,
+    folder: Path,
+    config: Config,
+    weights: Weights,
+) -> Decoder:
+    model = load(config, weights)
+    if pipeline.answers:
+        model.readout = Readout(["lasttoken"], [logit_gap(model.head, *pipeline.answers)])
+    elif pipeline.modes:
+        stages, width = [], len(pipeline.modes) * model.shape.width
+        for stage in pipeline.dense:
+            if stage.inputs != width:
+                raise CheckpointError(f"{stage.file} takes {stage.inputs} values, but gets {width}")
+            own = Weights(TensorFiles([folder / stage.file]), weights.backend)
+            stages.append(saved_dense(stage, own))
+            width = stage.outputs
+        model.readout = Readout(pipeline.modes, stages)
+    else:
+        model.readout = model.load_classifier(config, weights, len(pipeline.labels))
+    return model
+
+
+def _context_limit(limit: int, settings: EngineSettings) -> int:
     if (settings.max_model_len or 0) > limit:
         problem = f"is {settings.max_model_len}, but the model's limit is {limit}"
         raise field_error("max_model_len", problem)

@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -27,10 +28,12 @@ from samebits.adapters.request import LoRARequest
 from samebits.chat.chats import Chats
 from samebits.chat.grammars.constraint import Constrainer, StructuredAnswer, listener_for
 from samebits.chat.prompts.builder import PromptBuilder
+from samebits.chat.prompts.passages import Passages
 from samebits.chat.templates.jinja import FIXED_DATE
 from samebits.chat.templates.renderer import ChatOptions
 from samebits.checkpoint.finder import Finder
 from samebits.checkpoint.fingerprint import Fingerprint
+from samebits.checkpoint.pipeline import Task
 from samebits.engine.requests.defaults import SamplingDefaults, checked_params, end_tokens
 from samebits.engine.requests.request import Prompt, Request, VariantSpec
 from samebits.engine.requests.ticket import Choice, Listener, Ticket
@@ -40,12 +43,19 @@ from samebits.outputs import RequestOutput
 from samebits.params import SamplingParams
 from samebits.runtime.languages import Language
 from samebits.runtime.model import Model
+from samebits.runtime.pooling import Pooler
 from samebits.settings import EngineSettings
 from samebits.util.machine import free_memory, gigabytes
 from samebits.util.recent import RecentlyUsed
 from samebits.util.validation import brief
 
 _NEGLIGIBLE_BYTES = 10_000_000  # not worth asking the system about
+_WAYS = {
+    "generate": " text. Use one that sentence-transformers has saved, or one for sequence classification",
+    "embed": " texts, with embed(), `samebits embed` or /v1/embeddings",
+    "score": " pairs of texts, with score(), /v1/rerank or /score",
+    "classify": " texts, with classify() or /classify",
+}
 
 
 def load_variant(
@@ -73,6 +83,9 @@ class Variant:
         self, model: Model, name: str, language: Language, adapter: Adapter | None
     ) -> None:
         self.model, self.name = model, name
+        self.task: Task = model.pipeline.task if model.pipeline else "generate"
+        if adapter:
+            self.check_does("generate", "take an adapter")
         self.engine, self.settings = model.engine, model.settings
         self.max_model_len, self.takes_images = model.max_model_len, model.tiler is not None
         self.language, self.tokenizer = language, (tokenizer := language.tokenizer)
@@ -97,6 +110,25 @@ class Variant:
         )
         self._spec = VariantSpec(tokenizer, size, min(tokenizer.size, size), adapter, parts)
         self._adapted: RecentlyUsed[Hashable, Variant] = RecentlyUsed(2 * self.settings.max_loras)
+        if model.pipeline:
+            self.prompts.ending = tokenizer.frames[0].after
+            passages = Passages(
+                tokenizer, model.pipeline, language.templates.get("default"), self.max_model_len
+            )
+            self._pooler = Pooler(self._spec, passages, self.prompts, self.engine)
+
+    def check_does(self, task: Task, wish: str = "") -> None:
+        own, ways = self.task, _WAYS[self.task]
+        if task != own and (own, task) not in (("embed", "score"), ("score", "classify")):
+            raise InvalidRequestError(
+                f"{self.name} cannot {wish or task}: it is a model to {own}{ways}",
+                param="model",
+                code="unsupported_task",
+            )
+
+    def pooler(self, task: Task) -> Pooler:
+        self.check_does(task)
+        return self._pooler
 
     @property
     def fingerprint(self) -> Fingerprint:
@@ -108,6 +140,7 @@ class Variant:
 
     def with_adapter(self, place: str | os.PathLike[str]) -> "Variant":
         """The base model with the adapter that this folder or hub name now holds."""
+        self.check_does("generate", "take an adapter")
         try:
             key = _state_of(place)
         except (OSError, ValueError) as error:
@@ -156,6 +189,7 @@ class Variant:
     def chat_prompt(
         self, messages: object, options: ChatOptions, context: int | None = None
     ) -> Prompt:
+        self.check_does("generate", "chat")
         return self.prompts.from_chat(*self._chats.for_template(messages, options), context)
 
     def submit(self, request: Request, listener: Listener | None = None) -> Future[RequestOutput]:
@@ -164,7 +198,7 @@ class Variant:
 
     def submit_all(
         self, requests: Sequence[Request], listener: Listener | None = None
-    ) -> list[Future[RequestOutput]]:
+    ) -> list[Future[Any]]:
         later, ids = self.model.results.deliver_later, self.model.request_ids
         tickets = [
             Ticket(each, listener_for(each, listener), later, next(ids)) for each in requests
@@ -182,6 +216,7 @@ class Variant:
 
     def _request(self, build: Callable[[int], Prompt], params: SamplingParams | None) -> Request:
         """`build` takes the length at which to give up on the prompt, or 0 for none."""
+        self.check_does("generate")
         asked = checked_params(params)
         kept = self.defaults.tokens_to_keep(asked)
         prompt = build(self.max_model_len) if kept is None else self._last_tokens(build(0), kept)

@@ -1,7 +1,7 @@
 """Transcendental functions for constants and tables, with the same bits on every machine.
 
 libm and NumPy differ between platforms in the last place. Scalars go through `decimal`, which is
-integer arithmetic; arrays use only +, - and *, which IEEE 754 defines exactly.
+integer arithmetic; arrays use only +, -, * and /, which IEEE 754 defines exactly.
 """
 
 import math
@@ -34,6 +34,17 @@ def power(base: float, exponent: float) -> float:
 def tanh(x: float) -> float:
     growth = _DECIMAL.exp(Decimal(2 * max(-40.0, min(x, 40.0))))
     return float(_DECIMAL.divide(_DECIMAL.subtract(growth, 1), _DECIMAL.add(growth, 1)))
+
+
+def tanh_of_each(values: FloatArray) -> FloatArray:
+    """Computed in float64 and rounded once."""
+    small = np.clip(values.astype(np.float64), -20, 20) / 32
+    growth = np.zeros_like(small)  # exp(2 x) - 1, at first of x / 64
+    for order in range(16, 0, -1):
+        growth = (growth + 1) * small / order
+    for _ in range(6):
+        growth *= growth + 2
+    return (growth / (growth + 2)).astype(np.float32)
 
 
 def cos_sin(angles: FloatArray) -> tuple[FloatArray, FloatArray]:

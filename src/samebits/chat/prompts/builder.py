@@ -33,6 +33,7 @@ class PromptBuilder:
         self._tokenizer = tokenizer
         self._tiler = tiler
         self._num_ids = num_ids
+        self.ending: Sequence[int] = ()  # of every text, where the model only reads
 
     def from_chat(
         self, messages: object, options: ChatOptions, context: int | None = None
@@ -73,7 +74,7 @@ class PromptBuilder:
     def tokenize(self, text: object, add_bos: bool = True) -> list[int]:
         marked = self._tokenizer.with_control_tokens(check_text("text", text))
         token_ids = self._tokenizer.encode(marked)
-        return self._with_bos(token_ids) if add_bos else token_ids
+        return [*self._with_bos(token_ids), *self.ending] if add_bos else token_ids
 
     def check_token_ids(self, name: str, token_ids: Any, context: int | None = None) -> list[int]:
         if hasattr(token_ids, "tolist"):  # an array or a tensor

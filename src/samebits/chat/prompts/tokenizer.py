@@ -4,8 +4,8 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -14,6 +14,7 @@ from samebits.checkpoint.source import Source
 from samebits.checkpoint.splitting import BYTE_OF
 from samebits.errors import CheckpointError, InvalidRequestError
 from samebits.families import END_TOKENS, MENDINGS
+from samebits.families.family import Architecture
 from samebits.util.validation import Json
 
 # Two Unicode noncharacters. Special tokens are matched before text is normalised, and our
@@ -38,28 +39,41 @@ def load_tokenizer(definition: str) -> Any:
     return loaded.compile() if hasattr(loaded, "compile") else loaded
 
 
+class Frame(NamedTuple):
+    """The special tokens that an encoder expects around its texts."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    marks_second: bool  # the model is told which text a token belongs to
+
+
 class Tokenizer:
     """`encode` takes marked text. It comes from `plain_text_marker` or `with_control_tokens`.
 
     Changes are made to the JSON, which every version of the library reads alike.
     """
 
-    def __init__(self, source: Source, own_class: str | None = None) -> None:
-        """`own_class` is the architecture's, which overrides the one that the checkpoint names."""
+    def __init__(
+        self, source: Source, kind: Architecture | None = None, lowers: bool = False
+    ) -> None:
+        """If it `lowers`, it reads all text in lower case."""
         self._stored_text = source.read_text("tokenizer.json") or ""
+        if kind and not self._stored_text:
+            self._stored_text = kind.older_tokenizer(source) or ""
         if not self._stored_text:
             raise CheckpointError(
                 f"{source.name} has no tokenizer.json. To make one, load the tokenizer with "
                 "transformers' AutoTokenizer and call save_pretrained()"
             )
         try:
-            self._read(source, json.loads(self._stored_text), own_class)
+            self._read(source, json.loads(self._stored_text), kind and kind.tokenizer_class, lowers)
         except (CheckpointError, MemoryError):
             raise
         except Exception as error:  # the library raises nothing more specific
             raise CheckpointError(f"tokenizer.json of {source.name} is broken: {error}") from None
 
-    def _read(self, source: Source, stored: Json, own_class: str | None) -> None:
+    def _read(self, source: Source, stored: Json, own_class: str | None, lowers: bool) -> None:
         vocabulary, stored_tokens = stored["model"]["vocab"], stored.get("added_tokens") or []
         if isinstance(vocabulary, list):  # a unigram model's pieces, with their scores
             vocabulary = {piece: id_ for id_, (piece, _) in enumerate(vocabulary)}
@@ -85,6 +99,12 @@ class Tokenizer:
             "truncation": None,
             **self._mended_splitting(own_class),
         }
+        if lowers:
+            steps = [{"type": "Lowercase"}, (stored | self._changes).get("normalizer")]
+            self._changes["normalizer"] = {
+                "type": "Sequence",
+                "normalizers": [*filter(None, steps)],
+            }
         mended = stored | self._changes
         normalizer, splitter = (json.dumps(mended.get(k)) for k in ("normalizer", "pre_tokenizer"))
         # If so, a text's end may decide that its start is dropped.
@@ -102,6 +122,26 @@ class Tokenizer:
     def definition(self) -> str:
         """tokenizer.json with the tokens that other files declare, and the splitting in force."""
         return json.dumps(json.loads(self._stored_text) | self._changes)
+
+    @functools.cached_property
+    def frames(self) -> tuple[Frame, Frame]:
+        """Of one text, and of a pair."""
+        told = "token_type_ids" in self.settings.get("model_input_names", ["token_type_ids"])
+
+        def frame(*texts: str) -> Frame:
+            encoded, parts = self._inner.encode(*texts), [list[int]()]
+            marked = zip(encoded.ids, encoded.special_tokens_mask, strict=True)
+            for is_added, run in itertools.groupby(marked, lambda pair: pair[1]):
+                parts[-1:] = [[id_ for id_, _ in run]] if is_added else [parts[-1], []]
+            return Frame(
+                parts[0], parts[1] if parts[2:] else [], parts[-1], told and any(encoded.type_ids)
+            )
+
+        return frame("a"), frame("a", "a")
+
+    def readable(self, token_ids: Sequence[int]) -> str:
+        """The text of whole words, as the checkpoint's own decoder joins them."""
+        return str(self._inner.decode(list(token_ids), False))
 
     @property
     def end_ids(self) -> set[int]:

@@ -29,7 +29,7 @@ MAX_HEAD_DIM = 256
 _QUERY, _SCORES, _OUTPUT = 0, MAX_HEAD_DIM, MAX_HEAD_DIM + PARTITION
 _PEAK = _OUTPUT + MAX_HEAD_DIM  # the largest score so far
 _MASS = _PEAK + 1  # the sum of 2^(score - peak) so far
-_RANGE = _PEAK + 2  # two int64: the first key and the end
+_RANGE = _PEAK + 2  # int64: the first key and the end; for a bias, also the position and the head
 _TASK_ROWS = 96
 TOKENS_PER_STORE = 64
 
@@ -60,6 +60,12 @@ class _Pieces(NamedTuple):
     heads: int
     heads_per_task: int
     tasks: int
+
+
+class _Bias(NamedTuple):
+    table: Rows  # null if there is none
+    radius: int
+    positions: Ints
 
 
 def padded(head_dim: int) -> int:
@@ -108,7 +114,7 @@ def store_keys(
 
 @Kernel
 def attend(
-    task: int, scratch: Floats, out: Rows, queries: Rows, stored: _Pages, work: _Pieces
+    task: int, scratch: Floats, out: Rows, queries: Rows, stored: _Pages, work: _Pieces, bias: _Bias
 ) -> None:
     cache, kv_heads, head_dim, value_dim = stored
     pieces, ranges, tables, table_width, heads, heads_per_task, tasks = work
@@ -129,12 +135,14 @@ def attend(
         state[_PEAK], state[_MASS] = -INFINITY, 0.0
         own_range = as_ints(state + _RANGE)
         own_range[0], own_range[1] = ranges[2 * token], ranges[2 * token + 1]
+        if address_of(bias.table.start):
+            own_range[2], own_range[3] = bias.positions[token], head
 
     first, _, _, end = _extent(scratch, rows, 0, 1 << 62)
     for base in range(first // PARTITION * PARTITION, end, PARTITION):
         for top in range(0, rows, TILE_ROWS):
             tile, height = scratch + top * STRIDE, min(TILE_ROWS, rows - top)
-            _fold_partition(tile, height, base, pages, table)
+            _fold_partition(tile, height, base, pages, table, bias)
 
     for row in range(rows):
         token, head = first_token + row // heads_per_task, first_head + row % heads_per_task
@@ -162,7 +170,9 @@ def _extent(states: Floats, rows: int, low: int, high: int) -> tuple[int, int, i
 
 
 @inline
-def _fold_partition(tile: Floats, rows: int, base: int, of_head: _Pages, table: Ints) -> None:
+def _fold_partition(
+    tile: Floats, rows: int, base: int, of_head: _Pages, table: Ints, bias: _Bias
+) -> None:
     pages, kv_heads, head_dim, value_dim = of_head
     block_stride = kv_heads * BLOCK_SIZE * (head_dim + value_dim)
     start, shared_start, shared_end, end = _extent(tile, rows, base, base + PARTITION)
@@ -180,6 +190,8 @@ def _fold_partition(tile: Floats, rows: int, base: int, of_head: _Pages, table: 
 
     for row in range(rows):
         first, last = _keys_within(tile + row * STRIDE, base, base + PARTITION)
+        if address_of(bias.table.start):
+            _add_bias(tile + row * STRIDE, base, first, last, bias)
         if first < last:
             _fold_scores(tile + row * STRIDE, first - base, last - base, value_dim)
 
@@ -195,6 +207,14 @@ def _fold_partition(tile: Floats, rows: int, base: int, of_head: _Pages, table: 
         own = tile + row * STRIDE
         first, last = _keys_within(own, shared_end, end)
         _mix_values(own, 1, base, first, last, of_head, table)
+
+
+@routine
+def _add_bias(state: Floats, base: int, first: int, end: int, bias: _Bias) -> None:
+    own, radius = as_ints(state + _RANGE), bias.radius
+    position, centre = own[2], row_of(bias.table, own[3]) + radius
+    for key in range(first, end):
+        state[_SCORES + key - base] += centre[min(max(key - position, -radius), radius)]
 
 
 @inline

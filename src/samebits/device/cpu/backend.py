@@ -214,9 +214,16 @@ class CpuBackend:
     ) -> attention.Plan:
         return attention.plan(self._memory, visibility, heads, kv_heads, self._threads)
 
-    def attend(self, queries: Tensor, cache: attention.Cache, plan: attention.Plan) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        cache: attention.Cache,
+        plan: attention.Plan,
+        bias: protocol.ScoreBias | None = None,
+    ) -> Tensor:
         out = self._empty(queries.rows, queries.width)
-        arguments = (*out.words, *queries.words, *cache.words, *plan.words)
+        added = (*bias[0].words, bias[0].width // 2, bias[1].address) if bias else (0, 0, 0, 0)
+        arguments = (*out.words, *queries.words, *cache.words, *plan.words, *added)
         self._launcher.launch(attention.attend[cache.format], plan.words[-1], *arguments)
         return out
 

@@ -7,6 +7,7 @@ That needs every stored value to be finite, which `store` sees to.
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -34,6 +35,12 @@ _LOWEST = tl.constexpr(float(np.finfo(np.float32).min))
 class Cache:
     keys: torch.Tensor  # as the values, or if portable [blocks, kv_heads, head_dim, BLOCK_SIZE]
     values: torch.Tensor  # [slots, kv_heads, head_dim]
+
+
+class Bias(NamedTuple):
+    table: torch.Tensor
+    positions: torch.Tensor
+    radius: int  # 0 if there is no bias
 
 
 @dataclass(frozen=True)
@@ -138,7 +145,7 @@ def store(cache: Cache, keys: torch.Tensor, values: torch.Tensor, slots: torch.T
     )  # fmt: skip
 
 
-def attend(queries: torch.Tensor, cache: Cache, plan: Plan) -> torch.Tensor:
+def attend(queries: torch.Tensor, cache: Cache, plan: Plan, bias: Bias) -> torch.Tensor:
     (_, kv_heads, head_dim), device = cache.keys.shape, queries.device
     heads, tables = queries.shape[1] // head_dim, plan.on(device)
     sizes = {"HEADS": heads, "DIM": head_dim, "PADDED": max(power_of_two(head_dim), 16)}
@@ -152,7 +159,7 @@ def attend(queries: torch.Tensor, cache: Cache, plan: Plan) -> torch.Tensor:
             sums, scales, queries, cache.keys, cache.values,
             tables.block_tables, tables.ranges, programs,
             queries.stride(0), tables.block_tables.shape[1], wave.first_partial,
-            math.log2(math.e) / math.sqrt(head_dim),
+            math.log2(math.e) / math.sqrt(head_dim), *bias,
             KV_HEADS=kv_heads, TILE=plan.tile, num_stages=2 if head_dim <= 128 else 1, **sizes,
         )  # fmt: skip
         results = (wave.end_row - wave.first_row) * heads
@@ -210,10 +217,18 @@ def partial_index(ranges, row, is_lane, first_key, end_key, key, first_partial, 
     return partial - first_partial, touches
 
 
+@triton.jit
+def bias_of(table, positions, row, head, is_lane, key, RADIUS: tl.constexpr):
+    """[lanes, keys]"""
+    distance = key - tl.load(positions + row, is_lane, 0)[:, None]
+    column = tl.minimum(tl.maximum(distance, -RADIUS), RADIUS) + RADIUS
+    return tl.load(table + head[:, None] * (2 * RADIUS + 1) + column)
+
+
 @triton.jit(do_not_specialize=["table_width", "first_partial"])
 def _attend_split(
     sums, scales, queries, keys, values, block_tables, ranges, programs,
-    queries_stride, table_width, first_partial, score_scale,
+    queries_stride, table_width, first_partial, score_scale, bias, positions, RADIUS: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
     TILE: tl.constexpr,
 ):  # fmt: skip
@@ -244,6 +259,8 @@ def _attend_split(
         key, value = tl.load(keys + place, inside, 0.0), tl.load(values + place, inside, 0.0)
 
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * score_scale
+        if RADIUS > 0:
+            scores += bias_of(bias, positions, row, head, is_lane, position[None, :], RADIUS)
         sees = (position[None, :] >= first_key[:, None]) & (position[None, :] < end_key[:, None])
         scores = tl.where(sees, scores, -_INFINITY)
         new_top = tl.maximum(top, tl.max(scores, 1))

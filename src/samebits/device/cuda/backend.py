@@ -279,9 +279,21 @@ class CudaBackend:
     ) -> attention.Plan:
         return attention.Plan(visibility, heads, kv_heads, self._dtype, self._portable)
 
-    def attend(self, queries: Tensor, cache: attention.Cache, plan: attention.Plan) -> Tensor:
-        kernels = portable_attention if self._portable else attention
-        result: Tensor = kernels.attend(on_device(queries, cache.keys.device), cache, plan)
+    def attend(
+        self,
+        queries: Tensor,
+        cache: attention.Cache,
+        plan: attention.Plan,
+        bias: protocol.ScoreBias | None = None,
+    ) -> Tensor:
+        kernels, device = portable_attention if self._portable else attention, cache.keys.device
+        queries = on_device(queries, device)
+        # Without a bias, its arguments are never read.
+        table, positions = (
+            (on_device(bias[0], device), bias[1].on(device)) if bias else (queries, queries)
+        )
+        added = attention.Bias(table, positions, table.shape[1] // 2 if bias else 0)
+        result: Tensor = kernels.attend(queries, cache, plan, added)
         return result
 
     # Recurrence

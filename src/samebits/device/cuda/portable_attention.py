@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from samebits.device import numerics
-from samebits.device.cuda.attention import Cache, Plan, own_lanes, partial_index
+from samebits.device.cuda.attention import Bias, Cache, Plan, bias_of, own_lanes, partial_index
 from samebits.device.cuda.device_io import INTERPRETED, blocks, empty, launch
 from samebits.device.cuda.functions import LANES, chain, exp2, lane_sum
 from samebits.device.protocol import BLOCK_SIZE
@@ -22,7 +22,7 @@ _DEPTH = tl.constexpr(64 if INTERPRETED else 16)  # channels of a key in each st
 _INFINITY = tl.constexpr(math.inf)
 
 
-def attend(queries: torch.Tensor, cache: Cache, plan: Plan) -> torch.Tensor:
+def attend(queries: torch.Tensor, cache: Cache, plan: Plan, bias: Bias) -> torch.Tensor:
     (_, kv_heads, head_dim), device = cache.values.shape, queries.device
     heads, tables = queries.shape[1] // head_dim, plan.on(device)
     out = empty(tuple(queries.shape), torch.float32, device)
@@ -37,7 +37,7 @@ def attend(queries: torch.Tensor, cache: Cache, plan: Plan) -> torch.Tensor:
         launch(
             _score_partition, (len(programs), kv_heads),
             scores, peaks, queries, cache.keys, programs, *shared, *sizes,
-            queries.stride(0), numerics.LOG2_E / math.sqrt(head_dim),
+            queries.stride(0), numerics.LOG2_E / math.sqrt(head_dim), *bias,
             TILE=plan.tile, num_warps=warps,
         )  # fmt: skip
         launch(
@@ -51,7 +51,8 @@ def attend(queries: torch.Tensor, cache: Cache, plan: Plan) -> torch.Tensor:
 @triton.jit(do_not_specialize=["table_width", "first_partial", "heads", "kv_heads"])
 def _score_partition(
     scores, peaks, queries, keys, programs, block_tables, ranges, table_width,
-    first_partial, heads, kv_heads, dim, queries_stride, scale, TILE: tl.constexpr,
+    first_partial, heads, kv_heads, dim, queries_stride, scale,
+    bias, positions, RADIUS: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """In units of log 2, and -infinity where a query cannot see the key."""
     table, start, stop, row, head, is_lane, first_key, end_key = own_lanes(
@@ -76,6 +77,8 @@ def _score_partition(
         key = tl.load(keys + channel[:, None] * _BLOCK_SIZE, inside, 0.0)
         total = chain(query * scale, key.to(tl.float32), total)
 
+    if RADIUS > 0:
+        total += bias_of(bias, positions, row, head, is_lane, position, RADIUS)
     sees = (position >= first_key[:, None]) & (position < end_key[:, None])
     total = tl.where(sees, total, -_INFINITY)
     index, touches = partial_index(

@@ -54,6 +54,7 @@ def build_batch(
         state_slots=_state_slots(chunks, new_states) if new_states else None,
         axes=_axes(chunks),
         end_keys=_end_keys(chunks),
+        second_texts=_second_texts(chunks),
         adapter_slots=np.repeat(adapter_slots, np.diff(query_starts)) if has_adapters else None,
     )
 
@@ -82,6 +83,16 @@ def _end_keys(chunks: Chunks) -> IntArray | None:
     if not any(chunk.sequence.request.prompt.unbroken for chunk in chunks):
         return None
     return _joined(map(c.sequence.next_break, range(c.start + 1, c.stop + 1)) for c in chunks)
+
+
+def _second_texts(chunks: Chunks) -> IntArray | None:
+    starts = [chunk.sequence.request.prompt.second_text for chunk in chunks]
+    if not any(starts):
+        return None
+    pairs = zip(chunks, starts, strict=True)
+    return np.concatenate([np.arange(c.start, c.stop) >= (at or c.stop) for c, at in pairs]).astype(
+        np.int64
+    )
 
 
 def _image_spans(chunk: Chunk[Choice]) -> Iterator[tuple[ImageSpan, IntArray, IntArray]]:

@@ -14,6 +14,7 @@ from samebits.engine.requests.ticket import Choice, checked
 from samebits.engine.scheduling.sequence import Chunk
 from samebits.layers.batch import Batch
 from samebits.layers.decoder import Decoder
+from samebits.util.arrays import FloatArray
 
 _SCORED_AT_ONCE = 64  # rows of logits, so that scoring memory does not grow with the prompt
 
@@ -135,14 +136,26 @@ def _weigh(head: Head, scales: Scales, logits: Tensor, row: int, computed: Token
 
 def _pooled(chunk: Chunk[Choice]) -> range:
     pooling = chunk.sequence.request.pooling
-    stop = min(chunk.stop, pooling.positions.stop) if pooling else 0
-    return range(max(chunk.start, chunk.sequence.first_needed), stop)
+    if pooling is None or chunk.sequence.pooled is not None:
+        return range(0)
+    return range(
+        max(chunk.start, chunk.sequence.first_needed), min(chunk.stop, pooling.positions.stop)
+    )
 
 
 def _pool(head: Head, wanted: Rows) -> None:
-    states = head.model.backend.to_host(head.states)
+    states, readout = head.model.backend.to_host(head.states), head.model.readout
+    whole: dict[Choice, tuple[FloatArray, range]] = {}
     for chunk, rows in wanted:
-        chunk.sequence.states.extend(states[rows.start : rows.stop])
+        choice, own = chunk.sequence, states[rows.start : rows.stop]
+        assert choice.request.pooling
+        if chunk.stop < (positions := choice.request.pooling.positions).stop:
+            choice.states.append(own)
+        else:
+            whole[choice] = np.concatenate([*choice.states, own]), positions
+    assert readout
+    for choice, vector in zip(whole, readout([*whole.values()]) if whole else (), strict=True):
+        choice.states, choice.pooled = [], vector
 
 
 _TASKS = ((_scored, _score), (_sampled, _sample), (_pooled, _pool))

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from samebits.checkpoint.fingerprint import Fingerprint
 from samebits.engine.requests.token_rules import TokenRules
 from samebits.layers.batch import TiledImage
 from samebits.outputs import RequestOutput
-from samebits.util.arrays import IntArray
+from samebits.util.arrays import FloatArray, IntArray
 
 # What a result's Python objects take, in bytes.
 _PER_TOKEN = 100
@@ -65,6 +65,9 @@ class Prompt:
     spans: Sequence[ImageSpan] = ()
     axes: IntArray | None = None  # [tokens, 3]: each one's time, row and column, for rope
     warnings: Sequence[str] = ()  # about what the prompt leaves out
+    is_whole: bool = False  # all its tokens attend to each other
+    second_text: int | None = None  # where that of a pair starts, if the model is told
+    truncated_tokens: int = 0
 
     @functools.cached_property
     def unbroken(self) -> list[range]:
@@ -72,6 +75,8 @@ class Prompt:
         return [run for span in self.spans if span.both_ways for run in span.runs()]
 
     def next_break(self, position: int) -> int:
+        if self.is_whole:
+            return len(self.token_ids)
         return next((run.stop for run in self.unbroken if position in run[1:]), position)
 
     def axes_between(self, start: int, stop: int) -> IntArray:
@@ -94,23 +99,25 @@ class Prompt:
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    n: int
-    temperature: float
-    top_p: float
-    top_k: int
-    min_p: float
-    seed: int
-    max_tokens: int
-    min_tokens: int
-    stop: Sequence[str]
-    end_tokens: frozenset[int]
-    presence_penalty: float
-    frequency_penalty: float
-    repetition_penalty: float
-    logit_bias: Mapping[int, float]
-    logprobs: int | None
-    prompt_logprobs: int | None
-    skip_special_tokens: bool
+    """By default, nothing is generated."""
+
+    n: int = 1
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int = 0
+    max_tokens: int = 0
+    min_tokens: int = 0
+    stop: Sequence[str] = ()
+    end_tokens: frozenset[int] = frozenset()
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    skip_special_tokens: bool = True
     temperature_after_first_choice: float | None = None  # where it is another
     penalised_tokens: int | None = None  # the last tokens that penalties count; None for all
     seed_is_the_engines: bool = False  # made of the engine's seed and the prompt
@@ -165,9 +172,10 @@ class Labels:
 
 
 class Pooling(NamedTuple):
-    """The final states of these positions of the prompt are averaged."""
+    """The model's readout makes one vector of the final states at these positions."""
 
     positions: range
+    finish: Callable[[FloatArray], Any]  # makes a result's `outputs` of that vector
 
 
 @dataclass(eq=False)

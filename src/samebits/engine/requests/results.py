@@ -5,11 +5,15 @@ import math
 import queue
 import threading
 from concurrent.futures import InvalidStateError
+from typing import Any
+
+import numpy as np
 
 from samebits.engine.forward.labels import probabilities
 from samebits.engine.requests.picks import ranked_logprobs
 from samebits.engine.requests.ticket import Choice, Ticket
-from samebits.outputs import CompletionOutput, RequestOutput, result_digest
+from samebits.errors import GenerationError
+from samebits.outputs import CompletionOutput, PoolingRequestOutput, RequestOutput, result_digest
 
 _QUICK_VALUES = 10_000  # log-probabilities; that many take some 20 ms to format
 
@@ -30,7 +34,7 @@ class ResultMaker:
             with self._large if _is_large(choices) else contextlib.nullcontext():
                 if ticket.future.cancelled():
                     return
-                result = self._result(ticket, choices)
+                result: Any = (_pooled if ticket.request.pooling else self._result)(ticket, choices)
             with contextlib.suppress(InvalidStateError):  # it was cancelled meanwhile
                 ticket.future.set_result(ticket.request.read(result))
 
@@ -94,6 +98,24 @@ class ResultMaker:
             probs=weighed and probabilities(weighed),
             label_logprobs=weighed,
         )
+
+
+def _pooled(ticket: Ticket, choices: list[Choice]) -> PoolingRequestOutput[Any]:
+    request, vector = ticket.request, choices[0].pooled
+    assert request.pooling and vector is not None
+    if not np.isfinite(vector).all():
+        raise GenerationError(
+            "the model produced non-finite values. Its weights may be damaged, "
+            "or its values may need dtype='float32'",
+            code="non_finite_logits",
+        )
+    return PoolingRequestOutput(
+        outputs=request.pooling.finish(vector),
+        prompt_token_ids=list(request.prompt.token_ids),
+        truncated_tokens=request.prompt.truncated_tokens,
+        fingerprint=ticket.fingerprint,
+        request_id=ticket.request_id,
+    )
 
 
 def _is_large(choices: list[Choice]) -> bool:

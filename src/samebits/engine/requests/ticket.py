@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
+from typing import Any
 
 from samebits.device.protocol import NON_FINITE, NOTHING_ALLOWED, Pick
 from samebits.engine.forward.drafts import Drafter
@@ -14,7 +15,7 @@ from samebits.engine.requests.request import Request, Spelling
 from samebits.engine.requests.text import TextBuilder
 from samebits.engine.scheduling.sequence import TokenSequence
 from samebits.errors import GenerationError, MemoryRanOutError, SamebitsError
-from samebits.outputs import Logprob, RequestOutput
+from samebits.outputs import Logprob
 from samebits.util.arrays import FloatArray
 
 
@@ -46,7 +47,7 @@ Listener = Callable[[TokenEvent], None]
 class _Guard:
     """A fault in one request's own work, under `with ticket.guard`, fails that request alone."""
 
-    future: Future[RequestOutput]
+    future: Future[Any]
     texts: list[TextBuilder]  # of its choices
 
     def fail(self, error: BaseException) -> None:
@@ -81,7 +82,7 @@ class Ticket:
         self.listener = listener
         self.fingerprint = ""  # known once the engine takes it in
         self.deliver = deliver
-        self.future: Future[RequestOutput] = Future()  # stays pending, so it can be cancelled
+        self.future: Future[Any] = Future()  # stays pending, so it can be cancelled
         self.choices = [Choice(self, index) for index in range(request.sampling.n)]
         self.guard = _Guard(self.future, [choice.text for choice in self.choices])
 
@@ -101,7 +102,8 @@ class Choice(TokenSequence):
         self.text = TextBuilder(sampling.stop, sampling.keeps_stop)
         self._is_prelude = ticket.request.prelude()
         self.finish_reason: str | None = None
-        self.states: list[FloatArray] = []  # of the positions to pool, so far
+        self.states: list[FloatArray] = []  # of the positions to pool, a piece for each chunk
+        self.pooled: FloatArray | None = None  # which takes their place
         # One entry for each prompt token scored so far. The first choice scores for all of them.
         self.prompt_picks: Picks | None = None
         self.new_scores: list[Pick | None] = []  # the last of those, not yet offered to others
@@ -117,7 +119,9 @@ class Choice(TokenSequence):
     @property
     def first_needed(self) -> int:
         if pooling := self.request.pooling:
-            return pooling.positions.start + len(self.states)
+            if self.pooled is not None:
+                return len(self.tokens) - 1
+            return pooling.positions.start + sum(map(len, self.states))
         if self.prompt_picks and len(self.prompt_picks) < len(self.request.prompt.token_ids):
             return len(self.prompt_picks) - 1
         return len(self.tokens) - 1

@@ -12,7 +12,7 @@ from samebits.layers.blocks import GatedMlp
 from samebits.layers.decoder import Decoder, RmsNorm, TextShape
 from samebits.layers.rope import RopeTable, rope_settings
 from samebits.layers.sliding import layer_types
-from samebits.layers.step import UNLIMITED, Reach, Step
+from samebits.layers.step import UNLIMITED, WHOLE_TEXT, Reach, Step
 from samebits.layers.weights import Weights
 
 DEFAULTS = {  # published configs with a vision tower leave these out
@@ -35,7 +35,9 @@ class Gemma3Text(Decoder):
         config.choice("hidden_activation", ["gelu_pytorch_tanh"])
         config.choice("attn_logit_softcapping", [])
         config.choice("final_logit_softcapping", [])
-        config.choice("use_bidirectional_attention", [False])
+        if weights.predicts_tokens:
+            config.choice("use_bidirectional_attention", [False])
+        self.both_ways = config.flag("use_bidirectional_attention", False)
         shape = TextShape.read(
             config.with_values(hidden_act=None),  # Gemma never reads it
             eps=1e-6,
@@ -45,15 +47,20 @@ class Gemma3Text(Decoder):
         )
         local = rope_settings(config, 10_000.0, layer_type="sliding_attention")
         sliding = replace(shape, rope=RopeTable(local, shape.head_dim))
-        window = Reach(window=config.size("sliding_window"))
+        whole, window = UNLIMITED, Reach(window=config.size("sliding_window"))
+        if self.both_ways:
+            whole, window = (
+                WHOLE_TEXT,
+                replace(WHOLE_TEXT, radius=config.size("sliding_window") // 2),
+            )
         kinds = layer_types(config, "sliding_attention", config.size("sliding_window_pattern", 6))
 
         def load_layer(index: int, layer: Weights) -> _Layer:
             if kinds[index] == "full_attention":
-                return _Layer(config, shape, layer, UNLIMITED)
+                return _Layer(config, shape, layer, whole)
             return _Layer(config, sliding, layer, window)
 
-        body = weights.first_of("language_model.model", "model.language_model", "model")
+        body = weights.first_of("language_model.model", "model.language_model", "model", "")
         head = weights.first_of("lm_head", "language_model.lm_head")
         super().__init__(shape, body, head, load_layer)
         self._embedding_scale = _embedding_scale(body, shape)

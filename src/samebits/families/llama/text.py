@@ -13,7 +13,9 @@ class Llama(Decoder):
     def __init__(self, config: Config, weights: Weights, body: str = "model") -> None:
         shape = TextShape.read(config, eps=1e-6, theta=10_000.0)
         load_layer = functools.partial(llama_layer, config, shape)
-        super().__init__(shape, weights[body], weights["lm_head"], lambda _, own: load_layer(own))
+        super().__init__(
+            shape, weights.first_of(body, ""), weights["lm_head"], lambda _, own: load_layer(own)
+        )
 
 
 def llama_layer(config: Config, shape: TextShape, weights: Weights) -> DecoderLayer:

@@ -28,7 +28,7 @@ class Mistral(Decoder):
             attention = SelfAttention(layer["self_attn"], shape, reach[index], growth=growth)
             return dense_layer(config, shape, layer, attention)
 
-        body = weights.first_of("language_model.model", "model.language_model", "model")
+        body = weights.first_of("language_model.model", "model.language_model", "model", "")
         head = weights.first_of("lm_head", "language_model.lm_head")
         super().__init__(shape, body, head, load_layer)
 

@@ -19,4 +19,4 @@ class Qwen2(Decoder):
             attention = SelfAttention(own, shape, reach[index], bias=True, output_bias=False)
             return dense_layer(config, shape, layer, attention)
 
-        super().__init__(shape, weights["model"], weights["lm_head"], load_layer)
+        super().__init__(shape, weights.first_of("model", ""), weights["lm_head"], load_layer)

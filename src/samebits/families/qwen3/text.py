@@ -19,7 +19,7 @@ class Qwen3(Decoder):
         first_sliding = 0 if has_experts else config.integer("max_window_layers", 28)
         reach = switched_reaches(config, [i >= first_sliding for i in range(shape.layers)], 4096)
         load_layer = functools.partial(qwen3_layer, config, shape, has_experts, reach)
-        super().__init__(shape, weights["model"], weights["lm_head"], load_layer)
+        super().__init__(shape, weights.first_of("model", ""), weights["lm_head"], load_layer)
 
 
 def qwen3_layer(
