@@ -154,13 +154,12 @@ class LLM:
         **keywords: Any,
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
         """How well each document fits one query, or its own. A model that embeds gives cosines."""
-        seconds = _rows(documents)
-        firsts = _rows(queries)
-        firsts = _per_row(
+        firsts, seconds = _rows(queries), _rows(documents)
+        own = _per_row(
             "queries", firsts * len(seconds) if len(firsts) == 1 else firsts, len(seconds)
         )
         return self._pool(
-            "score", list(zip(firsts, seconds, strict=True)), pooling_params, use_tqdm, keywords
+            "score", list(zip(own, seconds, strict=True)), pooling_params, use_tqdm, keywords
         )
 
     @lists_keywords(*fields(PoolingParams))
@@ -232,7 +231,7 @@ class LLM:
 
     def detokenize(self, ids: Sequence[int]) -> str:
         """The text of these ids, special tokens included."""
-        return self._variant.tokenizer.decode(self._variant.prompts.check_token_ids("ids", ids))
+        return self._variant.detokenize("ids", ids)
 
     def get_tokenizer(self) -> PublicTokenizer:
         """With the everyday methods of transformers' tokenizers, but without that library."""

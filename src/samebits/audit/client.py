@@ -5,6 +5,7 @@ import json
 import math
 import re
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -12,11 +13,11 @@ import httpx
 
 from samebits.audit.probes import RIVALS, Probe
 from samebits.comparison.replies import Failure, Outcome, Reply
-from samebits.comparison.responses import read_answer, read_error, read_model_ids
+from samebits.comparison.responses import read_answer, read_error, read_model_ids, read_vectors
 from samebits.errors import InvalidRequestError, SamebitsError
 from samebits.util.validation import Between, Json, brief, setting
 
-_ROUTES = ("/chat/completions", "/completions", "/models")
+_ROUTES = ("/chat/completions", "/completions", "/models", "/embeddings")
 _THIS_MACHINE = re.compile(r"localhost|127(\.\d+){3}|::1")
 _BUSY = (429, 503)
 _ATTEMPTS = 5
@@ -30,6 +31,10 @@ class Target:
     api_key: str | None = setting("Its bearer token; or set SAMEBITS_CHECK_API_KEY.")
     timeout: Annotated[float, Between(0.001)] = setting("Seconds for one request.", 300)
     concurrency: Annotated[int, Between(2, 512)] = setting("Requests at once.", 16)
+
+    @property
+    def embeds(self) -> bool:
+        return (self.url or "").strip().partition("?")[0].rstrip("/").endswith("/embeddings")
 
 
 class ServerError(SamebitsError):
@@ -119,6 +124,17 @@ class Client:
             return await self._complete(probe, max_tokens or self._max_tokens, fields)
         except ServerError as error:
             return Failure(str(error))
+
+    async def embed(self, probes: Sequence[Probe]) -> list[Reply]:
+        """In one request."""
+        self.model = self.model or await self._only_model()
+        body = {"model": self.model, "input": [probe.prompt for probe in probes]}
+        try:
+            return read_vectors(await self._send("/embeddings", body), len(probes))
+        except ValueError:
+            raise ServerError(
+                f"{self.address}/embeddings did not answer in OpenAI's format"
+            ) from None
 
     async def _only_model(self) -> str:
         advice = "Name the model: samebits check MODEL --url URL"

@@ -5,6 +5,7 @@ import random
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Any
 
 from samebits.audit.probes import RIVALS, Audit, Outcomes, Probe, Run, Survey, cached_tokens
 from samebits.audit.stepping import new_engine, steps
@@ -13,11 +14,12 @@ from samebits.comparison.replies import Failure, Outcome, Reply, Token
 from samebits.device.protocol import blocks_for
 from samebits.engine.requests.request import Request
 from samebits.errors import CapacityError, GenerationError, SamebitsError
-from samebits.outputs import RequestOutput
-from samebits.params import SamplingParams
+from samebits.outputs import PoolingRequestOutput, RequestOutput
+from samebits.params import PoolingParams, SamplingParams
 from samebits.runtime.variant import Variant
 from samebits.util import progress
 
+_QUERY = "Who bakes the bread?"  # for a model that scores pairs
 _CHUNK = 13  # shares no factor with a cache block, a vector or a tile
 
 
@@ -47,21 +49,34 @@ def audit_engine(variant: Variant, plan: Survey) -> Audit:
     cold, warm = run("batched", requests), run("cache-warm", requests)
     # Requests join others in mid-answer, in a cache so tight that some may be preempted.
     order, tight = random.Random(0).sample(requests, len(requests)), max(for_one, for_many // 3)
-    shuffled = run("shuffled", order, steps_apart=3, cache_blocks=tight)
+    apart = 3 if variant.task == "generate" else 0  # a text that is only read leaves in one step
+    shuffled = run("shuffled", order, steps_apart=apart, cache_blocks=tight)
     chunked = run(
         "chunked", requests, batched_tokens=_CHUNK, cache_blocks=for_many, prefix_caching=False
     )
     runs = [
         Run("batched", f"{cold.most_at_once} at once", cold.outcomes),
         Run("cache-warm", f"{cached_tokens(warm.outcomes) or 0:,} tokens cached", warm.outcomes),
-        Run("shuffled", f"staggered, {shuffled.preemptions} preempted", shuffled.outcomes),
+        Run(
+            "shuffled",
+            f"staggered, {shuffled.preemptions} preempted" if apart else "in another order",
+            shuffled.outcomes,
+        ),
         Run("chunked", f"{_CHUNK} tokens a step", chunked.outcomes),
     ]
+    if variant.engine.model.both_ways:  # it has no cache to warm, and reads each text in one step
+        runs = [runs[0], runs[2]]
     return Audit(f"{variant.name} ({variant.fingerprint})", probes, alone, runs)
 
 
 def _prepare(variant: Variant, probe: Probe, params: SamplingParams) -> Request:
     try:
+        if (task := variant.task) != "generate":
+            texts, asked = (
+                [_QUERY] * (task == "score") + [probe.prompt],
+                PoolingParams(truncate_prompt_tokens=-1),
+            )
+            return variant.pooler(task).plan(task, [texts], [asked]).requests[0]
         if isinstance(probe.prompt, str):
             return variant.prepare_raw(probe.prompt, params)
         return variant.prepare_chat(probe.prompt, params, ChatOptions())
@@ -82,20 +97,27 @@ def _run(
     tickets = {index: variant.new_ticket(request) for index, request in requests}
     arrivals, most_at_once = [place * steps_apart for place in range(len(tickets))], 1
     with progress.bar(name, len(tickets), unit="prompt", leave=False) as bar:
+        done = 0
         for _ in steps(engine, list(tickets.values()), arrivals):
-            most_at_once = max(most_at_once, len(engine.scheduler.running))
-            bar.update(sum(ticket.future.done() for ticket in tickets.values()) - bar.n)
+            ended = sum(ticket.future.done() for ticket in tickets.values()) - done
+            most_at_once = max(most_at_once, len(engine.scheduler.running) + ended)
+            done += ended
+            bar.update(ended)
     outcomes = [(index, _outcome(ticket.future)) for index, ticket in tickets.items()]
     return _Trace(outcomes, most_at_once, engine.scheduler.preemptions)
 
 
-def _outcome(future: Future[RequestOutput]) -> Outcome:
+def _outcome(future: Future[RequestOutput | PoolingRequestOutput[Any]]) -> Outcome:
     try:
         result = future.result(timeout=0)
     except CapacityError:
         raise  # too little memory is no difference between runs
     except SamebitsError as error:
         return Failure(str(error))
+    if isinstance(result, PoolingRequestOutput):
+        values, *_ = vars(result.outputs).values()
+        values = values if isinstance(values, list) else [values]
+        return Reply("", None, digest=result.digest, fingerprint=result.fingerprint, values=values)
     (output,) = result.outputs
     tokens = [
         Token(key, entry[key].decoded_token, {k: value.logprob for k, value in entry.items()})

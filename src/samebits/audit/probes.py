@@ -68,6 +68,12 @@ def built_in(raw: bool, sampling: Json) -> Survey:
     return Survey(from_texts(_TEXTS, raw), sampling, () if raw else [wide, tall])
 
 
+def passages() -> list[Probe]:
+    """For a model that only reads. They are short enough for a limit of 128 tokens."""
+    short = [text for text in _TEXTS if _PASSAGE not in text]
+    return from_texts([*short, *(_PASSAGE[:length] for length in range(60, 460, 40))], raw=True)
+
+
 def filler_probe(label: str, raw: bool) -> Probe:
     """A long prompt. A new label at its start keeps it out of any prefix cache."""
     return from_texts([f"{label}\n{_PASSAGE * 2}Summarise this."], raw)[0]

@@ -26,6 +26,8 @@ async def audit_server(target: Target, plan: Survey) -> Audit:
     client, probes, notes = Client(target, plan.sampling), list(plan.probes), []
     raw = isinstance(probes[0].prompt, str)
     async with client.http:
+        if target.embeds:
+            return await _audit_vectors(client, probes)
         await client.negotiate(raw)
         if plan.sampling["temperature"] and not client.takes_seed:
             raise ServerError("the server refuses a seed, so only --temperature 0 can be checked")
@@ -42,6 +44,26 @@ async def audit_server(target: Target, plan: Survey) -> Audit:
             "were not computed in a batch. Turn its prefix cache off to check those too."
         )
     return Audit(f"{client.model!r} at {client.address}", probes, alone, runs, notes)
+
+
+async def _audit_vectors(client: Client, probes: Sequence[Probe]) -> Audit:
+    alone = [(await client.embed([probe]))[0] for probe in probes]
+    half = list(range(len(probes)))[::-2]
+    apart = await asyncio.gather(*(client.embed([probe]) for probe in probes))
+    runs = [
+        Run("batched", "in one request", list(enumerate(await client.embed(probes)))),
+        Run(
+            "shuffled",
+            "every other, backwards",
+            list(zip(half, await client.embed([probes[i] for i in half]), strict=True)),
+        ),
+        Run(
+            "concurrent",
+            f"{len(probes)} requests at once",
+            [(i, one) for i, (one,) in enumerate(apart)],
+        ),
+    ]
+    return Audit(f"{client.model!r} at {client.address}", probes, alone, runs)
 
 
 async def _alone(client: Client, probes: Sequence[Probe]) -> list[Reply]:

@@ -14,6 +14,10 @@ from samebits.comparison.replies import Failure, Outcome, Reply
 from samebits.util.progress import counted
 
 _LABELS = {Kind.UNEXPLAINED: "differs", Kind.FAILED: "errors"}  # the others go by their names
+_DRIFT_OF_VECTORS = (
+    "Values move by small amounts, which can reorder close matches. This is typical of kernels "
+    "whose order of summation, or whose scale for quantised inputs, depends on the batch."
+)
 _DIAGNOSES = {
     Kind.DRIFT: (
         "Numeric drift",
@@ -50,6 +54,7 @@ class _Finding:
 class Report:
     def __init__(self, audit: Audit, greedy: bool) -> None:
         self._audit = audit
+        self._of_vectors = bool(audit.alone[0].values)
         self._findings = [
             _Finding(run, probe, outcome, compare(audit.alone[probe], outcome, greedy))
             for run in audit.runs
@@ -74,14 +79,19 @@ class Report:
             causes = ", ".join(_DIAGNOSES[kind][0].lower() for kind in self.kinds)
             return f"{differing} of {total} answers differ from those given alone: {causes}."
         bits = all(answer.tokens is not None or answer.digest for answer in self._audit.alone)
-        alike = "tokens and log-probabilities" if bits else "text"
+        alike = "values" if self._of_vectors else "tokens and log-probabilities" if bits else "text"
         return f"All {total} answers have the same {alike} as those given alone."
 
     def _table(self) -> Table:
         table = Table(
             "Run", "How", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
         )
-        for title in ("Same", "First differing\ntoken", "Largest\nlogprob gap"):
+        measures = (
+            ["Largest gap"]
+            if self._of_vectors
+            else ["First differing\ntoken", "Largest\nlogprob gap"]
+        )
+        for title in ("Same", *measures):
             table.add_column(title, justify="right")
         table.add_column("Result")
         for run in self._audit.runs:
@@ -94,7 +104,7 @@ class Report:
                 run.name,
                 run.how,
                 f"{same}/{len(differences)}",
-                str(min(forks, default="none")) if gaps else "n/a",
+                *[str(min(forks, default="none")) if gaps else "n/a"] * (not self._of_vectors),
                 f"{max(gaps):.3g}" if gaps else "n/a",
                 Text(
                     _LABELS.get(worst, worst.name.lower()),
@@ -106,6 +116,8 @@ class Report:
     def _diagnosis(self, kind: Kind) -> str:
         findings = [f for f in self._findings if f.difference.kind is kind]
         title, explanation = _DIAGNOSES[kind]
+        if self._of_vectors and kind is Kind.DRIFT:
+            explanation = _DRIFT_OF_VECTORS
         runs = ", ".join(dict.fromkeys(finding.run.name for finding in findings))
         heading = f"{title} in {counted(len(findings), 'answer')} ({runs}). {explanation}"
         example = max(
@@ -118,6 +130,8 @@ class Report:
         name, run = self._audit.probes[finding.probe].name, finding.run.name
         if isinstance(other, Failure):
             yield f"For example {name}, {run}: {other.message}"
+        elif self._of_vectors:
+            yield f"For example {name}, {run}: a value moved by {finding.difference.gap:.3g}."
         elif (at := first_difference(alone.text, other.text)) is not None:
             token = finding.difference.token
             place = f"character {at + 1}" if token is None else f"token {token + 1}"
@@ -130,7 +144,7 @@ class Report:
     def _caveats(self) -> Iterator[str]:
         outcomes = [*self._audit.alone, *(finding.outcome for finding in self._findings)]
         answers = [outcome for outcome in outcomes if isinstance(outcome, Reply)]
-        if unscored := sum(answer.tokens is None for answer in answers):
+        if unscored := sum(answer.tokens is None and not answer.values for answer in answers):
             which = "" if not any(a.tokens for a in answers) else f" for {unscored} of its answers"
             yield (
                 f"The server gives no log-probabilities{which}, so only text was compared. Drift "

@@ -12,6 +12,7 @@ from samebits.errors import CheckpointError
 from samebits.util.validation import Json, brief
 
 Task = Literal["generate", "embed", "score", "classify"]
+Squashing = Literal["sigmoid", "softmax"] | None
 
 _OF_THE_TRANSFORMER = "sentence_bert_config.json"
 _OF_THE_WHOLE = "config_sentence_transformers.json"
@@ -25,6 +26,7 @@ _POOLING_FLAGS = {  # in the order that their results are joined
     "lasttoken": "lasttoken",
 }
 _ACTIVATIONS = {"Identity": None, "Tanh": "tanh", "ReLU": "relu", "GELU": "gelu"}
+_SQUASHINGS: dict[str, Squashing] = {"multi_label_classification": "sigmoid", "regression": None}
 _OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
 
 
@@ -57,7 +59,7 @@ class Pipeline:
     normalises: bool = False
     dimensions: int | None = None
     labels: Sequence[str] = ()  # none if it embeds
-    squashing: Literal["sigmoid", "softmax"] | None = None  # of the labels' logits
+    squashing: Squashing = None  # of the labels' logits
 
     @property
     def task(self) -> Task:
@@ -107,7 +109,7 @@ def _stages(source: Source) -> list[tuple[str, str]]:
             raise CheckpointError(f"{MODULES} of {source.name} points outside it, to {folder}")
     names = [name for name, _ in stages]
     pooled = ["Pooling", *["Dense"] * names.count("Dense")]
-    known = ([], ["LogitScore"], pooled, [*pooled, "Normalize"])
+    known: tuple[list[str], ...] = ([], ["LogitScore"], pooled, [*pooled, "Normalize"])
     if stages and (stages[0] != ("Transformer", "") or names[1:] not in known):
         raise CheckpointError(
             f"{MODULES} of {source.name} has {', '.join(names)}. A Transformer must lie in its top "
@@ -187,16 +189,14 @@ def _function(own: Config, key: str, supported: Sequence[str], default: str) -> 
 def _labels(config: Config) -> list[str]:
     names = config.section("id2label")
     count = len(names.values) or config.size("num_labels", 2, most=1 << 20)
-    return [str(names.values.get(str(index), f"LABEL_{index}")) for index in range(count)]
+    labels = [str(names.values.get(str(index), f"LABEL_{index}")) for index in range(count)]
+    return labels if len(set(labels)) == count else [f"{n} ({i})" for i, n in enumerate(labels)]
 
 
 def _as_classifier(so_far: Pipeline, labels: list[str], config: Config, whole: Config) -> Pipeline:
     problem = config.text("problem_type", "")
     if labels[1:]:
-        squashing = "sigmoid" if problem == "multi_label_classification" else "softmax"
-        return replace(
-            so_far, labels=labels, squashing=None if problem == "regression" else squashing
-        )
+        return replace(so_far, labels=labels, squashing=_SQUASHINGS.get(problem, "softmax"))
     name = "Sigmoid"
     for own, key in (  # the last that is given counts
         (config, "sbert_ce_default_activation_function"),

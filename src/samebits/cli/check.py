@@ -16,10 +16,11 @@ from samebits.audit.client import Target
 from samebits.audit.local import audit_engine
 from samebits.audit.remote import audit_server
 from samebits.audit.report import Report, say
+from samebits.checkpoint.pipeline import Task
 from samebits.errors import InvalidRequestError
 from samebits.jobs.inputs.plain_prompts import first_prompts
 from samebits.params import SamplingParams
-from samebits.runtime.variant import load_variant
+from samebits.runtime.variant import load_variant, task_of
 from samebits.settings import EngineSettings
 from samebits.util.validation import Between, Json, check_fields, setting
 
@@ -48,7 +49,10 @@ def check(
     """Test that answers are the same alone, batched, cache-warm, shuffled and chunked."""
     check_fields(flags)
     check_fields(target)
-    plan, on_cpu = _plan(flags), False
+    task: Task = "embed" if target.embeds else "generate"
+    if model and target.url is None and "://" not in model:
+        task = task_of(model, engine)
+    plan, on_cpu = _plan(flags, task), False
     if target.url is not None:
         _refuse(engine, "sets up a local engine, so it cannot go with --url")
         key = os.environ.get(_KEY_VARIABLE) if target.api_key is None else target.api_key
@@ -70,16 +74,19 @@ def check(
     raise typer.Exit(1 if failed else 0)
 
 
-def _plan(flags: CheckFlags) -> probes.Survey:
+def _plan(flags: CheckFlags, task: Task) -> probes.Survey:
+    flags = flags if task == "generate" else replace(flags, raw=True)
     sampling: Json = {name: getattr(flags, name) for name in ("max_tokens", "temperature", "seed")}
     SamplingParams(**sampling)  # refuses bad values before anything slow
     chosen = probes.from_texts(flags.prompt, flags.raw)
     if flags.input is not None:
-        rows = first_prompts(Path(flags.input), flags.raw, flags.limit or _DEFAULT_ROWS)
+        rows = first_prompts(Path(flags.input), flags.raw, flags.limit or _DEFAULT_ROWS, task)
         chosen += [probes.Probe(f"line {line}", prompt) for line, prompt in rows]
     elif flags.limit is not None:
         raise InvalidRequestError("--limit needs --input", param="limit")
-    return probes.Survey(chosen, sampling) if chosen else probes.built_in(flags.raw, sampling)
+    if chosen or task != "generate":
+        return probes.Survey(chosen or probes.passages(), sampling)
+    return probes.built_in(flags.raw, sampling)
 
 
 def _machine_agrees(console: Console) -> bool:

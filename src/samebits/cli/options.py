@@ -29,7 +29,8 @@ _COUNTS = re.compile(r"\w+=\d{1,9}(, ?\w+=\d{1,9})*")  # as in image=4,video=0
 _PANELS = {
     "EngineSettings": "Engine",
     "SamplingParams": "Sampling",
-    "JobSettings": "Rows",
+    "PoolingParams": "Vectors",
+    **dict.fromkeys(["JobSettings", "TextColumns"], "Rows"),
     **dict.fromkeys(["RunOptions", "ReplayOptions"], "This run"),
     "CheckFlags": "Prompts",
     "Target": "Server",

@@ -17,6 +17,8 @@ from samebits.comparison.replies import Failure, Outcome, Reply, Token, TokenKey
 _GROSS_GAP = 1.0
 # Drift flips only close calls, though a penalty can make them look less close than they were.
 _GROSS_LEAD = 4.0
+# Of a vector's length. Eight-bit activations that are scaled by batch move it by up to a fifth.
+_GROSS_SHARE = 0.3
 _LIKELY = math.log(0.02)
 _LEAST_CHANCE = 1e-7  # what float32 can leave unseen beside a token that looks certain
 _BEFORE, _AFTER = 20, 36  # characters of an excerpt, around the first that differs
@@ -43,6 +45,8 @@ class Difference:
 def compare(alone: Reply, other: Outcome, greedy: bool) -> Difference:
     if isinstance(other, Failure):
         return Difference(Kind.FAILED)
+    if alone.values:
+        return _compare_values(alone.values, other.values)
     same_text = (alone.text, alone.finish_reason) == (other.text, other.finish_reason)
     same_digest = alone.digest == other.digest
     if alone.tokens is None or other.tokens is None:
@@ -66,6 +70,18 @@ def compare(alone: Reply, other: Outcome, greedy: bool) -> Difference:
     else:
         kind = Kind.SAME if same_digest and not gap else Kind.DRIFT
     return Difference(kind, fork, gap)
+
+
+def _compare_values(a: Sequence[float], b: Sequence[float]) -> Difference:
+    if len(a) != len(b):
+        return Difference(Kind.GROSS, gap=math.inf)
+    is_near = math.dist(a, b) <= _GROSS_SHARE * max(math.hypot(*a), 1.0)
+    kind = Kind.SAME if list(a) == list(b) else Kind.DRIFT if is_near else Kind.GROSS
+    return Difference(kind, gap=largest_gap(a, b))
+
+
+def largest_gap(a: Sequence[float], b: Sequence[float]) -> float:
+    return max(abs(x - y) for x, y in zip(a, b, strict=True))
 
 
 def first_difference(first: Iterable[object], second: Iterable[object]) -> int | None:

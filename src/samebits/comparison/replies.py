@@ -21,6 +21,7 @@ class Reply:
     digest: str | None = None
     fingerprint: str | None = None
     cached_tokens: int | None = None
+    values: Sequence[float] = ()  # in place of text, from a model that embeds, scores or classifies
 
 
 @dataclass(frozen=True)

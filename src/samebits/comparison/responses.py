@@ -132,3 +132,21 @@ def _token(entry: _Scored) -> Token:
         if rival.value != _NO_VALUE:
             logprobs.setdefault(rival.key, rival.value)
     return Token(entry.key, entry.token, logprobs)
+
+
+class _Vector(BaseModel):
+    index: int
+    embedding: list[float] = Field(min_length=1)
+
+
+class _Vectors(BaseModel):
+    data: list[_Vector]
+
+
+def read_vectors(body: object, count: int) -> list[Reply]:
+    """Raises `ValueError` unless it has one for each of `count` texts."""
+    vectors = sorted(_Vectors.model_validate(body).data, key=lambda each: each.index)
+    return [
+        Reply("", None, values=each.embedding)
+        for each, _ in zip(vectors, range(count), strict=True)
+    ]

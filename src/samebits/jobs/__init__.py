@@ -8,7 +8,7 @@ from typing import Any
 from samebits.jobs.settings import JOB_KEYWORDS, JobSettings, RunOptions
 from samebits.jobs.summary import BatchSummary
 from samebits.llm import LLM
-from samebits.params import SamplingParams
+from samebits.params import PoolingParams, SamplingParams
 from samebits.settings import EngineSettings
 from samebits.util.validation import lists_keywords, take
 
@@ -20,7 +20,7 @@ def run_batch(
     model: str | os.PathLike[str] | LLM,
     input: str | os.PathLike[str],
     output: str | os.PathLike[str],
-    sampling_params: SamplingParams | None = None,
+    sampling_params: SamplingParams | PoolingParams | None = None,
     *,
     reasoning_effort: str | None = None,
     **keywords: Any,
@@ -28,6 +28,7 @@ def run_batch(
     """Answer each row of `input` with one JSON line of `output`. Call it again to resume.
 
     An `output` named .csv, .tsv or .parquet is a table, made from such lines in `output`.jsonl.
+    A model that embeds, scores or classifies does that, and takes `PoolingParams`.
     `model` is a loaded `LLM`, or a name to load. A bad row becomes an error record, which the
     summary counts. The keywords are the flags of `samebits batch`, those of `LLM` among them.
     """

@@ -14,11 +14,12 @@ from typing import Annotated, Any, ClassVar, Self
 from samebits.adapters.named import check_name, read_modules
 from samebits.chat.templates.jinja import FIXED_DATE
 from samebits.chat.templates.renderer import ChatOptions
+from samebits.checkpoint.pipeline import Task
 from samebits.engine.requests.defaults import SamplingDefaults, checked_params
 from samebits.errors import InvalidRequestError
 from samebits.jobs.inputs.entry import column_key
 from samebits.jobs.inputs.readers.text import detect_encoding, read_text
-from samebits.params import RANDOM_SEED, SamplingParams, json_schema_of
+from samebits.params import RANDOM_SEED, PoolingParams, SamplingParams, json_schema_of
 from samebits.util import progress
 from samebits.util.validation import Between, brief, check_fields, field_error, setting, take
 
@@ -26,6 +27,7 @@ _Count = Annotated[int, Between(1)]
 SCHEMA_FIELD = "schema"
 MAX_ADAPTERS = 1000  # that cells name, since each is held in memory
 _CHAT_ONLY = ("system", "chat_template", "chat_template_kwargs", "date")
+_FOR_ANY_TASK = ("task", "id_column", "prompt_column", "template", "encoding")
 SETTLED = ("drawn_seed", "detected_encoding")
 _FILE_NAME = re.compile(r"[^\s{}]+\.[A-Za-z]\w{0,7}")
 
@@ -51,6 +53,7 @@ class JobSettings:
     lora_column: str | None = setting("Holds each row's adapter: a name or a path.")
     choices_column: str | None = setting("Holds each row's labels: a list, or yes|no.")
     date: str | None = setting("Today, for the chat template: 2026-12-31.")
+    task: Task = "generate"  # the model's; for any other, `sampling_params` are `PoolingParams`
     # A job's first run settles these two, and later runs take them from its manifest.
     drawn_seed: int | None = None  # stands for a seed of -1
     detected_encoding: str | None = None
@@ -60,11 +63,19 @@ class JobSettings:
         """Removes its own from `keywords`. The effort is one of the chat template's variables."""
         given = take(keywords, JOB_KEYWORDS)
         given["template"] = _template_text(_as_text(given.get("template")))
-        settings = cls(**given, sampling_params=sampling_json(params))
+        if isinstance(params, PoolingParams):
+            asked = {name: value for name, value in vars(params).items() if value is not None}
+            settings = cls(**given, sampling_params=asked, task="embed")
+        else:
+            settings = cls(**given, sampling_params=sampling_json(params))
         if effort is None:
             return settings
         variables = {**(settings.chat_template_kwargs or {}), "reasoning_effort": effort}
         return replace(settings, chat_template_kwargs=variables)
+
+    def for_task(self, task: Task) -> Self:
+        """Once the model's is known."""
+        return self if task == "generate" else replace(self, task=task)
 
     def __post_init__(self) -> None:
         vars(self).update(lora=_as_text(self.lora), lora_modules=_modules(self.lora_modules))
@@ -88,6 +99,11 @@ class JobSettings:
         for name in _CHAT_ONLY if self.raw else ():
             if getattr(self, name) is not None:
                 raise InvalidRequestError(f"raw prompts take no {name}", param=name)
+        for name in self.given() if self.task != "generate" else ():
+            if name not in (*_FOR_ANY_TASK, *PoolingParams.__dataclass_fields__):
+                raise field_error(
+                    name, f"is only for a model that generates, not one to {self.task}"
+                )
 
     @cached_property
     def template_parts(self) -> list[tuple[str, str | None]]:
@@ -115,6 +131,7 @@ class JobSettings:
         content, which is in its fingerprint, so where it lies is left out."""
         own = {f.name: getattr(self, f.name) for f in JOB_KEYWORDS}
         own |= {"lora": None, "lora_modules": sorted(self.lora_modules or ()) or None}
+        own["task"] = None if self.task == "generate" else self.task
         given = {name: value for name, value in own.items() if value not in (None, False)}
         return given | dict(self.sampling_params)
 
@@ -122,8 +139,22 @@ class JobSettings:
         for name in self.named_columns:
             if column_key(name) not in keys:
                 return name
+        if self.task != "generate":
+            if self.task == "score" and "query" not in keys:
+                return "query"
+            return (
+                None
+                if self.template or keys & set(map(column_key, self.text_columns))
+                else self.text_columns[0]
+            )
         has_prompt = self.template or self.prompt_column or keys & {"prompt", "messages"}
         return None if has_prompt else "prompt"
+
+    @property
+    def text_columns(self) -> list[str]:
+        """Of a model that does not generate: those of which a row has one, unless a template."""
+        usual = ["document"] * (self.task == "score") + ["text", "prompt"]
+        return [] if self.template else [self.prompt_column] if self.prompt_column else usual
 
     @cached_property
     def reads_system_column(self) -> bool:
@@ -141,7 +172,7 @@ class JobSettings:
                 problem = f"has {{{{{name}}}}}, which is plain text. Write the column as "
                 raise field_error("template", f"{problem}{{{name.strip()}}}")
         beside = {"image", "images", *["system"] * self.reads_system_column}
-        if not (used & keys or beside & keys or self.image_column):
+        if not (used & keys or (beside & keys and self.task == "generate") or self.image_column):
             raise field_error(
                 "template",
                 f"{brief(self.template)} uses no column, so every row would get the same prompt. "
@@ -169,6 +200,8 @@ class JobSettings:
 
     def in_force(self, defaults: SamplingDefaults) -> dict[str, Any]:
         """For a row without settings of its own: each one's `value` and `source`."""
+        if self.task != "generate":
+            return {name: {"value": v, "source": "job"} for name, v in self.sampling_params.items()}
         labels = {"structured_outputs": {"choice": [""]}} if self.choices_column else {}
         found = defaults.in_force(SamplingParams(**{**self.sampling_params, **labels}))
         seed = self.sampling_params.get("seed", 0)
@@ -192,7 +225,9 @@ class JobSettings:
         return int.from_bytes(digest[:8], "big") >> 11
 
 
-JOB_KEYWORDS = [f for f in fields(JobSettings) if f.name not in ("sampling_params", *SETTLED)]
+JOB_KEYWORDS = [
+    f for f in fields(JobSettings) if f.name not in ("sampling_params", "task", *SETTLED)
+]
 
 
 @dataclass(frozen=True)

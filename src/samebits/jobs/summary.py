@@ -17,6 +17,10 @@ def describe_settings(in_force: Mapping[str, Any]) -> str:
     return f"settings, where a row has none of its own: {', '.join(shown)}"
 
 
+def speed(tokens: int, rows: int, seconds: float) -> str:
+    return f"{(tokens or rows) / max(seconds, 1e-3):,.0f} {'tokens' if tokens else 'rows'}/s"
+
+
 @dataclass(frozen=True, kw_only=True)
 class BatchSummary:
     """The first three fields describe the whole output file, and the rest this run."""
@@ -49,8 +53,7 @@ class BatchSummary:
             text += f". Rows with warnings: {self.warned_rows:,}, first {self.first_warning!r}"
         if not self.computed_rows:
             return f"{text}. Nothing was left to compute"
-        rate = self.generated_tokens / max(self.seconds, 1e-3)
         return (
             f"{text}. This run computed {self.computed_rows:,} in {self.seconds:,.1f} s, "
-            f"at {rate:,.0f} tokens/s"
+            f"at {speed(self.generated_tokens, self.computed_rows, self.seconds)}"
         )

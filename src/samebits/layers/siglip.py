@@ -5,6 +5,7 @@ import numpy as np
 from samebits.checkpoint.config import Config
 from samebits.device.protocol import Tensor
 from samebits.layers import vision
+from samebits.layers.blocks import LayerNorm
 from samebits.layers.decoder import InPieces
 from samebits.layers.weights import Weights
 from samebits.util.arrays import FloatArray
@@ -33,7 +34,7 @@ class Tower:
             vision.EncoderLayer(weights[f"encoder.layers.{index}"], shape, _NAMES)
             for index in range(config.few("num_hidden_layers", 12))
         ]
-        self._norm = vision.LayerNorm(weights["post_layernorm"], shape.width, shape.eps)
+        self._norm = LayerNorm(weights["post_layernorm"], shape.width, shape.eps)
         self._attend = vision.PatchAttention(ops, shape, np.full(shape.patches, shape.patches))
 
     def __call__(self, tile: FloatArray, adapter: int) -> InPieces[Tensor]:

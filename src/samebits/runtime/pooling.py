@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from samebits.chat.prompts.builder import PromptBuilder
 from samebits.chat.prompts.passages import Passage, Passages
@@ -88,6 +89,9 @@ class Pooler:
             problem = f"is {asked.truncate_prompt_tokens}, but the model's limit is {context}"
             raise field_error("truncate_prompt_tokens", problem)
 
+    def dimensions(self, asked: PoolingParams) -> int:
+        return min(asked.dimensions or self.passages.pipeline.dimensions or self.width, self.width)
+
     @property
     def width(self) -> int:
         """Of the model's vector."""
@@ -146,7 +150,7 @@ class Pooler:
     def _embedding(self, asked: PoolingParams, vector: FloatArray) -> EmbeddingOutput:
         pipeline = self.passages.pipeline
         wishes = (asked.normalize, asked.use_activation, pipeline.normalises)
-        wide = vector[: asked.dimensions or pipeline.dimensions].astype(np.float64)
+        wide = vector[: self.dimensions(asked)].astype(np.float64)
         if next(wish for wish in wishes if wish is not None):
             wide /= math.sqrt(_dot(wide, wide)) or 1.0
         values = wide.astype(np.float32).tolist()
@@ -189,7 +193,7 @@ def _sides(given: object) -> list[object]:
     return [given]
 
 
-def _dot(a: FloatArray, b: FloatArray) -> float:
+def _dot(a: NDArray[np.float64], b: NDArray[np.float64]) -> float:
     return math.fsum((a * b).tolist())
 
 

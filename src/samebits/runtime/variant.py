@@ -4,6 +4,7 @@ Every front end (Python, command line, HTTP, batch jobs) goes through here, whic
 give the same bits. Everything on a `Variant` is thread-safe.
 """
 
+import contextlib
 import datetime
 import hashlib
 import os
@@ -31,14 +32,16 @@ from samebits.chat.prompts.builder import PromptBuilder
 from samebits.chat.prompts.passages import Passages
 from samebits.chat.templates.jinja import FIXED_DATE
 from samebits.chat.templates.renderer import ChatOptions
+from samebits.checkpoint.config import Config
 from samebits.checkpoint.finder import Finder
 from samebits.checkpoint.fingerprint import Fingerprint
-from samebits.checkpoint.pipeline import Task
+from samebits.checkpoint.pipeline import Task, read_pipeline
+from samebits.checkpoint.source import CONFIG
 from samebits.engine.requests.defaults import SamplingDefaults, checked_params, end_tokens
 from samebits.engine.requests.request import Prompt, Request, VariantSpec
 from samebits.engine.requests.ticket import Choice, Listener, Ticket
-from samebits.errors import CapacityError, CheckpointError, InvalidRequestError
-from samebits.families import GGUF
+from samebits.errors import CapacityError, CheckpointError, InvalidRequestError, SamebitsError
+from samebits.families import GGUF, is_encoder
 from samebits.outputs import RequestOutput
 from samebits.params import SamplingParams
 from samebits.runtime.languages import Language
@@ -51,7 +54,7 @@ from samebits.util.validation import brief
 
 _NEGLIGIBLE_BYTES = 10_000_000  # not worth asking the system about
 _WAYS = {
-    "generate": " text. Use one that sentence-transformers has saved, or one for sequence classification",
+    "generate": " text. Use a checkpoint of sentence-transformers, or a sequence classifier",
     "embed": " texts, with embed(), `samebits embed` or /v1/embeddings",
     "score": " pairs of texts, with score(), /v1/rerank or /score",
     "classify": " texts, with classify() or /classify",
@@ -73,6 +76,17 @@ def load_variant(
     except BaseException:
         model.close()
         raise
+
+
+def task_of(name: str | os.PathLike[str], settings: EngineSettings) -> Task:
+    """From its small files. What is wrong with them is left for `load_variant` to say."""
+    with contextlib.suppress(SamebitsError):
+        source = Finder(GGUF, settings.download_dir).model(name, settings.revision)
+        if not source.is_gguf:
+            config = Config(source.read_json(CONFIG), CONFIG)
+            if pipeline := read_pipeline(source, config, is_encoder(config)):
+                return pipeline.task
+    return "generate"
 
 
 class Variant:
@@ -191,6 +205,10 @@ class Variant:
     ) -> Prompt:
         self.check_does("generate", "chat")
         return self.prompts.from_chat(*self._chats.for_template(messages, options), context)
+
+    def detokenize(self, name: str, token_ids: object) -> str:
+        decode = self.tokenizer.decode if self.task == "generate" else self.tokenizer.readable
+        return decode(self.prompts.check_token_ids(name, token_ids))
 
     def submit(self, request: Request, listener: Listener | None = None) -> Future[RequestOutput]:
         """Join the running batch. Cancelling the future frees the request's work."""

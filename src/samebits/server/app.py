@@ -13,7 +13,7 @@ from starlette.staticfiles import StaticFiles
 from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from samebits.errors import SamebitsError
-from samebits.openai_api import CHAT_URL, COMPLETIONS_URL, bodies
+from samebits.openai_api import CHAT_URL, COMPLETIONS_URL, bodies, pooling
 from samebits.openai_api.responses import NOTHING_IS_STORED, RESPONSES_URL, ResponsesBody
 from samebits.server.access import SiteCheck, key_check
 from samebits.server.metrics import Metrics
@@ -29,6 +29,7 @@ _BODIES = (
     ResponsesBody,
     bodies.ConversationBody,
     bodies.TokenizeBody,
+    *(pooling.EmbeddingBody, pooling.RerankBody, pooling.ScoreBody, pooling.ClassifyBody),
     bodies.DetokenizeBody,
     LoadAdapterBody,
     UnloadAdapterBody,
@@ -96,6 +97,29 @@ def _api_routes(service: Service, metrics: Metrics) -> APIRouter:
     async def responses(request: Request) -> Response:
         """Answer a conversation, in the form of OpenAI's Responses API. Nothing is stored."""
         return service.generate(request, RESPONSES_URL)
+
+    @router.post(pooling.EMBEDDINGS_URL, openapi_extra=_takes(pooling.EmbeddingBody))
+    async def embeddings(request: Request) -> Response:
+        """A vector for each text."""
+        return await service.pool(request, pooling.EmbeddingBody)
+
+    @router.post("/rerank", include_in_schema=False)
+    @router.post("/v2/rerank", include_in_schema=False)
+    @router.post("/v1/rerank", openapi_extra=_takes(pooling.RerankBody))
+    async def rerank(request: Request) -> Response:
+        """Order documents by how well they fit a query."""
+        return await service.pool(request, pooling.RerankBody)
+
+    @router.post("/v1/score", include_in_schema=False)
+    @router.post("/score", openapi_extra=_takes(pooling.ScoreBody))
+    async def score(request: Request) -> Response:
+        """Score pairs of texts."""
+        return await service.pool(request, pooling.ScoreBody)
+
+    @router.post("/classify", openapi_extra=_takes(pooling.ClassifyBody))
+    async def classify(request: Request) -> Response:
+        """Each label's probability for each text."""
+        return await service.pool(request, pooling.ClassifyBody)
 
     @router.post("/tokenize", openapi_extra=_takes(bodies.TokenizeBody, bodies.ConversationBody))
     async def tokenize(request: Request) -> Response:

@@ -112,7 +112,10 @@ class HttpServer(uvicorn.Server):
         if key := self._made_key:
             log.info("clients need the API key %s (choose your own with --api-key)", key)
             page += f"/#key={key}"  # a browser never sends a fragment
-        log.info("chat page at %s and API at %s/v1", page, self.url)
+        if self.service.variant.task == "generate":
+            log.info("chat page at %s and API at %s/v1", page, self.url)
+        else:
+            log.info("API at %s/v1, to %s", self.url, self.service.variant.task)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         ending = asyncio.create_task(self._end_what_is_left())

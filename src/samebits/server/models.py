@@ -137,6 +137,7 @@ class Models:
             "owned_by": "samebits",
             "root": root,
             "parent": parent,
+            "task": variant.task,
             "max_model_len": variant.max_model_len,
             "input_modalities": ["text", "image"] if variant.takes_images else ["text"],
             "system_fingerprint": served_fingerprint(variant, self._settings.chat_template),

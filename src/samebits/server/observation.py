@@ -117,11 +117,12 @@ class Observer:
         if visit.first_token_seconds is not None:
             metrics.first_token_seconds.observe(visit.first_token_seconds)
         if usage := visit.usage:
-            prompt, cached = usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]
+            prompt, generated = usage["prompt_tokens"], usage.get("completion_tokens", 0)
+            cached = usage.get("prompt_tokens_details", {}).get("cached_tokens", 0)
             metrics.answer_seconds.observe(seconds)
             metrics.prompt_tokens.inc(prompt)
             metrics.cached_tokens.inc(cached)
-            details += f" prompt={prompt} cached={cached} generated={usage['completion_tokens']}"
+            details += f" prompt={prompt} cached={cached} generated={generated}"
         is_routine = visit.status in (200, 304) and scope["method"] in ("GET", "HEAD")
         client = _address(scope)
         line = (client, scope["method"], quote(scope["path"][:100]), visit.status, seconds, details)

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Coroutine
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -13,10 +15,12 @@ from starlette.types import Receive, Scope, Send
 
 from samebits.chat.prompts.fetch import AddressPolicy, Fetcher
 from samebits.chat.prompts.images import FETCH_SECONDS, decoding_bytes
+from samebits.engine.requests.request import Request as EngineRequest
 from samebits.errors import SamebitsError
 from samebits.openai_api import CHAT_URL, Call, prepare
 from samebits.openai_api.bodies import ConversationBody, DetokenizeBody, TokenizeBody
 from samebits.openai_api.conversation import ImageLoader, read_conversation
+from samebits.openai_api.pooling import PoolingBody, PoolingCall
 from samebits.openai_api.request_limits import RequestLimits
 from samebits.openai_api.responses import RESPONSES_URL, ResponsesCall
 from samebits.runtime.running import Running
@@ -66,7 +70,7 @@ class Service:
         self._loader = ThreadPoolExecutor(1, "samebits-load")  # of adapters, so no request waits
         self._running: set[Running] = set()
         # Later, indexing the vocabulary for grammars would pause every stream.
-        for served in self.models.all():
+        for served in self.models.all() if variant.task == "generate" else ():
             with contextlib.suppress(SamebitsError):
                 served.variant.constrainer.compiler()
 
@@ -83,6 +87,32 @@ class Service:
                     await _while_connected(request, self._answer(call, request, send))
 
         return _DeferredResponse(respond)
+
+    async def pool(self, request: Request, form: type[PoolingBody]) -> Response:
+        """It takes one place in the queue, however many texts it has."""
+
+        def prepare_call(body: Json, _: ImageLoader, limits: RequestLimits) -> PoolingCall:
+            served = self.models.named(body.get("model"))
+            return PoolingCall.prepare(form, served.variant, body | {"model": served.name}, limits)
+
+        async def answer(call: PoolingCall) -> Response:
+            with self._run(call.variant, call.plan.requests, streams=False) as running:
+                async for _ in running:
+                    pass
+                results: list[Any] = running.results()
+
+            def render() -> Response:
+                id_ = call.id_prefix + secrets.token_hex(12)
+                response = call.response(results, id=id_, created=int(time.time()))
+                Visit.of(request.scope).usage = response["usage"]
+                return json_response(response)
+
+            return await asyncio.get_running_loop().run_in_executor(self._renderer, render)
+
+        async with self._admitted(request, prepare_call) as (call, _):
+            with self.memory.share("the vectors of these texts") as hold_memory:
+                hold_memory(call.result_bytes)
+                return await _while_connected(request, answer(call))
 
     async def compute(self, request: Request, work: Preparation[Json]) -> Response:
         # A long list of ids is encoded while its memory still counts.
@@ -110,8 +140,7 @@ class Service:
 
     def detokenize(self, body: Json, *_: object) -> Json:
         variant = self.models.named(body.get("model")).variant
-        tokens = variant.prompts.check_token_ids("tokens", DetokenizeBody.read(body).tokens)
-        return {"prompt": variant.tokenizer.decode(tokens)}
+        return {"prompt": variant.detokenize("tokens", DetokenizeBody.read(body).tokens)}
 
     def fail_running(self) -> None:
         for running in self._running:
@@ -171,10 +200,17 @@ class Service:
         return await asyncio.get_running_loop().run_in_executor(self._workers, parse_and_work)
 
     async def _answer(self, call: Call, request: Request, send: Send) -> None:
-        with Running(call.variant, call.requests, call.stream) as running:
+        with self._run(call.variant, call.requests, call.stream) as running:
+            await Delivery(call, Visit.of(request.scope), send, self._renderer).write(running)
+
+    @contextlib.contextmanager
+    def _run(
+        self, variant: Variant, requests: Sequence[EngineRequest], streams: bool
+    ) -> Iterator[Running]:
+        with Running(variant, requests, streams) as running:
             self._running.add(running)
             try:
-                await Delivery(call, Visit.of(request.scope), send, self._renderer).write(running)
+                yield running
             finally:
                 self._running.remove(running)
 

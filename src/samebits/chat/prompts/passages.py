@@ -61,7 +61,7 @@ class Passages:
         return self.tokenizer.encode(marked)
 
     def _templated(self, texts: Sequence[Passage], prefix: str, keep: int | None) -> Prompt:
-        """A cut spares what the template writes after the last text, since that asks the question."""
+        """A cut spares what the template writes after the last text, which asks its question."""
         tokenizer, template = self.tokenizer, self.template or ""
         as_text = tokenizer.plain_text_marker(template)
         roles = ["system", *(["query", "document"] if texts[1:] else ["user"])]

@@ -67,7 +67,12 @@ class Tokenizer:
                 "transformers' AutoTokenizer and call save_pretrained()"
             )
         try:
-            self._read(source, json.loads(self._stored_text), kind and kind.tokenizer_class, lowers)
+            self._read(
+                source,
+                json.loads(self._stored_text),
+                kind.tokenizer_class if kind else None,
+                lowers,
+            )
         except (CheckpointError, MemoryError):
             raise
         except Exception as error:  # the library raises nothing more specific

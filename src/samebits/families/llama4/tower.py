@@ -7,6 +7,7 @@ from samebits.checkpoint.config import Config
 from samebits.device.protocol import Tensor
 from samebits.layers import rope, vision
 from samebits.layers.batch import TiledImage
+from samebits.layers.blocks import LayerNorm
 from samebits.layers.decoder import InPieces
 from samebits.layers.tiling import CanvasTiler, Grid, tile_grids
 from samebits.layers.weights import Weights
@@ -53,12 +54,12 @@ class _Encoder:
         self._class = tower.vector("class_embedding", width)
         self._positions = ops.tensor(tower.floats("positional_embedding_vlm", tokens, width))
         self._rotation = ops.tensor(_rotation(config, shape))
-        self._first_norm = vision.LayerNorm(tower["layernorm_pre"], width, shape.eps)
+        self._first_norm = LayerNorm(tower["layernorm_pre"], width, shape.eps)
         self._layers = [
             vision.EncoderLayer(tower[f"model.layers.{index}"], shape, adjacent_pairs=True)
             for index in range(config.few("num_hidden_layers"))
         ]
-        self._last_norm = vision.LayerNorm(tower["layernorm_post"], width, shape.eps)
+        self._last_norm = LayerNorm(tower["layernorm_post"], width, shape.eps)
         inner, output = config.size("projector_input_dim"), config.size("projector_output_dim")
         self._mlp = [
             tower["vision_adapter.mlp"].linear({"fc1": inner}, width * self._block**2),

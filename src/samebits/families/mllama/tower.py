@@ -11,6 +11,7 @@ from samebits.checkpoint.config import Config
 from samebits.device.protocol import Tensor
 from samebits.layers import vision
 from samebits.layers.batch import TiledImage
+from samebits.layers.blocks import LayerNorm
 from samebits.layers.decoder import InPieces
 from samebits.layers.linear import Linear
 from samebits.layers.tiling import CanvasTiler, tile_grids
@@ -83,9 +84,9 @@ class Encoder:
         )
         positions = tower.read("gated_positional_embedding.embedding", self._tokens, width)
         self._positions = tower.as_stored().matrix([positions])
-        self._first_norm = vision.LayerNorm(tower["layernorm_pre"], width, _OUTER_NORM_EPS)
+        self._first_norm = LayerNorm(tower["layernorm_pre"], width, _OUTER_NORM_EPS)
         self._local_layers = layers("transformer", "num_hidden_layers", gated=False)
-        self._middle_norm = vision.LayerNorm(tower["layernorm_post"], width, _OUTER_NORM_EPS)
+        self._middle_norm = LayerNorm(tower["layernorm_post"], width, _OUTER_NORM_EPS)
         self._global_layers = layers("global_transformer", "num_global_layers", gated=True)
         if not all(tap in range(len(self._local_layers)) for tap in self._taps):
             raise config.fault("intermediate_layers_indices", "each must name an encoder layer")

@@ -14,6 +14,7 @@ from samebits.checkpoint.config import Config
 from samebits.device.protocol import AttentionPlan, Cache, Indices, Tensor, blocks_for
 from samebits.layers import rope, vision
 from samebits.layers.batch import TiledImage
+from samebits.layers.blocks import LayerNorm
 from samebits.layers.decoder import InPieces
 from samebits.layers.weights import Weights
 from samebits.util.arrays import FloatArray, IntArray
@@ -180,7 +181,7 @@ class _Merger:
         self._joined, self._width = shape.width * shape.patches, text_width
         self._joins_first = joins_first
         span = self._joined if joins_first else shape.width
-        self._norm = vision.LayerNorm(weights["norm"], span, shape.eps)
+        self._norm = LayerNorm(weights["norm"], span, shape.eps)
         self._up = weights.linear({"linear_fc1": self._joined}, self._joined, bias=True)
         self._down = weights.linear({"linear_fc2": text_width}, self._joined, bias=True)
 

@@ -6,7 +6,7 @@ from enum import Enum
 
 from pydantic import BaseModel, TypeAdapter
 
-from samebits.comparison.difference import Kind, compare, excerpt, first_difference
+from samebits.comparison.difference import Kind, compare, excerpt, first_difference, largest_gap
 from samebits.comparison.replies import Reply, Token, TokenKey
 from samebits.comparison.responses import read_tokens
 from samebits.jobs.diff.results import Choice, Result
@@ -121,7 +121,16 @@ def _failure(a: Result, b: Result) -> Change:
 def _compare_choices(a: Choice, b: Choice, same_tokenizer: bool) -> Change:
     texts = (a.whole_text, b.whole_text)
     same_text = texts[0] == texts[1]
-    if a.digest and a.digest == b.digest and as_read(texts[0]) == as_read(texts[1]):
+    if a.values and b.values:
+        if len(a.values) != len(b.values):
+            return Change(
+                Verdict.OTHER_ANSWER, [f"it had {len(a.values)} values and has {len(b.values)}"]
+            )
+        if a.values != b.values:
+            gap = largest_gap(a.values, b.values)
+            return Change(Verdict.OTHER_BITS, [f"values differ by up to {gap:.3g}"])
+    is_same = a.values == b.values if a.values else a.digest and a.digest == b.digest
+    if is_same and as_read(texts[0]) == as_read(texts[1]):
         return Change(Verdict.SAME_BITS, differs=False)
     by_id = same_tokenizer and isinstance(a.logprobs, list) and isinstance(b.logprobs, list)
     tokens = [_tokens(choice, by_id) for choice in (a, b)]

@@ -7,19 +7,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_validator
 
 from samebits.jobs.inputs.entry import Entry, bad_input, column_key
 from samebits.jobs.inputs.readers import InputFile
 from samebits.jobs.inputs.rows import as_json, given_id
 from samebits.jobs.results.manifest import Manifest
 from samebits.jobs.results.openai_lines import as_record, json_object
+from samebits.jobs.results.records import POOLED_FIELDS
 from samebits.jobs.results.table import Table
 from samebits.jobs.results.table.cells import as_text, unguarded
 from samebits.jobs.results.table.columns import OWN_NAMES, flatten
 from samebits.util.validation import Json, invalid_request
 
-_JSON_CELLS = ("tool_calls", "logprobs", "image_hashes")
+_JSON_CELLS = ("tool_calls", "logprobs", "image_hashes", "embedding")
 
 
 class Choice(BaseModel):
@@ -29,6 +30,17 @@ class Choice(BaseModel):
     finish_reason: str | None = None
     digest: str | None = None
     logprobs: Any = None  # in a record's shape or in OpenAI's; read only for answers that differ
+    values: list[float] = []  # of a model that embeds, scores or classifies
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_an_answer(cls, record: Any) -> Any:
+        """A label stands for the text."""
+        if not (isinstance(record, dict) and record.keys() & POOLED_FIELDS.values()):
+            return record
+        score = [] if record.get("score") is None else [record["score"]]
+        values = record.get("embedding") or score
+        return {"text": record.get("label") or "", **record, "values": values}
 
     @property
     def whole_text(self) -> str:
@@ -80,7 +92,9 @@ class ResultFile:
         if not path.is_file():
             raise bad_input(f"cannot read {path}: it is not a file")
         try:
-            self._file = InputFile(path, None, lambda keys: {"id", "text"} <= keys)
+            self._file = InputFile(
+                path, None, lambda keys: "id" in keys and bool(keys & {"text", "digest"})
+            )
             self._is_table = self._file.format in ("table", "Parquet")
             table = Table.named(path) if self._is_table else None
             self.manifest = Manifest.read(table.records if table else path.resolve())
@@ -118,7 +132,12 @@ def _from_cells(cells: Json) -> Json:
     # A stored table can have an input's column of this name, and inputs stand before `text`.
     before_text = set(itertools.takewhile("text".__ne__, keyed))
     inputs = {"adapter_hash"} & before_text
-    own = {name: cell for name, cell in keyed.items() if name in OWN_NAMES and name not in inputs}
+    names = OWN_NAMES - inputs
+    if "text" not in keyed:  # then inputs stand before the last of these
+        last = [name for name in keyed if name in POOLED_FIELDS.values()][-1:]
+        before_text = set(itertools.takewhile(lambda name: name not in last, keyed))
+        names |= {*last, "truncated_tokens"}
+    own = {name: cell for name, cell in keyed.items() if name in names}
     record = {name: None if cell == "" else cell for name, cell in own.items()}
     for name in _JSON_CELLS:
         if isinstance(text := record.get(name), str):

@@ -98,6 +98,9 @@ class Dataset:
             "labels": [settings.choices_column] if settings.choices_column else [],
             "adapter": [settings.lora_column] if settings.lora_column else [],
         }
+        if settings.task != "generate":
+            other = {"score": ["query"], "classify": ["text_pair"]}.get(settings.task, [])
+            roles = {"id": roles["id"], "text": [*in_template, *settings.text_columns, *other]}
         uses, unused = [], dict(columns)
         for role, names in roles.items():
             if keys := [key for key in dict.fromkeys(map(column_key, names)) if key in columns]:
@@ -112,6 +115,7 @@ class Dataset:
         if self.is_openai or not (row := next((row for row in read if not row.error), None)):
             return None
         turns = [(turn["role"], turn["content"]) for turn in row.messages]
+        turns += [("text", [text]) for text in row.texts]
         shown = []
         for role, parts in turns or [("raw", [row.raw_prompt])]:
             text = "".join(part if isinstance(part, str) else "<image>" for part in parts)
@@ -159,7 +163,15 @@ class Dataset:
             advice = ". Name it with --prompt-column, or build prompts with --template"
             found = _listed(list(self._columns.values()))
             problem = f"{name} has no column {missing!r}, only {found}"
-            raise bad_input(problem if missing in settings.named_columns else problem + advice)
+            is_named = missing in (*settings.named_columns, "query")
+            raise bad_input(problem if is_named else problem + advice)
+        elif (
+            len(both := [n for n in settings.text_columns if n in self._columns]) > 1
+            and settings.task != "generate"
+        ):
+            raise bad_input(
+                f"{name} has both {both[0]!r} and {both[1]!r}. Name one with --prompt-column"
+            )
         elif SCHEMA_FIELD in (name for _, name in settings.template_parts) and not (
             "structured_outputs" in settings.sampling_params
             or self._columns.keys() & {SCHEMA_FIELD, "sampling_params"}
@@ -171,7 +183,7 @@ class Dataset:
 
     def _check_has_no_settings(self) -> None:
         for name in self.settings.given():
-            if name not in ("encoding", "seed", "chat_template", "lora_modules"):
+            if name not in ("task", "encoding", "seed", "chat_template", "lora_modules"):
                 raise bad_input(
                     f"{self.path.name} is in OpenAI's Batch format, where each body holds its own "
                     f"settings, so the job cannot set {name}"

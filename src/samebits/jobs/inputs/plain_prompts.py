@@ -8,6 +8,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from samebits.checkpoint.pipeline import Task
 from samebits.errors import InvalidRequestError
 from samebits.jobs.inputs.entry import Entry, bad_input
 from samebits.jobs.inputs.image_files import ImageReader
@@ -18,9 +19,11 @@ from samebits.util import progress
 from samebits.util.validation import Json
 
 
-def first_prompts(path: Path, raw: bool, limit: int) -> list[tuple[int, str | list[Json]]]:
+def first_prompts(
+    path: Path, raw: bool, limit: int, task: Task = "generate"
+) -> list[tuple[int, str | list[Json]]]:
     """With their lines: raw texts, or OpenAI messages whose images are data URLs."""
-    settings = JobSettings(raw=raw)
+    settings = JobSettings(raw=raw) if task == "generate" else JobSettings(task="embed")
     try:
         entries = list(itertools.islice(InputFile(path, None, settings.suits).entries(), limit + 1))
     except OSError as error:
@@ -45,6 +48,8 @@ def _row_prompt(entry: Entry, settings: JobSettings, folder: Path) -> str | list
     row = read_row(entry, entry.line, settings)
     if row.error:
         raise row.error
+    if row.texts:
+        return row.texts[0]
     if row.raw_prompt is not None:
         if row.images:
             raise bad_input("check takes images only in chat messages, so drop --raw")

@@ -34,6 +34,7 @@ class Row:
     images: list[Any] = field(default_factory=list)  # sources, and `ImageFile`s once fetched
     raw_prompt: str | None = None
     messages: list[dict[str, Any]] = field(default_factory=list)  # parts are text, or image indices
+    texts: list[str] = field(default_factory=list)  # one or a pair, for a model that only reads
     params: SamplingParams | None = None
     tool_options: dict[str, Any] = field(default_factory=dict)
     url: Any = None  # this and the body are those of an OpenAI line
@@ -81,7 +82,7 @@ def missing_column(settings: JobSettings, names: Iterable[str]) -> str | None:
     keys = set(map(column_key, names))
     missing = settings.missing_column(keys)
     is_sharegpt = "conversations" in keys and missing not in settings.named_columns
-    return None if is_sharegpt else missing
+    return None if is_sharegpt and settings.task == "generate" else missing
 
 
 def given_id(fields: Mapping[str, Any], column: str) -> RowId | None:
@@ -116,6 +117,9 @@ def read_row(entry: Entry, row_id: RowId, settings: JobSettings) -> Row:
         stored = entry.stored or entry.fields
         row.input = as_json({k: v for k, v in stored.items() if k != id_name})
         _read_id(cells, settings.id_column or "id")
+        if settings.task != "generate":
+            row.texts = _read_texts(cells, settings)
+            return row
         row.params = _read_params(cells, row_id, settings)
         _read_request(row, cells, settings)
         if settings.lora_column and (label := _read_id(cells, settings.lora_column)) is not None:
@@ -210,6 +214,27 @@ def _whole(value: Any) -> Any:
     return int(value) if is_whole else value
 
 
+def _read_texts(cells: Cells, settings: JobSettings) -> list[str]:
+    names = [name for name in settings.text_columns if cells.name(name)] or settings.text_columns[
+        :1
+    ]
+    if names[1:]:
+        raise _fault(f"the row has both {names[0]} and {names[1]}. Name one with --prompt-column")
+    texts = [_read_text(cells, names[0]) if names else _read_prompt(cells, settings, None, False)]
+    if settings.task == "score":
+        return [_read_text(cells, "query"), *texts]
+    is_pair = settings.task == "classify" and cells.filled("text_pair") is not None
+    return [*texts, _read_text(cells, "text_pair")] if is_pair else texts
+
+
+def _read_text(cells: Cells, column: str, may_be_empty: bool = False) -> str:
+    if _is_missing(text := cells.value(column)):
+        raise _fault(f"{column} is null" if cells.name(column) else f"the row has no {column}")
+    if not check_text(column, text).strip() and not may_be_empty:
+        raise _fault(f"{column} is empty")
+    return str(text)
+
+
 def _read_request(row: Row, cells: Cells, settings: JobSettings) -> None:
     images = _column_images(cells, settings)
     messages = _read_conversation(cells, settings)
@@ -255,12 +280,10 @@ def _read_prompt(
     column = settings.prompt_column or "prompt"
     if settings.template:
         parts = settings.template_parts
-        prompt = "".join(text + _template_value(name, cells, params) for text, name in parts)
-    elif _is_missing(prompt := cells.value(column)):
-        raise _fault(f"{column} is null" if cells.name(column) else f"the row has no {column}")
-    if not check_text(column, prompt).strip() and not has_images:
-        raise _fault(f"{column} is empty")
-    return prompt
+        cells = Cells(
+            {column: "".join(text + _template_value(name, cells, params) for text, name in parts)}
+        )
+    return _read_text(cells, column, has_images)
 
 
 def _template_value(name: str | None, cells: Cells, params: SamplingParams | None) -> str:

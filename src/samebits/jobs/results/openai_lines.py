@@ -1,9 +1,11 @@
 """Lines of OpenAI's Batch format, from this engine or another, in the shapes that a job knows."""
 
+import base64
 import contextlib
 import json
 from typing import Any
 
+import numpy as np
 from pydantic import AliasChoices, BaseModel, Field
 
 from samebits.comparison.responses import Choice, Message, read_error
@@ -53,11 +55,23 @@ class _Item(BaseModel):
         return {"id": self.call_id, "type": "function", "function": function}
 
 
+class _Embedding(BaseModel):
+    embedding: list[float] | str
+    digest: str | None = None
+    warnings: list[Any] | None = None
+
+    def record(self) -> Json:
+        if isinstance(vector := self.embedding, str):
+            vector = np.frombuffer(base64.b64decode(vector), "<f4").tolist()
+        return self.model_dump(exclude_none=True) | {"embedding": vector}
+
+
 class _Body(BaseModel):
     """Of any route. `/v1/responses` has one answer, as the items of `output`."""
 
     choices: list[_Choice] = []
     output: list[_Item] | None = None
+    data: list[_Embedding] = []
     status: str | None = None
     digest: str | None = None
     warnings: list[Any] | None = None
@@ -110,7 +124,7 @@ def as_record(line: Json) -> Json:
         return line
     response = _Response.model_validate(line.get("response") or {})
     body = _Body.model_validate(response.body or {})
-    choices = [choice.record() for choice in body.answers()]
+    choices = [each.record() for each in body.data or body.answers()]
     error = _error(line.get("error"), response)
     if not choices and not error:
         raise ValueError("its response has no choices")

@@ -10,8 +10,10 @@ from dataclasses import asdict
 from typing import Any
 
 from samebits.checkpoint.fingerprint import Fingerprint
-from samebits.outputs import CompletionOutput, Logprob, RequestOutput
+from samebits.outputs import CompletionOutput, Logprob, PoolingRequestOutput, RequestOutput
 
+POOLED_FIELDS = {"embed": "embedding", "score": "score", "classify": "label"}
+"""By task: the field that stands in place of `text`."""
 # Some readers break lines at the first three, and UTF-8 cannot hold a lone surrogate.
 _UNSAFE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
 
@@ -43,6 +45,23 @@ def result_record(result: RequestOutput) -> dict[str, Any]:
         record["prompt_logprobs"] = _logprob_records(result.prompt_logprobs)
     if result.warnings:
         record["warnings"] = result.warnings
+    return record
+
+
+def pooled_record(result: PoolingRequestOutput[Any]) -> dict[str, Any]:
+    record = dict(vars(output := result.outputs))
+    if labels := record.pop("labels", None):
+        record = {
+            "label": output.label,
+            **record,
+            "probs": dict(zip(labels, output.probs, strict=True)),
+        }
+    record |= {
+        "usage": {"prompt_tokens": len(result.prompt_token_ids)},
+        "fingerprint": str(result.fingerprint),
+    }
+    if result.warnings:
+        record |= {"truncated_tokens": result.truncated_tokens, "warnings": result.warnings}
     return record
 
 

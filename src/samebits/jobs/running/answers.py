@@ -12,12 +12,12 @@ from samebits.errors import CapacityError, GenerationError, InvalidRequestError,
 from samebits.jobs.inputs.rows import Row
 from samebits.jobs.results.records import encode_record
 from samebits.jobs.running.adapters import Adapters
-from samebits.jobs.running.exchanges import Exchange, OpenAiExchange
+from samebits.jobs.running.exchanges import Exchange, OpenAiExchange, PoolingExchange
 from samebits.jobs.settings import JobSettings
 from samebits.outputs import RequestOutput
-from samebits.params import SamplingParams
+from samebits.params import PoolingParams, SamplingParams
 from samebits.runtime.variant import Variant
-from samebits.util.validation import Json
+from samebits.util.validation import Json, field_error
 
 _DECODERS = 4  # a decoded photo takes a hundred megabytes
 
@@ -45,6 +45,11 @@ class Answerer:
         labels: Iterable[str] = (),
     ) -> None:
         """`labels` are the adapters that cells are known to name. Paths start at `folder`."""
+        if settings.task != variant.task:
+            variant.check_does(settings.task)
+            raise field_error(
+                "model", f"is one to {variant.task}, but the job is to {settings.task}"
+            )
         adapters = Adapters(variant, settings, folder, labels)
         variant, self.adapters = adapters.default, adapters.fingerprints
         self._variant_for = adapters.for_model if is_openai else adapters.for_cell
@@ -55,13 +60,22 @@ class Answerer:
         self._decoding = threading.BoundedSemaphore(_DECODERS)
         self._running: set[Future[RequestOutput]] = set()
         self._is_cancelled = False
-        self._kind = OpenAiExchange if is_openai else Exchange
+        self._kind = (
+            OpenAiExchange
+            if is_openai
+            else Exchange
+            if variant.task == "generate"
+            else PoolingExchange
+        )
         if not is_openai:
             self._check_settings()
 
     def _check_settings(self) -> None:
         """Refuse now what would otherwise make an error record of every row."""
         settings = self._settings
+        if settings.task != "generate":
+            self._variant.pooler(settings.task).check(PoolingParams(**settings.sampling_params))
+            return
         params = SamplingParams(**settings.sampling_params)
         try:
             if settings.raw:
@@ -131,7 +145,8 @@ def _outcome(
 ) -> Answer | BaseException:
     try:
         results = [future.result() for future in futures]
-        tokens = sum(len(output.token_ids) for result in results for output in result.outputs)
+        answers = (each for r in results if isinstance(r, RequestOutput) for each in r.outputs)
+        tokens = sum(len(output.token_ids) for output in answers)
         return _answer(exchange, exchange.record(results), tokens)
     except Exception as error:
         return _failure(exchange, error)

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
+from typing import Any
 
 from samebits import openai_api
 from samebits.chat.grammars.constraint import check_answer
@@ -12,15 +13,23 @@ from samebits.engine.requests.request import Request
 from samebits.errors import GenerationError, InvalidRequestError, SamebitsError
 from samebits.jobs.inputs.image_files import ImageFile
 from samebits.jobs.inputs.rows import Row
-from samebits.jobs.results.records import adapter_fields, result_record
+from samebits.jobs.results.records import (
+    POOLED_FIELDS,
+    adapter_fields,
+    pooled_record,
+    result_record,
+)
 from samebits.jobs.settings import JobSettings
+from samebits.openai_api.pooling import EMBEDDINGS_URL, EmbeddingBody, PoolingCall
 from samebits.openai_api.request_limits import UNLIMITED
 from samebits.openai_api.responses import RESPONSES_URL, ResponsesCall
 from samebits.outputs import CompletionOutput, RequestOutput
+from samebits.params import PoolingParams
 from samebits.runtime.variant import Variant
 from samebits.util.validation import Json, brief, field_error
 
-_URLS = (openai_api.CHAT_URL, openai_api.COMPLETIONS_URL, RESPONSES_URL)
+_URLS = (openai_api.CHAT_URL, openai_api.COMPLETIONS_URL, RESPONSES_URL, EMBEDDINGS_URL)
+_OF_AN_ANSWER = ["text", "finish_reason", "parsed", "digest", "usage", "seed"]
 
 
 @dataclass
@@ -45,7 +54,7 @@ class Exchange:
         self._chat = self.variant.prepare_chat(messages, row.params, options)
         return [self._chat]
 
-    def record(self, results: Sequence[RequestOutput]) -> Json:
+    def record(self, results: Sequence[Any]) -> Json:
         [result], row = results, self.row
         is_constrained = row.params is not None and row.params.structured_outputs is not None
         faults = filter(None, map(_why_unparsed, result.outputs)) if is_constrained else ()
@@ -54,9 +63,11 @@ class Exchange:
         return {"id": row.id, **result_record(result), "error": error, "input": row.input}
 
     def error_record(self, error: SamebitsError) -> Json:
+        pooled = POOLED_FIELDS.get(self.variant.task)
+        empty = [pooled, "digest", "usage"] if pooled else _OF_AN_ANSWER
         return {
             "id": self.row.id,
-            **dict.fromkeys(("text", "finish_reason", "parsed", "digest", "usage", "seed")),
+            **dict.fromkeys(empty),
             "fingerprint": str(self.variant.fingerprint),
             **adapter_fields(self.variant.fingerprint),
             "error": self._error(error.code, str(error)),
@@ -81,10 +92,20 @@ class Exchange:
         return {"code": code, "message": message, "line": self.row.line}
 
 
+class PoolingExchange(Exchange):
+    def requests(self) -> list[Request]:
+        task, params = self.variant.task, PoolingParams(**self.settings.sampling_params)
+        return self.variant.pooler(task).plan(task, [self.row.texts], [params]).requests
+
+    def record(self, results: Sequence[Any]) -> Json:
+        [result], row = results, self.row
+        return {"id": row.id, **pooled_record(result), "error": None, "input": row.input}
+
+
 class OpenAiExchange(Exchange):
     """Answers in OpenAI's Batch output format, with failures in the same file."""
 
-    _call: openai_api.Call
+    _call: openai_api.Call | PoolingCall
 
     def requests(self) -> list[Request]:
         row, files = self.row, iter(self.row.images)
@@ -104,6 +125,9 @@ class OpenAiExchange(Exchange):
             raise field_error("url", f"must be one of {', '.join(_URLS)}, not {brief(row.url)}")
         if not isinstance(row.body, dict):
             raise field_error("body", f"must be a JSON object, not {brief(row.body)}")
+        if row.url == EMBEDDINGS_URL:
+            self._call = PoolingCall.prepare(EmbeddingBody, self.variant, row.body, UNLIMITED)
+            return self._call.plan.requests
         if row.url == RESPONSES_URL:
             self._call = ResponsesCall.prepare(row.body, prepare, UNLIMITED)
         else:
@@ -112,11 +136,14 @@ class OpenAiExchange(Exchange):
             raise InvalidRequestError("stream must be false in a batch file", param="stream")
         return self._call.requests
 
-    def record(self, results: Sequence[RequestOutput]) -> Json:
-        tag = self._tag(*(output.digest for result in results for output in result.outputs))
-        # Cache hits depend on scheduling. Only the format of `/v1/responses` requires their count.
-        uncached = [replace(result, num_cached_tokens=0) for result in results]
-        body = self._call.response(uncached, id=self._call.id_prefix + tag, created=0)
+    def record(self, results: Sequence[Any]) -> Json:
+        if isinstance(self._call, PoolingCall):
+            tag = self._tag(*(result.digest for result in results))
+        else:
+            tag = self._tag(*(output.digest for result in results for output in result.outputs))
+            # Cache hits depend on scheduling. Only `/v1/responses` requires their count.
+            results = [replace(result, num_cached_tokens=0) for result in results]
+        body = self._call.response(results, id=self._call.id_prefix + tag, created=0)
         body["usage"].pop("prompt_tokens_details", None)
         body["model"] = self._call.body.model or PurePath(self.variant.name).name
         return self._line(tag, 200, body, None)

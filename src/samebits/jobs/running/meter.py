@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from tqdm import tqdm
 
 from samebits.jobs.running.answers import Answer
+from samebits.jobs.summary import speed
 from samebits.util import progress
 
 _LOG_SECONDS = 60
@@ -40,7 +41,7 @@ class Meter(AbstractContextManager["Meter"]):
         if answer and answer.error and self._errors_to_show:
             self._errors_to_show -= 1
             progress.note(f"line {answer.error['line']} failed: {answer.error['message']}")
-        state = f"{self.tokens / max(self.seconds, 1e-3):,.0f} tokens/s, {self._failed:,} failed"
+        state = f"{speed(self.tokens, self.rows, self.seconds)}, {self._failed:,} failed"
         self._bar.set_postfix_str(state, refresh=False)
         self._bar.update(answer is not None)
         if self._bar.disable and time.monotonic() > self._logged + _LOG_SECONDS:

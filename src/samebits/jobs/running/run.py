@@ -20,7 +20,7 @@ from samebits.jobs.running.validators import Validate
 from samebits.jobs.settings import JobSettings, RunOptions
 from samebits.jobs.summary import BatchSummary, describe_settings
 from samebits.llm import LLM
-from samebits.runtime.variant import load_variant
+from samebits.runtime.variant import load_variant, task_of
 from samebits.settings import EngineSettings
 from samebits.util.validation import field_error
 
@@ -53,6 +53,8 @@ def run_job(
     target = table.records if table else target.resolve()
     if table:
         check_output_path(target, source)
+    task = model._variant.task if isinstance(model, LLM) else task_of(model, engine_settings)
+    settings = settings.for_task(task)
     images = ImageReader(source.parent, options.allow_image_dir, options.allow_image_host)
     dataset = Dataset(source, as_begun(settings, target))
     note(dataset.describe())
@@ -74,7 +76,8 @@ def run_job(
             manifest, allowed = output.manifest, options.allow_new_fingerprint
             if found := manifest.check_engine(engines, output.finished_rows, allowed):
                 note(f"finished rows stay as they are, and new ones get another engine: {found}")
-            note(describe_settings(engines.in_force))
+            if engines.in_force:
+                note(describe_settings(engines.in_force))
             is_new = manifest.add_engine(engines, name, engine_settings)
             if is_new or manifest.settings != dataset.settings:  # as `check_settings` lets them
                 manifest.settings = dataset.settings

@@ -19,9 +19,9 @@ _FAILED = "failed_validation"
 _MARK = "validated_by"  # names the class, in a record that it changed
 
 
-def validator_for(params: SamplingParams | None) -> Validate | None:
+def validator_for(params: object) -> Validate | None:
     """None unless the job's schema is a class."""
-    structured = replace(params).structured_outputs if params else None
+    structured = replace(params).structured_outputs if isinstance(params, SamplingParams) else None
     if structured is None or not isinstance(structured.json, type):
         return None
     model, schema = structured.json, json.loads(json.dumps(json_schema_of(structured)))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from samebits.jobs.inputs.entry import column_key
+from samebits.jobs.results.records import POOLED_FIELDS
 from samebits.util.validation import Json
 
 _BEFORE = ("id", "choice")
@@ -17,6 +18,7 @@ _AFTER = (
 OWN_NAMES = frozenset({*_BEFORE, *_AFTER})
 """Never given to another column, even in a table that lacks them, so a reader can rely on them."""
 _OF_A_CHOICE = ("probs", "reasoning", "tool_calls", "stop_reason", "logprobs")  # absent if empty
+_COUNTS = ("prompt_tokens", "completion_tokens")
 _GROUPS = ("input", "parsed", "probs")
 _MAX_COLUMNS = 1000  # of a group; free-form objects can have new keys in every row
 _MAX_DEPTH = 8
@@ -33,14 +35,16 @@ class Columns:
         for record in records:
             for row in self._rows(record):
                 for place, value in row.items():
-                    found[place[0]].setdefault(place, set()).add(_kind(value))
+                    found[place[0]].setdefault(place, set()).add(_kind(value, place))
             for group in _GROUPS:
                 if len(found[group]) > _MAX_COLUMNS:
                     self._whole.add(group)
                     found[group] = {(group,): {"text"}}
         fields = [] if "parsed" in self._whole else list(schema_fields)
         found["parsed"] = _in_schema_order(found["parsed"], fields)
-        order = dict.fromkeys([*_BEFORE, "input", "parsed", "text", "probs", *_AFTER, *found])
+        order = dict.fromkeys(
+            [*_BEFORE, "input", "parsed", "text", *POOLED_FIELDS.values(), "probs", *_AFTER, *found]
+        )
         kinds = {place: kinds for name in order for place, kinds in found[name].items()}
         self._places = list(kinds)
         self.names = _names(self._places)
@@ -60,7 +64,9 @@ class Columns:
         for index, choice in enumerate(choices or [{}]):
             fields = shared | choice | {"choice": index} if choices else shared
             fields.pop("index", None)
-            for name in ("prompt_tokens", "completion_tokens"):  # once, so that sums are right
+            for name in (
+                _COUNTS if "text" in fields else _COUNTS[:1]
+            ):  # once, so that sums are right
                 fields[name] = None if index else usage.get(name)
             row: dict[Place, Any] = {}
             for name, value in fields.items():
@@ -80,8 +86,10 @@ def flatten(value: Any, place: Place = (), depth: int = _MAX_DEPTH) -> Iterator[
         yield place, value
 
 
-def _kind(value: object) -> str:
+def _kind(value: object, place: Place) -> str:
     match value:
+        case list() if place == ("embedding",):
+            return "vector"
         case None:
             return "null"
         case bool():

@@ -16,6 +16,7 @@ _TYPES = (
     ({"count", "negative", "wide", "wide negative"}, pyarrow.int64()),
     ({"count", "wide", "unsigned"}, pyarrow.uint64()),
     ({"count", "negative", "float"}, pyarrow.float64()),
+    ({"vector"}, pyarrow.list_(pyarrow.float32())),
 )
 
 
@@ -40,5 +41,11 @@ def write_parquet(path: Path, columns: Columns, rows: Iterable[list[Any]]) -> No
                 group, size = [], 0
             pairs = zip(row, is_text, strict=True)
             group.append([as_text(v) if text and v is not None else v for v, text in pairs])
-            size += sum(32 + (len(cell) if isinstance(cell, str) else 0) for cell in group[-1])
+            size += sum(map(_size, group[-1]))
         flush()
+
+
+def _size(cell: object) -> int:
+    return 32 + (
+        len(cell) if isinstance(cell, str) else 32 * len(cell) if isinstance(cell, list) else 0
+    )
