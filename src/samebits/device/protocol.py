@@ -255,8 +255,9 @@ class Backend(Protocol):
         A gated matrix yields `activation(gate) * up`, with silu if none is named.
 
         Weights with integer levels are multiplied in integers, unless in full precision. Each run
-        of 32 inputs, in the weight's order, has `a_scale = peak / 127` and codes `a = rint(x *
-        (127 / peak))`. Then, in float32, for each group of weights in ascending order:
+        of 32 inputs, in the weight's order, has `a_scale = peak / m` and codes `a = rint(x * (m /
+        peak))`, for the format's `largest_input` m. Then, in float32, for each group of weights in
+        ascending order:
 
             y = fma(float(sum(a * level)) * a_scale, step, y)
             y = fma(float(sum(a)) * a_scale, offset, y)      # if the format has offsets
@@ -274,6 +275,11 @@ class Backend(Protocol):
 
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         """`x + scale * y`, for equal shapes."""
+
+    def mix_runs(self, x: Tensor) -> Tensor:
+        """Hadamard's transform of each whole run of 32 columns, which spreads a large value over
+        its run. For d = 1, 2, 4, 8 and 16 in turn, values a and b that lie d apart become a + b
+        and a - b."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """`weight` is [1, span]. Each run of `span` columns, a row or a head, is its own norm."""

@@ -26,5 +26,6 @@ class Encoder(Decoder):
     def __init__(
         self, shape: TextShape, body: Weights, load_layer: Callable[[int, Weights], Layer]
     ) -> None:
-        no_head = replace(body, predicts_tokens=False)
-        super().__init__(replace(shape, tied=False), body, no_head, load_layer)
+        # Encoders have a few very large activations, which plain 8-bit codes serve badly.
+        body = replace(body, predicts_tokens=False, narrow=True)
+        super().__init__(replace(shape, tied=False), body, body, load_layer)

@@ -16,9 +16,12 @@ class Linear:
     backend: Backend
     matrix: Matrix
     corrections: dict[bool, Corrections] = field(default_factory=dict)  # True: those of `embed`
+    mixes_inputs: bool = False
 
     def __call__(self, x: Tensor, slots: Slots, **options: Any) -> Tensor:
         """Options as for `Backend.linear`."""
+        if self.mixes_inputs:
+            x = self.backend.mix_runs(x)
         return self.backend.linear(
             x, self.matrix, **options, adapted=self._adapted(False, x, slots)
         )

@@ -9,7 +9,7 @@ import numpy as np
 
 from samebits.checkpoint.tensors import Tensors
 from samebits.device.protocol import Backend, Tensor
-from samebits.device.quantised.int8 import to_int8
+from samebits.device.quantised.int8 import to_int8, to_narrow
 from samebits.device.quantised.weight import Quantised, StoredWeight
 from samebits.errors import CheckpointError
 from samebits.layers.linear import Linear
@@ -30,6 +30,7 @@ class Weights:
     makes_int8: bool = False
     full_precision: bool = False
     predicts_tokens: bool = True  # otherwise no head is loaded
+    narrow: bool = False  # if it makes int8, then `to_narrow`'s, which takes no adapter
     prefix: str = ""
     depth: float = 0.0
     placements: Placements = field(default_factory=Placements)
@@ -85,7 +86,7 @@ class Weights:
             stored = self.weight(name, rows, width)
             if isinstance(stored, Quantised) and stored.input_order is not None:
                 stored = stored.dequantise()
-            return self._load([stored])
+            return replace(self, narrow=False)._load([stored])
 
         matrix = self.placements.matrix((self.prefix + name,), load)
         place = Place(matrix, 0, 1, _AS_STORED, _AS_STORED, self.makes_int8)
@@ -152,10 +153,12 @@ class Weights:
     def _load(
         self, parts: Sequence[StoredWeight], bias: FloatArray | None = None, gated: bool = False
     ) -> Linear:
+        mixes = self.makes_int8 and self.narrow and not any(isinstance(p, Quantised) for p in parts)
         if self.makes_int8:
-            parts = [part if isinstance(part, Quantised) else to_int8(part) for part in parts]
+            convert = to_narrow if mixes else to_int8
+            parts = [part if isinstance(part, Quantised) else convert(part) for part in parts]
         matrix = self.backend.load_matrix(parts, bias, gated=gated, depth=self.depth)
-        return Linear(self.backend, matrix)
+        return Linear(self.backend, matrix, mixes_inputs=mixes)
 
 
 def _with_inputs(stored: StoredWeight, columns: IntArray) -> StoredWeight:

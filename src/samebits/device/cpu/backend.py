@@ -151,6 +151,9 @@ class CpuBackend:
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         return self._map(rowwise.add, x, *y.words, scale)
 
+    def mix_runs(self, x: Tensor) -> Tensor:
+        return self._map(rowwise.mix_runs, x)
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._map(rowwise.rms_norm, x, weight.address, weight.width, eps)
 

@@ -3,7 +3,8 @@
 For the integer product, each run of 32 inputs has become a record of `RECORD` words.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -16,7 +17,7 @@ from samebits.device.cpu.blocks import FLOATS, I32, I64, WORDS, Block, Value, ea
 from samebits.device.cpu.native import call_intrinsic
 from samebits.device.cpu.target import CACHE_LINE, PANEL, REGISTER_LANES, REGISTERS
 from samebits.device.cpu.tile import STRIDE
-from samebits.device.quantised.formats import RUN, Format
+from samebits.device.quantised.formats import NARROW, RUN, Format
 
 # A record has 32 int8 codes and their scale. Then, for each of the one or two groups, the integer
 # at which its sum starts, which cancels the weights' bias, and the scaled sum of its codes.
@@ -89,6 +90,9 @@ def multiply_panel(_: Any, sums: Any, records: Any, rows: Any, panel: Any, count
                         call_intrinsic(b, "llvm.prefetch.p0", ir.VoidType(), address, *_HINTS)
                     index = b.add(b.mul(loop.index, I64(runs)), I64(run))
                     own = b.gep(records, [b.mul(b.mul(index, rows), I64(RECORD))])
+                    if kind is NARROW and dots.ADDS_SHORTS:
+                        _in_tiles(b, rows, (4, 2, 1), partial(_add_narrow, b, block, sums, own))
+                        continue
                     for left in range(0, PANEL, _COLUMNS_AT_ONCE):
                         _Run(b, kind, block, run, left).multiply(sums, own, rows)
 
@@ -118,38 +122,86 @@ class _Run:
             ]
 
     def multiply(self, sums: Value, records: Value, rows: Value) -> None:
-        b, done = self._b, I64(0)
-        for count in dict.fromkeys([_ROWS_AT_ONCE, 1]):
-            first, turns = done, b.udiv(b.sub(rows, done), I64(count))
-            with cgutils.for_range(b, turns) as turn:
-                top = b.add(first, b.mul(turn.index, I64(count)))
-                results = [self._row(sums, records, b.add(top, I64(row))) for row in range(count)]
-                for value, place in (result for row in results for result in row):
-                    b.store(value, place, align=4)
-            done = b.add(done, b.mul(turns, I64(count)))
+        def add(own: list[Value]) -> None:
+            results = [result for row in own for result in self._row(sums, records, row)]
+            for value, place in results:
+                self._b.store(value, place, align=4)
+
+        _in_tiles(self._b, rows, (_ROWS_AT_ONCE, 1), add)
 
     def _row(self, sums: Value, records: Value, row: Value) -> list[tuple[Value, Value]]:
         """The definition of the integer product: see `Backend.linear`."""
-        b, results = self._b, []
-
-        def field(index: int, kind: Any) -> Value:
-            number = b.load(_at(b, records, b.mul(row, I64(RECORD)), index, kind.element))
-            single = b.insert_element(ir.Constant(kind, None), number, I32(0))
-            return b.shuffle_vector(single, single, each(0))
-
-        def fma(*operands: Value) -> Value:
-            return call_intrinsic(b, f"llvm.fma.v{REGISTER_LANES}f32", FLOATS, *operands)
-
+        b, results, field = self._b, [], partial(_field, self._b, records, row)
         for column, groups in self._columns.items():
             place = _at(b, sums, b.mul(row, I64(STRIDE)), column, FLOATS)
             y, words = b.load(place, align=4), self._group // 4
             for half, (weights, step, offset) in enumerate(groups):
-                inputs = [field(half * words + word, WORDS) for word in range(words)]
-                total = weights.dot(
-                    field(START + half, WORDS) if self._has_bias else each(0), inputs
-                )
-                y = fma(b.fmul(b.sitofp(total, FLOATS), field(SCALE, FLOATS)), step, y)
+                inputs = [field(half * words + word) for word in range(words)]
+                total = weights.dot(field(START + half) if self._has_bias else each(0), inputs)
+                y = _fma(b, b.fmul(b.sitofp(total, FLOATS), field(SCALE, FLOATS)), step, y)
                 if offset is not None:
-                    y = fma(field(TOTAL + half, FLOATS), offset, y)
+                    y = _fma(b, field(TOTAL + half, FLOATS), offset, y)
             results.append((y, place))
         return results
+
+
+def _add_narrow(b: Any, start: Value, sums: Value, records: Value, rows: list[Value]) -> None:
+    """A tile's sums over half a run stay in registers, in 16 bits. They may wrap around on their
+    way, since they start at what cancels the bias, and end within range."""
+    blocks = {column: Block(b, NARROW, start, column) for column in range(0, PANEL, REGISTER_LANES)}
+    halves = []
+    for half in range(2):
+        tile = {}
+        for row in rows:
+            first = b.bitcast(_field(b, records, row, START + half), dots.SHORTS)
+            tile |= {(row, column): first for column in blocks}
+        for word in range(4 * half, 4 * half + 4):
+            weights = {
+                column: _in_order(b, block.codes(4 * word)) for column, block in blocks.items()
+            }
+            for row in rows:
+                four = _field(b, records, row, word)
+                for column in blocks:
+                    tile[row, column] = _in_order(
+                        b, b.add(tile[row, column], dots.pair_sums(b, weights[column], four))
+                    )
+        halves.append({key: dots.word_sums(b, shorts) for key, shorts in tile.items()})
+    totals = {
+        key: _in_order(b, b.sitofp(b.add(first, halves[1][key]), FLOATS))
+        for key, first in halves[0].items()
+    }
+    steps = {column: block.step(0) for column, block in blocks.items()}
+    for row in rows:
+        scale = _field(b, records, row, SCALE, FLOATS)
+        for column in blocks:
+            place = _at(b, sums, b.mul(row, I64(STRIDE)), column, FLOATS)
+            y = _fma(b, b.fmul(totals[row, column], scale), steps[column], b.load(place, align=4))
+            b.store(y, place, align=4)
+
+
+def _in_order(b: Any, value: Value) -> Value:
+    """LLVM may not move or regroup this. In its own order, multipliers wait on each other."""
+    return b.asm(ir.FunctionType(value.type, [value.type]), "", "=v,0", [value], side_effect=True)
+
+
+def _in_tiles(
+    b: Any, rows: Value, heights: Sequence[int], add: Callable[[list[Value]], None]
+) -> None:
+    done = I64(0)
+    for height in dict.fromkeys(heights):
+        first, turns = done, b.udiv(b.sub(rows, done), I64(height))
+        with cgutils.for_range(b, turns) as turn:
+            top = b.add(first, b.mul(turn.index, I64(height)))
+            add([b.add(top, I64(row)) for row in range(height)])
+        done = b.add(done, b.mul(turns, I64(height)))
+
+
+def _field(b: Any, records: Value, row: Value, index: int, kind: Any = WORDS) -> Value:
+    """One word of a row's record, in every lane."""
+    number = b.load(_at(b, records, b.mul(row, I64(RECORD)), index, kind.element))
+    single = b.insert_element(ir.Constant(kind, None), number, I32(0))
+    return b.shuffle_vector(single, single, each(0))
+
+
+def _fma(b: Any, *operands: Value) -> Value:
+    return call_intrinsic(b, f"llvm.fma.v{REGISTER_LANES}f32", FLOATS, *operands)

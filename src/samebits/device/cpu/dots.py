@@ -12,12 +12,24 @@ from llvmlite import ir
 from samebits.device.cpu.blocks import BYTES, EACH_BYTE, I16, WORDS, Block, Value, each
 from samebits.device.cpu.native import call_intrinsic
 from samebits.device.cpu.target import FEATURES, IS_X86, REGISTER_LANES
-from samebits.device.quantised.formats import Format
+from samebits.device.quantised.formats import NARROW, Format
 
 _WIDE = REGISTER_LANES == 16
 _HAS_VNNI = ("avx512vnni" if _WIDE else "avxvnni") in FEATURES
-_SHORTS = ir.VectorType(I16, 2 * REGISTER_LANES)
+SHORTS = ir.VectorType(I16, 2 * REGISTER_LANES)
 IS_PLAIN_AVX2 = IS_X86 and not _WIDE and not _HAS_VNNI
+ADDS_SHORTS = IS_X86 and not _HAS_VNNI
+
+
+def pair_sums(builder: Any, word: Value, four: Value) -> Value:
+    """In each 16 bits, the sum of two products of unsigned weights and signed inputs."""
+    name = "llvm.x86.avx512.pmaddubs.w.512" if _WIDE else "llvm.x86.avx2.pmadd.ub.sw"
+    return call_intrinsic(builder, name, SHORTS, *(builder.bitcast(x, BYTES) for x in (word, four)))
+
+
+def word_sums(builder: Any, shorts: Value, factor: int = 1) -> Value:
+    name = "llvm.x86.avx512.pmaddw.d.512" if _WIDE else "llvm.x86.avx2.pmadd.wd"
+    return call_intrinsic(builder, name, WORDS, shorts, each(factor, SHORTS))
 
 
 def _moves_signs(kind: Format) -> bool:
@@ -26,7 +38,7 @@ def _moves_signs(kind: Format) -> bool:
     So AVX2 multiplies a full byte's magnitude, and gives its sign to the input, which is never
     -128. AVX-512 has no instruction for that, and multiplies each half of the byte.
     """
-    return IS_PLAIN_AVX2 and (kind.bits == 8 or bool(kind.table))
+    return IS_PLAIN_AVX2 and kind is not NARROW and (kind.bits == 8 or bool(kind.table))
 
 
 def bias(kind: Format) -> int:
@@ -51,14 +63,14 @@ class Weights:
         self._signed: list[Value] = []
         if _moves_signs(kind):
             self._signed, self._words = words, [self._times_sign(word, word) for word in words]
-        elif IS_X86 and not _HAS_VNNI and self._largest == 255:
+        elif ADDS_SHORTS and self._largest == 255:
             mask = each(0x0F * EACH_BYTE)
             self._words = [b.and_(word, mask) for word in words]
             self._high_nibbles = [b.and_(b.lshr(word, each(4)), mask) for word in words]
 
     def dot(self, total: Value, inputs: Sequence[Value]) -> Value:
         """Add each lane's products with `inputs`, which have four int8 in every lane."""
-        if not IS_X86 or _HAS_VNNI:
+        if not ADDS_SHORTS:
             for word, four in zip(self._words, inputs, strict=True):
                 total = self._add_four(total, word, four)
             return total
@@ -91,16 +103,8 @@ class Weights:
     ) -> Value:
         """Sums of two products stay in 16 bits for as long as they cannot overflow."""
         b, at_once = self._b, 0x7FFF // (2 * 127 * largest)
-        of_bytes, of_shorts = (
-            ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512")
-            if _WIDE
-            else ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd")
-        )
-        pairs = [
-            call_intrinsic(b, of_bytes, _SHORTS, b.bitcast(word, BYTES), b.bitcast(four, BYTES))
-            for word, four in zip(words, inputs, strict=True)
-        ]
+        pairs = [pair_sums(b, word, four) for word, four in zip(words, inputs, strict=True)]
         for start in range(0, len(pairs), at_once):
             shorts = functools.reduce(b.add, pairs[start : start + at_once])
-            total = b.add(total, call_intrinsic(b, of_shorts, WORDS, shorts, each(factor, _SHORTS)))
+            total = b.add(total, word_sums(b, shorts, factor))
         return total

@@ -19,7 +19,7 @@ from samebits.device.cpu.linear import product_of
 from samebits.device.cpu.matmul import BLOCK_ROWS, GATED, MAX_GROUPS, Tiling, own_tile
 from samebits.device.cpu.memory import GROUP, Buffer, Memory, Tensor
 from samebits.device.cpu.native import Floats, Ints, address_of, as_ints, call_kernel, like
-from samebits.device.cpu.quantised import quantise_run
+from samebits.device.cpu.quantised import Coding, quantise_run
 from samebits.device.cpu.routing import BLOCK, EXPERT, HEIGHT, TOP, Routes
 from samebits.device.cpu.simd import LANES, load, store
 from samebits.device.cpu.tile import FEW_ROWS, STRIDE
@@ -27,7 +27,8 @@ from samebits.device.cpu.weights import Joined, Matrix
 from samebits.device.quantised.formats import RUN, Format
 
 # The table has one entry for each product of an expert: two, if its gate and up differ in format.
-_KERNEL, _PANELS, _GROUPS, _BIAS, _ACTIVATION, _ORDER, _RUNS, _GROUP, _ZERO, _ENTRY = range(10)
+_KERNEL, _PANELS, _GROUPS, _BIAS, _ACTIVATION, _ORDER, _RUNS, _GROUP, _ZERO, _LARGEST = range(10)
+_ENTRY = _LARGEST + 1
 
 # Scratch beyond what the called kernel uses: a tile of each product's results, and the arguments.
 _RESULTS = matmul.SCRATCH_BYTES // 4
@@ -127,7 +128,12 @@ def _lay_out(
                 store(values + at, load(values + at) * weights[choice])
             for run in range(runs):
                 record, start = own + (run * height + row) * RECORD, run * RUN
-                quantise_run(record, values + start, inputs - start, entry[_GROUP], entry[_ZERO])
+                quantise_run(
+                    record,
+                    values + start,
+                    inputs - start,
+                    Coding(entry[_GROUP], entry[_ZERO], entry[_LARGEST]),
+                )
 
 
 @Kernel

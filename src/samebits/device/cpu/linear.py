@@ -21,7 +21,7 @@ class Product(NamedTuple):
     """One of the kernels that take `matmul`'s arguments."""
 
     kernel: Compiled
-    records: tuple[int, int, int] | None = None  # in integers: `quantise_rows`'s runs, group, bias
+    records: tuple[int, int, int, int] | None = None  # in integers: the runs, and their `Coding`
 
 
 def product_of(matrix: Matrix, full_precision: bool) -> Product:
@@ -30,7 +30,9 @@ def product_of(matrix: Matrix, full_precision: bool) -> Product:
     if kind.floats or full_precision:
         return Product(quantised.widening_matmul[kind])
     runs = -(-matrix.inputs // kind.weights) * kind.weights // RUN
-    return Product(quantised.integer_matmul[kind], (runs, kind.group, dots.bias(kind)))
+    return Product(
+        quantised.integer_matmul[kind], (runs, kind.group, dots.bias(kind), kind.largest_input)
+    )
 
 
 class Linear:

@@ -1,25 +1,45 @@
 """Products with quantised weights, which stay packed: in integers, or widened as they are used."""
 
-from samebits.device.cpu import block_loops
+from typing import NamedTuple
+
+from samebits.device.cpu import block_loops, dots
 from samebits.device.cpu.block_loops import RECORD
 from samebits.device.cpu.compiler import Kernel, inline, routine
 from samebits.device.cpu.functions import Rows, first_lanes, lane_max, lane_sum, larger, row_of
 from samebits.device.cpu.matmul import BLOCK_ROWS, Ending, Tiling, finish, own_rows, own_tile, stage
-from samebits.device.cpu.native import Floats, Ints, Stored, address_of, as_words
-from samebits.device.cpu.simd import LANES, if_less, lane, load, splat, store_low_bytes
+from samebits.device.cpu.native import Floats, Ints, Stored, address_of, as_shorts, as_words
+from samebits.device.cpu.simd import (
+    LANES,
+    Vector,
+    if_less,
+    lane,
+    load,
+    splat,
+    store_low_bytes,
+    swap_lanes,
+)
 from samebits.device.cpu.target import PANEL, TILE_ROWS
 from samebits.device.cpu.tile import ROW, STRIDE, multiply
-from samebits.device.quantised.formats import RUN, SMALLEST_PEAK
+from samebits.device.quantised.formats import NARROW, RUN, SMALLEST_PEAK
 
 _ROUNDER = float(3 << 22)  # added to a float32, it leaves the nearest integer in the lowest bits
+_NARROW_INPUT = NARROW.largest_input
 _WIDENED_AT_ONCE = 256  # inputs of a panel, which then stay in the first-level cache
+
+
+class Coding(NamedTuple):
+    """What the weights' format asks of its inputs' records."""
+
+    group: int
+    bias: int
+    largest: int
 
 
 @Kernel
 def quantise_rows(
-    task: int, _: Floats, tiling: Tiling, x: Rows, inputs: int, group: int, bias: int
+    task: int, _: Floats, tiling: Tiling, x: Rows, inputs: int, coding: Coding
 ) -> None:
-    """Records lie as [run, row] within each block of rows. `group` and `bias` are the weights'."""
+    """Records lie as [run, row] within each block of rows."""
     blocks, slices, (records, runs), rows, _groups = tiling
     top, height = own_rows(task % blocks, blocks, rows)
     first, end = runs * (task // blocks) // slices, runs * (task // blocks + 1) // slices
@@ -27,30 +47,49 @@ def quantise_rows(
         for row in range(height):
             source, count = row_of(x, top + row) + run * RUN, inputs - run * RUN
             record = records + (top * runs + run * height + row) * RECORD
-            quantise_run(record, source, count, group, bias)
+            quantise_run(record, source, count, coding)
 
 
 @inline
-def quantise_run(record: Floats, source: Floats, count: int, group: int, bias: int) -> None:
+def quantise_run(record: Floats, source: Floats, count: int, coding: Coding) -> None:
     """Inputs from `count` on are padding."""
+    group, bias, largest = coding
     low = first_lanes(load(source), count, 0.0) if count > 0 else splat(0.0)
     high = first_lanes(load(source + LANES), count - LANES, 0.0) if count > LANES else splat(0.0)
     peak = splat(lane_max(larger(larger(low, 0.0 - low), larger(high, 0.0 - high))))
-    inverse = if_less(peak, SMALLEST_PEAK, 0.0, 127.0 / peak)
+    inverse = if_less(peak, SMALLEST_PEAK, 0.0, largest / peak)
     low, high = low * inverse + _ROUNDER, high * inverse + _ROUNDER
     store_low_bytes(record, low)
     store_low_bytes(record + LANES // 4, high)
     low, high = low - _ROUNDER, high - _ROUNDER
+    # A NaN or an infinity among the inputs is a NaN in their total, and so in the scale.
+    if dots.ADDS_SHORTS and largest == _NARROW_INPUT:
+        total = _start_shorts(record + block_loops.START, low) + _start_shorts(
+            record + block_loops.START + 1, high
+        )
+        record[block_loops.SCALE] = lane(peak / largest + splat(total) * 0.0, 0)
+        return
     if group == RUN:
         totals = (lane_sum(low + high), lane_sum(splat(0.0)))
     else:
         totals = (lane_sum(low), lane_sum(high))
-    # A NaN or an infinity among the inputs is a NaN in their total, and so in the scale.
-    scale = lane(peak / 127.0 + splat(totals[0] + totals[1]) * 0.0, 0)
+    scale = lane(peak / largest + splat(totals[0] + totals[1]) * 0.0, 0)
     record[block_loops.SCALE] = scale
     for half in range(2):
         as_words(record)[block_loops.START + half] = -bias * int(totals[half])
         record[block_loops.TOTAL + half] = totals[half] * scale
+
+
+@inline
+def _start_shorts(word: Floats, codes: Vector) -> float:
+    """Write where the two 16-bit sums of half a run start. Returns the total of its codes."""
+    codes = codes + swap_lanes(codes, 8)
+    codes = codes + swap_lanes(codes, 4)
+    codes = codes + swap_lanes(codes, 1)
+    first, second = lane(codes, 0), lane(codes, 2)
+    as_shorts(word)[0], as_shorts(word)[1] = -128 * int(first), -128 * int(second)
+    total: float = first + second
+    return total
 
 
 @Kernel

@@ -6,11 +6,20 @@ from typing import NamedTuple
 import numpy as np
 
 from samebits.device.cpu.compiler import Kernel, inline
-from samebits.device.cpu.functions import Rows, activate, first_lanes, lane_sum, row_of, store_first
+from samebits.device.cpu.functions import (
+    Rows,
+    activate,
+    copy_vectors,
+    first_lanes,
+    lane_sum,
+    row_of,
+    store_first,
+)
 from samebits.device.cpu.launcher import Launcher
 from samebits.device.cpu.memory import Memory, Tensor
 from samebits.device.cpu.native import Floats, Ints, address_of
-from samebits.device.cpu.simd import LANES, fma, load, splat, store
+from samebits.device.cpu.simd import LANES, Vector, fma, keep_lanes, load, splat, store, swap_lanes
+from samebits.device.quantised.formats import RUN
 
 VALUES_PER_TASK = 1 << 14  # enough to outweigh taking a task
 
@@ -91,6 +100,31 @@ def rope(task: int, _: Floats, work: RowWork, rotation: Rows, half: int) -> None
                 a, b = load(source + at), load(source + half + at)
                 store_first(result + at, a * cosine - b * sine, half - at)
                 store_first(result + half + at, b * cosine + a * sine, half - at)
+
+
+@inline
+def _signs(positive_lanes: int) -> Vector:
+    return keep_lanes(positive_lanes, splat(1.0), -1.0)
+
+
+@inline
+def _mix_lanes(x: Vector) -> Vector:
+    x = fma(x, _signs(0x5555), swap_lanes(x, 1))
+    x = fma(x, _signs(0x3333), swap_lanes(x, 2))
+    x = fma(x, _signs(0x0F0F), swap_lanes(x, 4))
+    return fma(x, _signs(0x00FF), swap_lanes(x, 8))
+
+
+@Kernel
+def mix_runs(task: int, _: Floats, work: RowWork) -> None:
+    whole = work.width // RUN * RUN
+    for row in own_rows(task, work.rows, work.per_task):
+        source, result = row_of(work.x, row), row_of(work.out, row)
+        for at in range(0, whole, RUN):
+            low, high = _mix_lanes(load(source + at)), _mix_lanes(load(source + at + LANES))
+            store(result + at, low + high)
+            store(result + at + LANES, low - high)
+        copy_vectors(result + whole, source + whole, work.width - whole)
 
 
 @Kernel

@@ -210,6 +210,9 @@ class CudaBackend:
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         return row_kernels.add(x, on_device(y, x.device), scale, self._portable)
 
+    def mix_runs(self, x: Tensor) -> Tensor:
+        return row_kernels.mix_runs(x)
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._normalise(x, weight, None, eps)
 

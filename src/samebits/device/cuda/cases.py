@@ -115,6 +115,7 @@ def _rows(ops: Backend, _: None, extreme: bool) -> Cases:
         "gelu_tanh": lambda x, _: ops.linear(ops.columns(x, 0, 64), same, activation="gelu_tanh"),
     }
     yield from (_case(ops, name, work, x, y) for name, work in works.items())
+    yield _case(ops, "mixing", ops.mix_runs, x[:, :200], rounds=False)
     yield _case(ops, "rope", ops.rope, x, y[:, :128], rounds=False)
 
 

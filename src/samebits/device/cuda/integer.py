@@ -12,7 +12,7 @@ import triton.language as tl
 from samebits.device.cuda import interpreter
 from samebits.device.cuda.device_io import blocks, empty, interpreted_as, launch
 from samebits.device.cuda.functions import chain_each
-from samebits.device.cuda.packed import bytes_of, read_factors, read_quads
+from samebits.device.cuda.packed import Scheme, bytes_of, read_factors, read_quads
 from samebits.device.quantised.formats import RUN, SMALLEST_PEAK
 
 _RUN, _RUNS_AT_ONCE = tl.constexpr(RUN), tl.constexpr(64)
@@ -21,27 +21,39 @@ _ROUNDER = tl.constexpr(float(3 << 22))  # added to a float32, it leaves the nea
 _EACH_BYTE, _SIGNS = tl.constexpr(0x01010101), tl.constexpr(0x80808080 - (1 << 32))
 
 
-def quantise(x: torch.Tensor, group: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def quantise(x: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Each row's codes, each run's scale, and each group's sum of codes times that scale."""
     count, inputs = x.shape
     runs = blocks(inputs, RUN)
     codes = empty((count, runs * RUN), torch.int8, x.device)
     scales = empty((count, runs), torch.float32, x.device)
-    sums = empty((count, runs * RUN // group), torch.float32, x.device)
+    sums = empty((count, runs * RUN // scheme.group), torch.float32, x.device)
     launch(
         _quantise, (blocks(scales.numel(), _RUNS_AT_ONCE.value),),
-        codes, scales, sums, x, x.stride(0), count, inputs, runs, GROUP=group,
+        codes, scales, sums, x, x.stride(0), count, inputs, runs,
+        GROUP=scheme.group, LARGEST=scheme.largest_input,
     )  # fmt: skip
     return codes, scales, sums
 
 
 @triton.jit(do_not_specialize=["count"])
-def _quantise(codes, scales, sums, x, x_stride, count, inputs, runs, GROUP: tl.constexpr):
+def _quantise(
+    codes,
+    scales,
+    sums,
+    x,
+    x_stride,
+    count,
+    inputs,
+    runs,
+    GROUP: tl.constexpr,
+    LARGEST: tl.constexpr,
+):
     run = tl.program_id(0).to(tl.int64) * _RUNS_AT_ONCE + tl.arange(0, _RUNS_AT_ONCE)[:, None]
     row, lane = run // runs, tl.arange(0, _RUN)[None, :]
     is_row, k = row < count, run % runs * _RUN + lane
     values = tl.load(x + row * x_stride + k, is_row & (k < inputs), 0.0)
-    rounded, scale, totals = _round(values, GROUP)
+    rounded, scale, totals = _round(values, GROUP, LARGEST)
     tl.store(codes + run * _RUN + lane, rounded, is_row)
     tl.store(scales + run, scale, is_row)
     part = tl.arange(0, _RUN // GROUP)[None, :]
@@ -49,15 +61,15 @@ def _quantise(codes, scales, sums, x, x_stride, count, inputs, runs, GROUP: tl.c
 
 
 @triton.jit
-def _round(values, GROUP: tl.constexpr):
+def _round(values, GROUP: tl.constexpr, LARGEST: tl.constexpr):
     """For [runs, RUN] inputs: their codes, the scales as [runs, 1], and the groups' sums."""
     values = values.to(tl.float32)
     magnitudes = values.to(tl.int32, bitcast=True) & 0x7FFFFFFF  # among which a NaN is the largest
     peak = tl.max(magnitudes, 1, keep_dims=True).to(tl.float32, bitcast=True)
-    inverse = tl.where(peak < _SMALLEST_PEAK, 0.0, tl.div_rn(127.0, peak))
+    inverse = tl.where(peak < _SMALLEST_PEAK, 0.0, tl.div_rn(1.0 * LARGEST, peak))
     codes = (values * inverse + _ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
     totals = tl.sum(tl.reshape(codes.to(tl.int32), (values.shape[0], _RUN // GROUP, GROUP)), 2)
-    return codes, tl.div_rn(peak, 127.0) + peak * 0.0, totals  # infinity becomes NaN
+    return codes, tl.div_rn(peak, 1.0 * LARGEST) + peak * 0.0, totals  # infinity becomes NaN
 
 
 @triton.jit
@@ -138,7 +150,7 @@ def multiply_row(
         quads = read_quads(firsts, is_column, stride, start, inputs, SCHEME, K)
         step, offset = read_factors(firsts, is_column, stride, start, inputs, SCHEME, GROUPS)
 
-        codes, scale, code_sums = _round(values, SCHEME.group)
+        codes, scale, code_sums = _round(values, SCHEME.group, SCHEME.largest_input)
         scale = tl.reshape(tl.broadcast_to(scale, (RUNS, PARTS)), (GROUPS, 1))
         code_sums = tl.reshape(code_sums, (GROUPS, 1))
         own = (tl.reshape(codes, (RUNS, 8, 4)).to(tl.int32) & 255) << 8 * tl.arange(0, 4)

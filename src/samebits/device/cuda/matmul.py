@@ -57,9 +57,7 @@ class Arithmetic:
         operands: Sequence[torch.Tensor | None]
         if scheme and product == "integer":
             is_alone = tile.rows == 1
-            operands = (
-                (rows.dense(x, x.dtype), None, None) if is_alone else quantise(x, scheme.group)
-            )
+            operands = (rows.dense(x, x.dtype), None, None) if is_alone else quantise(x, scheme)
         else:
             operands = rows.dense(x, self.dtype), None, None
         return tile, operands, constants | tile.settings

@@ -49,6 +49,7 @@ class Scheme:
     has_table: bool
     low_table: int  # a table of integers, in the bytes of two int64
     high_table: int
+    largest_input: int
     excess: int  # taken from each level, so that it fits an int8
     d_type: FloatType
     m_shift: int | None
@@ -112,6 +113,7 @@ def _describe(kind: Format) -> tuple[Scheme, list[IntArray]]:
         scales=scale_plane,
         high_scales=high_scales,
         zero=kind.zero,
+        largest_input=kind.largest_input,
         signed=kind.signed,
         has_table=has_table,
         low_table=low_table,

@@ -1,4 +1,4 @@
-"""Kernels with no sum in them: copies, gathers, scaling, gating and rope.
+"""Kernels with no long sum in them: copies, gathers, scaling, gating, mixing and rope.
 
 Inputs may be column views. Rows are counted in 64 bits, so offsets may pass 2^31.
 """
@@ -11,8 +11,9 @@ import triton.language as tl
 
 from samebits.device.cuda.device_io import blocks, empty, launch
 from samebits.device.cuda.functions import activate, add_scaled
+from samebits.device.quantised.formats import RUN
 
-_ROWS, _COLUMNS = tl.constexpr(16), tl.constexpr(256)
+_ROWS, _COLUMNS, _RUN = tl.constexpr(16), tl.constexpr(256), tl.constexpr(RUN)
 
 
 def copy(
@@ -84,6 +85,12 @@ def conclude(
 
 def add(x: torch.Tensor, y: torch.Tensor, scale: float, portable: bool) -> torch.Tensor:
     return conclude(y, None, None, torch.float32, portable, dense(x, torch.float32), scale)
+
+
+def mix_runs(x: torch.Tensor) -> torch.Tensor:
+    out = _like(x, torch.float32)
+    launch(_mix_runs, grid(*x.shape), out, x, x.stride(0), *x.shape)
+    return out
 
 
 def rope(x: torch.Tensor, rotation: torch.Tensor) -> torch.Tensor:
@@ -166,3 +173,22 @@ def _rope(out, x, rotation, x_stride, rotation_stride, count, width, HALF: tl.co
     second = tl.load(x + row * x_stride + column + HALF, inside).to(tl.float32)
     tl.store(out + row * width + column, first * cosine - second * sine, inside)
     tl.store(out + row * width + column + HALF, second * cosine + first * sine, inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _mix_runs(out, x, x_stride, count, width):
+    row, column, inside = own_tile(count, width)
+    given = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
+    mixed = given
+    for level in tl.static_range(5):
+        mixed = _mix_pairs(mixed, 1 << level)
+    tl.store(
+        out + row * width + column, tl.where(column < width // _RUN * _RUN, mixed, given), inside
+    )
+
+
+@triton.jit
+def _mix_pairs(x, DISTANCE: tl.constexpr):
+    pairs = tl.reshape(x, (_ROWS * _COLUMNS // (2 * DISTANCE), 2, DISTANCE))
+    a, b = tl.split(tl.permute(pairs, (0, 2, 1)))
+    return tl.reshape(tl.permute(tl.join(a + b, a - b), (0, 2, 1)), (_ROWS, _COLUMNS))

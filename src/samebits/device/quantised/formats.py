@@ -58,6 +58,7 @@ class Format:
     m: int | None = None  # its byte
     minimum: Field | None = None
     rounded_to: FloatType = "float32"  # each weight, in the end; only with `floats`
+    largest_input: int = 127  # the code of a run's peak, in an integer product
 
     @property
     def bits(self) -> int:
@@ -158,6 +159,16 @@ _GGUF_FORMATS = (
 )
 GGUF = {each.name: each for each in _GGUF_FORMATS}
 
+
+NARROW = _short(
+    name="int8_narrow", size=36, code=_bytes(4), zero=128, d_type="float32", largest_input=64
+)
+"""Eight products add up within 16 bits, which more than doubles the speed of x86 without VNNI.
+
+The eight are those of weights 4j and 4j + 1 in half a run, or of 4j + 2 and 4j + 3. The magnitudes
+of their levels add up to no more than `NARROW_SUM`.
+"""
+NARROW_SUM = 0x7FFF // NARROW.largest_input
 
 # Formats for safetensors, whose readers arrange the blocks. Each block starts with d, padded to
 # four bytes.

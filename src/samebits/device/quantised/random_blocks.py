@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from samebits.device.quantised.formats import Format
+from samebits.device.quantised.formats import NARROW, Format
 from samebits.device.quantised.weight import FLOAT_TYPES, Quantised
 
 
@@ -31,6 +31,8 @@ def random_weight(
     blocks = rng.integers(0, 256, (outputs, count, kind.size), np.uint8)
     if kind.floats and kind.bits == 8:
         blocks[blocks & 0x7F == 0x7F] = 0  # NaN
+    if kind is NARROW:
+        blocks[..., 4:] = blocks[..., 4:] % 127 + (kind.zero - 63)
 
     def of_size(size: float) -> Quantised:
         for byte in sorted({kind.d} if kind.m is None else {kind.d, kind.m}):
