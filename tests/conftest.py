@@ -27,8 +27,10 @@ def tiny(tmp_path_factory):
     @functools.cache
     def folder(name):
         from tests.support.checkpoints import make_checkpoint
+        from tests.support.readers import READERS, make_reader
 
-        return make_checkpoint(name, tmp_path_factory.mktemp(name))
+        make = make_reader if name in READERS else make_checkpoint
+        return make(name, tmp_path_factory.mktemp(name))
 
     return folder
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from samebits.device.cpu.backend import CpuBackend
-from samebits.device.quantised.formats import GGUF
+from samebits.device.quantised.formats import GGUF, NARROW
+from samebits.device.quantised.int8 import to_narrow
 from tests.support import twins
 from tests.support.kernel_suite import assert_same_bits, normal, weight
 from tests.support.quantised import FORMATS, integer_product, random_weight
@@ -36,7 +37,7 @@ def product(backend, x, *parts, **options):
     return backend.to_host(backend.linear(backend.columns(wider, 3, 3 + x.shape[1]), matrix))
 
 
-@pytest.mark.parametrize("kind", INTEGER_FORMATS, ids=str)
+@pytest.mark.parametrize("kind", [*INTEGER_FORMATS, NARROW], ids=str)
 def test_the_integer_product_is_its_definition_for_any_number_of_rows(backend, kind):
     for inputs, outputs in [(1280, 150), (77, 33)]:
         x, stored = (
@@ -44,7 +45,10 @@ def test_the_integer_product_is_its_definition_for_any_number_of_rows(backend, k
             random_weight(kind, outputs, inputs),
         )
         expected = integer_product(x, stored)
-        assert np.abs(expected - twins.linear(x, [stored.dequantise()])).mean() < 0.02
+        assert (
+            np.abs(expected - twins.linear(x, [stored.dequantise()])).mean()
+            < 0.02 * 127 / kind.largest_input
+        )
         for rows in (1, 2, 3, 4, 7, 205):
             assert_same_bits(product(backend, x[-rows:], stored), expected[-rows:])
 
@@ -88,3 +92,14 @@ def test_parts_in_different_formats_and_input_orders_are_each_their_own_product(
         joined = np.concatenate([integer_product(x, first), alone], axis=1) + bias
         expected = product(backend, joined, *np.split(np.eye(74, dtype=np.float32), 2), gated=gated)
         assert_same_bits(product(backend, x, first, second, bias=bias, gated=gated), expected)
+
+
+def test_the_largest_narrow_sums_stay_within_16_bits(backend):
+    """Weights and inputs whose mixed values are all as large as can be, with any signs."""
+    flat = np.sign(normal(40, 64))
+    flat[0], flat[1], flat[2, 1:] = 1, -1, 1e-3
+    stored = to_narrow(twins.mix_runs(flat).astype(np.float32))
+    levels = np.abs(stored.unpack().levels).reshape(-1, 4, 2, 2)
+    assert 500 < levels.sum(axis=(1, 3)).max() <= 511
+    x = np.vstack([np.sign(flat), -np.sign(flat)]).astype(np.float32)
+    assert_same_bits(product(backend, x, stored), integer_product(x, stored))

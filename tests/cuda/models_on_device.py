@@ -19,6 +19,7 @@ from tests.support import conformance
 from tests.support.adapters import make_adapter
 from tests.support.checkpoints import MODELS, VISION_MODELS
 from tests.support.pictures import noise, user
+from tests.support.readers import READERS, TEXTS, ask, values
 from tests.support.reference import Reference
 from tests.support.seams import engine_of, variant_of
 
@@ -57,6 +58,25 @@ def test_portable_digests_equal_the_cpus(llms, name):
     assert cuda.fingerprint == cpu.fingerprint
     on_cpu, on_cuda = (conformance.digests(llm.chat(chats(name), params)) for llm in (cpu, cuda))
     assert on_cuda == on_cpu
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["mpnet-embed", "modernbert-score", "bert-score", "gemma-embed"] if INTERPRETED else READERS,
+)
+def test_int8_vectors_equal_the_cpus(llms, name):
+    task, texts = READERS[name].task, TEXTS[: 2 if INTERPRETED else None]
+    cpu, cuda = (
+        ask(llms(name, device=d, quantization="int8"), task, texts) for d in ("cpu", "cuda")
+    )
+    assert cuda == cpu
+
+
+def test_native_vectors_are_near_the_cpus_and_the_same_alone(llms):
+    cpu, cuda = (llms("mpnet-embed", device=device) for device in ("cpu", "cuda"))
+    together = cuda.embed(TEXTS[:2])
+    np.testing.assert_allclose(values(together), values(cpu.embed(TEXTS[:2])), atol=8 * ROUNDOFF)
+    assert cuda.embed(TEXTS[0]) == together[:1]
 
 
 def test_adapters_beside_the_base_give_the_cpus_digests(tiny, tmp_path):

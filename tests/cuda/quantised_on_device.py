@@ -10,14 +10,14 @@ from samebits.device.cuda import cases, checks, gpus, opening, tiles
 from samebits.device.cuda.backend import CudaBackend
 from samebits.device.cuda.device_io import INTERPRETED
 from samebits.device.quantised import formats
-from samebits.device.quantised.formats import GGUF
+from samebits.device.quantised.formats import GGUF, NARROW
 from samebits.errors import SamebitsError
 from tests.cuda.helpers import through_experts
 from tests.support import conformance
 from tests.support.kernel_suite import assert_same_bits, normal, weight
 from tests.support.quantised import FORMATS, integer_product, random_weight
 
-INTEGER_FORMATS = [kind for kind in FORMATS if not kind.floats]
+INTEGER_FORMATS = [kind for kind in [*FORMATS, NARROW] if not kind.floats]
 
 
 @pytest.fixture(scope="module")

@@ -234,3 +234,10 @@ def test_predictor_takes_pixel_arrays_and_rows_without_ids(llms, tiny):
 )
 def test_placement(settings, actors, nodes, expected):
     assert place(EngineSettings(**settings), actors, nodes) == expected
+
+
+def test_vectors_are_the_same_on_ray(cluster, llms, tiny, source, tmp_path):
+    write_rows(source, numbered(60))
+    run(llms("bert-embed"), source, tmp_path / "here.parquet", None)
+    run(tiny("bert-embed"), source, tmp_path / "ray.parquet", None, ray="local", device="cpu")
+    assert (tmp_path / "ray.parquet").read_bytes() == (tmp_path / "here.parquet").read_bytes()

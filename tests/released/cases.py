@@ -19,6 +19,7 @@ import samebits.cli
 from samebits import LLM, SamplingParams, StructuredOutputsParams
 from tests.released import checkpoints
 from tests.released.checkpoints import hash_bytes, picture
+from tests.support.readers import READERS, ask
 
 _LLAMAS = ("llama", "qwen2", "llama4_text", "mllama", "llama4", "idefics3")
 FAMILIES = (
@@ -36,6 +37,8 @@ CASES = (
     *("llama:lora", "llama:dora", "llama:int8", "qwen3_moe:int8"),
     *(f"{name}:gguf-BF16" for name in _IN_GGUF),
     *(f"wide:{form}" for form in ("gguf-Q8_0", "gguf-Q4_0", *_QUANTISED)),
+    *("bert-pooled", "bert-score", "distilbert-classify", "mpnet-embed", "mpnet-embed:int8"),
+    *("modernbert-score", "modernbert-score:int8", "qwen3-score", "gemma-embed"),
 )
 _LIBRARIES = ("pillow", "tokenizers", "llguidance")  # whose versions a fingerprint holds
 _SCHEMA = {
@@ -76,15 +79,23 @@ def answers(case, parent):
         model = checkpoints.write_quantised(variant, base, parent)
         unstable = (*_LIBRARIES, "weights", "config")
     with LLM(model, device="cpu", kv_cache_tokens=4096, **_SETTINGS.get(variant, {})) as llm:
-        results = _results(llm, takes_images=(base / "preprocessor_config.json").exists())
-        asked = SamplingParams(thinking_token_budget=3)
-        chat, labels = [{"role": "user", "content": "Hi"}], ["1", "10", "yes", "not sure"]
-        (chosen,) = llm.choose(chat, labels, asked, use_tqdm=False)
-    digests = {kind: [o.digest for o in result.outputs] for kind, [result] in results.items()}
+        if name in READERS:
+            digests = {"vectors": [result.digest for result in ask(llm, READERS[name].task)]}
+        else:
+            digests = _digests(llm, takes_images=(base / "preprocessor_config.json").exists())
     return {
         "parts": {k: v for k, v in llm.fingerprint.parts.items() if k not in unstable},
-        "digests": digests | {"labels": [chosen.digest]},
+        "digests": digests,
     }
+
+
+def _digests(llm, takes_images):
+    asked = SamplingParams(thinking_token_budget=3)
+    chat, labels = [{"role": "user", "content": "Hi"}], ["1", "10", "yes", "not sure"]
+    digests = {
+        kind: [o.digest for o in r.outputs] for kind, [r] in _results(llm, takes_images).items()
+    }
+    return digests | {"labels": [llm.choose(chat, labels, asked, use_tqdm=False)[0].digest]}
 
 
 def _results(llm, takes_images):

@@ -42,7 +42,8 @@ def picture(width, height):
 
 def write_checkpoint(name, folder):
     layout = recorded(f"layouts/{name}")
-    folder.mkdir()
+    for file in layout["files"]:
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
     for file, text in layout["files"].items():
         (folder / file).write_bytes(text.encode())
     for file, tensors in layout["shards"].items():
@@ -110,7 +111,7 @@ def safetensors(tensors):
 def _values(name, shape):
     """Scaled so that every layer moves the logits."""
     noise = np.frombuffer(hash_bytes(name, math.prod(shape)), np.int8).reshape(shape)
-    if noise.size == 1 or ("norm" in name and name.endswith("weight")):  # a gate or a scale
+    if noise.size == 1 or ("norm" in name.lower() and name.endswith("weight")):  # a gate or a scale
         return (128 + (noise >> 2).astype(np.float32)) / 128
     is_strong = len(shape) == 1 or any(part in name for part in ("embed", "q_proj", "lm_head"))
     return noise.astype(np.float32) / (256 if is_strong else 512)

@@ -17,6 +17,7 @@ from samebits.audit import known_answers, quantised_answers
 from samebits.checkpoint.fingerprint import NUMERICS_VERSION
 from tests.released import cases
 from tests.released.checkpoints import RECORDED, recorded, store
+from tests.support.readers import READERS, make_reader
 
 _WIDE = {"hidden_size": 256, "intermediate_size": 128, "num_attention_heads": 4, "head_dim": 64}
 
@@ -27,17 +28,20 @@ def record_layout(name, folder):
 
     recipe, changes = ("llama", _WIDE) if name == "wide" else (name, {})
     files, shards = {}, {}
-    for path in sorted(make_checkpoint(recipe, folder, **changes).iterdir()):
-        content = path.read_bytes()
+    make = make_reader if name in READERS else make_checkpoint
+    for path in sorted(make(recipe, folder, **changes).rglob("*.*")):
+        content, file = path.read_bytes(), path.relative_to(folder).as_posix()
         if path.suffix == ".safetensors":
             header = json.loads(content[8 : 8 + struct.unpack_from("<Q", content)[0]])
-            shards[path.name] = {
+            shards[file] = {
                 tensor: " ".join(map(str, [entry["dtype"], *entry["shape"]]))
                 for tensor, entry in header.items()
                 if tensor != "__metadata__"
             }
+        elif path.suffix == ".jinja":
+            files[file] = content.decode()
         else:
-            files[path.name] = json.dumps(json.loads(content), separators=(",", ":"))
+            files[file] = json.dumps(json.loads(content), separators=(",", ":"))
     store(f"layouts/{name}", {"files": files, "shards": shards})
 
 

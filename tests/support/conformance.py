@@ -10,7 +10,7 @@ from samebits import LLM, SamplingParams
 from samebits.audit.stepping import new_engine, steps
 from samebits.chat.templates.renderer import ChatOptions
 from samebits.device.protocol import BLOCK_SIZE
-from samebits.outputs import label_digest
+from samebits.outputs import PoolingRequestOutput, label_digest
 from samebits.runtime.variant import load_variant
 from samebits.settings import EngineSettings
 from tests.support.pictures import noise, user
@@ -144,7 +144,9 @@ def _is_cut_in_an_image(choice):
 def digests(results):
     """With those of the labels' weights, where there are any."""
     return [
-        [label_digest(o.digest, o.label_logprobs) if o.probs else o.digest for o in r.outputs]
+        [r.digest]
+        if isinstance(r, PoolingRequestOutput)
+        else [label_digest(o.digest, o.label_logprobs) if o.probs else o.digest for o in r.outputs]
         for r in results
     ]
 
@@ -197,7 +199,7 @@ def check_invariance(
                 batch = [requests[index] for index in picked]
                 results = run_by_steps(variant, engine, batch, arrivals, coverage)
                 assert digests(results) == digests(solo[i] for i in picked), (trial, engine.limits)
-                coverage.cached_tokens += sum(result.num_cached_tokens for result in results)
+                coverage.cached_tokens += sum(getattr(r, "num_cached_tokens", 0) for r in results)
             counters = engine.counters
             coverage.preemptions += engine.scheduler.preemptions
             coverage.reruns += engine.counters.rerun_passes

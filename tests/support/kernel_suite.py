@@ -67,11 +67,11 @@ class Paged:
         ops = self.backend
         ops.store(self.cache, ops.tensor(keys), ops.tensor(values), ops.indices(slots))
 
-    def attend(self, queries, starts, first_keys, end_keys):
+    def attend(self, queries, starts, first_keys, end_keys, bias=None):
         ops = self.backend
         visibility = Visibility(np.array(starts), self.tables, first_keys, end_keys)
         plan = ops.plan_attention(visibility, self.heads, self.kv_heads)
-        return ops.to_host(ops.attend(ops.tensor(queries), self.cache, plan))
+        return ops.to_host(ops.attend(ops.tensor(queries), self.cache, plan, bias))
 
 
 class KernelSuite:
@@ -285,6 +285,25 @@ class KernelSuite:
         dirty = run()
         assert np.isnan(dirty[1:3]).all()
         assert_same_bits(dirty[::3], clean[::3])
+
+    @pytest.mark.parametrize("width", [7, 64, 333])
+    def test_mixing_runs(self, backend, width):
+        x = normal(19, width)
+        self.check_rows(backend, backend.mix_runs, twins.mix_runs(x), x)
+
+    def test_attention_with_a_bias(self, backend):
+        length, table = 270, normal(4, 15)
+        queries, keys, values = normal(length, 64), normal(length, 32), normal(length, 32, seed=1)
+        at, paged = np.arange(length), Paged(backend, [keys], [values], 4, 16)
+        ranges = np.maximum(at - 30, 0), np.minimum(at + 20, length)
+
+        def attend(rows):
+            bias = backend.tensor(table), backend.indices(rows)
+            return paged.attend(queries[rows], [0, len(rows)], *(r[rows] for r in ranges), bias)
+
+        together = attend(at)
+        self.check(together, twins.attention(queries, keys, values, *ranges, 16, table))
+        assert_same_bits(attend(at[250:251]), together[250:251])
 
     @pytest.mark.parametrize("reach", ["causal", "chunk", "window", "all"])
     def test_attention(self, backend, reach):

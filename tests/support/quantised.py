@@ -14,12 +14,12 @@ def integer_product(x, weight):
     levels, steps, offsets = weight.unpack()
     x = x if weight.input_order is None else x[:, weight.input_order]
     runs = np.pad(x, ((0, 0), (0, levels[0].size - x.shape[1]))).reshape(len(x), -1, 32)
-    peaks = np.abs(runs).max(axis=2)
-    inverses = np.where(peaks < 2.0**-100, 0, np.float32(127) / np.maximum(peaks, 2.0**-100))
+    peaks, largest = np.abs(runs).max(axis=2), np.float32(weight.format.largest_input)
+    inverses = np.where(peaks < 2.0**-100, 0, largest / np.maximum(peaks, 2.0**-100))
     codes = (
         np.rint(runs * inverses[..., None]).astype(np.int64).reshape(len(x), -1, levels.shape[2])
     )
-    scales = (peaks / np.float32(127)).repeat(32 // levels.shape[2], axis=1)
+    scales = (peaks / largest).repeat(32 // levels.shape[2], axis=1)
     y = np.zeros((len(x), len(weight)), np.float32)
     for group in range(levels.shape[1]):
         own, scale = codes[:, group], scales[:, group, None]

@@ -59,6 +59,13 @@ def layer_norm(x, weight, bias, eps):
     return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + eps) * weight + bias
 
 
+def mix_runs(x):
+    signs = np.array([[(-1) ** (i & j).bit_count() for i in range(32)] for j in range(32)])
+    whole = x.shape[1] // 32 * 32
+    mixed = x[:, :whole].astype(np.float64).reshape(len(x), -1, 32) @ signs
+    return np.hstack([mixed.reshape(len(x), whole), x[:, whole:]])
+
+
 def rope(x, rotation):
     cosine, sine = np.split(rotation.astype(np.float64)[:, None], 2, axis=-1)
     a, b = np.split(x.reshape(len(x), -1, rotation.shape[1]), 2, axis=-1)
@@ -85,13 +92,17 @@ def routed_mlp(x, logits, stored, top_k, weighting, residual, weighs_inputs):
     return out
 
 
-def attention(queries, keys, values, first_keys, end_keys, head_dim):
+def attention(queries, keys, values, first_keys, end_keys, head_dim, bias=None):
     """One sequence. `keys` and `values` are [positions, kv_heads * head_dim]."""
     q, k, v = (a.astype(np.float64).reshape(len(a), -1, head_dim) for a in (queries, keys, values))
     k, v = (a.repeat(q.shape[1] // a.shape[1], axis=1) for a in (k, v))
     out = np.empty_like(q)
     for row, (first, end) in enumerate(zip(first_keys, end_keys, strict=True)):
         scores = np.einsum("hd,khd->hk", q[row], k[first:end]) / math.sqrt(head_dim)
+        if bias is not None:  # row i is at position i
+            radius = bias.shape[1] // 2
+            ahead = np.clip(np.arange(first, end) - row, -radius, radius)
+            scores += math.log(2) * bias[:, radius + ahead]
         out[row] = np.einsum("hk,khd->hd", np.exp(log_softmax(scores)), v[first:end])
     return out.reshape(queries.shape)
 

@@ -21,7 +21,7 @@ def split_columns(ops: Backend, x: Tensor, *widths: int) -> list[Tensor]:
 
 class LayerNorm:
     def __init__(self, weights: Weights, width: int, eps: float, bias: bool = True) -> None:
-        factors, offsets = ("gamma", "beta") if "gamma" in weights else ("weight", "bias")
+        factors, offsets = ("weight", "bias") if "weight" in weights else ("gamma", "beta")
         self._backend, self._eps = weights.backend, eps
         self._weight = weights.vector(factors, width)
         added = weights.floats(offsets, width) if bias else np.zeros(width, np.float32)

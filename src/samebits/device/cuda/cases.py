@@ -160,14 +160,15 @@ def _attention(ops: Backend, _: None, extreme: bool) -> Cases:
     values[:, :8] *= 1e-6  # subnormal in float16
     ops.store(cache, ops.tensor(keys), ops.tensor(values), ops.indices(slots))
 
-    def run(rows: IntArray) -> Tensor:
+    def run(rows: IntArray, is_biased: bool = False) -> Tensor:
+        bias = ops.tensor(_normal(heads, 41)), ops.indices(ends[rows] - 9)
         ranges = np.maximum(ends[rows] - reach, 0), ends[rows]
         seen = protocol.Visibility(np.array([0, len(rows)]), table[None], *ranges)
-        return ops.attend(
-            ops.tensor(queries[rows]), cache, ops.plan_attention(seen, heads, kv_heads)
-        )
+        plan = ops.plan_attention(seen, heads, kv_heads)
+        return ops.attend(ops.tensor(queries[rows]), cache, plan, bias if is_biased else None)
 
     yield Case("attention", len(ends), run)
+    yield Case("attention with a bias", len(ends), lambda rows: run(rows, is_biased=True))
     yield Case("attention", 1, lambda _: run(np.array([len(ends) - 1])))
 
 
