@@ -1,17 +1,21 @@
 """What a batch job costs beyond its engine.
 
 python -m benchmarks.batch_jobs throughput   # run_batch beside LLM.chat on the same prompts
+python -m benchmarks.batch_jobs memory       # the peak of embedding 10,000 and 100,000 texts
 """
 
 import argparse
 import json
 import random
+import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.common import SMOLLM, alternate
+import psutil
+
+from benchmarks.common import MINILM, SMOLLM, alternate
 from samebits import LLM, SamplingParams, run_batch
 
 _TOPICS = ("tides", "bread", "chess", "glaciers", "violins", "bees", "bridges", "comets", "tea")
@@ -73,9 +77,24 @@ def throughput(arguments: argparse.Namespace, folder: Path) -> None:
     )
 
 
+def memory(_: argparse.Namespace, folder: Path) -> None:
+    for count in (10_000, 100_000):
+        rows = [{"id": row["id"], "text": row["prompt"]} for row in make_rows(count, 1)]
+        files = ["-i", write_rows(folder / "in.jsonl", rows), "-o", folder / f"{count}.parquet"]
+        command = [sys.executable, "-m", "samebits", "embed", MINILM, *files, "--quantization=int8"]
+        start, peak = time.perf_counter(), 0
+        with psutil.Popen(command) as job:
+            while job.poll() is None:
+                peak = max(peak, job.memory_info().rss)
+                time.sleep(0.02)
+        assert job.returncode == 0
+        print(f"{count:,} texts: {peak / 1e6:.0f} MB, {time.perf_counter() - start:.0f} s")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     measures = parser.add_subparsers(required=True)
+    measures.add_parser("memory").set_defaults(measure=memory)
     speed = measures.add_parser("throughput")
     speed.add_argument("--model", default=SMOLLM)
     speed.add_argument("--device", default="cpu")

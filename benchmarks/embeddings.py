@@ -20,16 +20,16 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from benchmarks.common import alternate
+from benchmarks.common import MINILM, alternate
 from samebits import LLM
 from samebits.util.machine import usable_cores
 
 # Otherwise the peers report their use to their makers.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1", NNCF_CI="1")
 
-MODEL, AS_ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
+AS_ONNX = "Xenova/all-MiniLM-L6-v2"
 BATCH_SIZES, THREADS = (1, 4, 32), usable_cores()
-tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json"))
 tokenizer.no_padding()
 tokenizer.no_truncation()
 
@@ -134,7 +134,7 @@ def fastest_peers(folder, texts):
 
 
 def ours(**settings):
-    llm = LLM(MODEL, device="cpu", **settings)
+    llm = LLM(MINILM, device="cpu", **settings)
     return lambda texts: np.array([r.outputs.embedding for r in llm.embed(texts, use_tqdm=False)])
 
 

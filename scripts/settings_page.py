@@ -4,7 +4,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import get_args
 
-from samebits.params import SamplingParams
+from samebits.params import PoolingParams, SamplingParams
 from samebits.settings import EngineSettings
 from samebits.util.validation import Between
 
@@ -38,6 +38,13 @@ The fields of `SamplingParams`. An unset one takes its value from the checkpoint
 temperature, top-k, top-p and min-p, in that order.
 
 {table(SamplingParams)}
+
+## Embedding, scoring and classifying
+
+The fields of `PoolingParams`, which [`embed`, `score` and `classify`](embeddings.md) also take as
+keywords. An unset one follows the checkpoint.
+
+{table(PoolingParams)}
 """
 
 

@@ -12,6 +12,7 @@ ROOT = Path(__file__).resolve().parents[1]
 SOURCE = ROOT / "src" / "samebits"
 NOT_FAMILIES = re.compile(
     r"llama\.cpp|llama-export-lora|(?i:ollama)"  # other programs
+    r"|sentence_bert_config|sbert_ce_"  # what sentence-transformers saves for any model
     r"|^_?llama3(_scaling)?$|llama_4_scaling_beta"  # kinds of rope, which several families use
     r"|^llama$|'llama'"  # GGUF's word for SentencePiece
     r"|(HuggingFaceTB|bartowski)/\S+"  # examples in messages

@@ -38,7 +38,7 @@ BATCHES = [(1, 1), (16, 3), (17, 16), (128, 2), (256, 2), (2048, 33)]
 TILE_SETTINGS = {"ROWS", "COLUMNS", "STAGES", "num_warps", "num_stages"}
 # Between them: both sizes of group, offsets, split planes, and tables of integers and of floats.
 FORMATS = {
-    80: [formats.GGUF["Q6_K"]],
+    80: [formats.GGUF["Q6_K"], formats.NARROW],
     89: [formats.GGUF["IQ4_XS"], formats.nf4("bfloat16")],
     90: [formats.GGUF["Q4_K"]],
 }

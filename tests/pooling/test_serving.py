@@ -100,6 +100,16 @@ def test_reranking_scoring_and_classifying(ranker):
     )
 
 
+def test_clients_share_no_cached_prefix(llms):
+    def computed(user):
+        before = causal.engine.counters.computed_tokens
+        causal.answer(EMBED, input="a secret " * 11, user=user)
+        return causal.engine.counters.computed_tokens - before
+
+    with running(llms("qwen3-embed")) as causal:
+        assert [computed(user) for user in ("a", "a", "b")] == [100, 4, 100]
+
+
 def test_a_cut_is_reported(server):
     whole, cut = server.answer(EMBED, input=["a", "a" * 500], truncate_prompt_tokens=-1)["data"]
     assert (whole.get("warnings"), cut["truncated_tokens"]) == (None, 118)

@@ -45,7 +45,7 @@ assert not {"torch", "transformers"} & set(sys.modules)
     ("call", "names"),
     [
         (
-            lambda _: LLM("m", tensor_parallel_size=2, swap_space=1, task="embed", top_p=1, x=0),
+            lambda _: LLM("m", tensor_parallel_size=2, swap_space=1, task="reward", top_p=1, x=0),
             ["tensor_parallel_size", "task", "top_p", "x"],
         ),
         (

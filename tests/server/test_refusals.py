@@ -113,7 +113,7 @@ def test_a_wrong_body(small, content, words):
 
 
 def test_wrong_routes_and_methods(small):
-    assert CHAT in refusal(small.client.post("/v1/embeddings"), 404)["message"]
+    assert CHAT in refusal(small.client.post("/v1/moderations"), 404)["message"]
     for name in ("..%2Fapp.py", "vendor", "", "%00", "a" * 999):
         refusal(small.client.get(f"/page/{name}"), 404)
     response = small.client.get(CHAT)

@@ -27,6 +27,7 @@ class PoolingBody(Body):
     task: ClassVar[Task]
     rows_field: ClassVar[str] = "input"
 
+    cache_salt: str | None = None
     use_activation: bool | None = None
     prompt_name: str | None = None
     prefix: str | None = None
@@ -149,7 +150,11 @@ class PoolingCall:
             if isinstance(error, InvalidRequestError):
                 error.param = f"{form.rows_field}[{row}]"
 
-        return cls(body, variant, pooler.plan(form.task, rows, [params] * len(rows), name_row))
+        return cls(
+            body,
+            variant,
+            pooler.plan(form.task, rows, [params] * len(rows), name_row, body.cache_salt),
+        )
 
     @property
     def result_bytes(self) -> int:

@@ -56,6 +56,7 @@ class Pooler:
         rows: Sequence[Sequence[object]],
         params: Sequence[PoolingParams],
         name_row: Callable[[SamebitsError, int], object] = lambda *_: None,
+        cache_salt: str | None = None,
     ) -> Plan:
         """Each row is a text or a pair. `name_row` may add to the error of one."""
         plan, known = Plan([], []), dict[object, int]()
@@ -65,7 +66,9 @@ class Pooler:
                 keys = self._parts(task, texts, asked)
                 for key in keys:
                     if known.setdefault(key, len(plan.requests)) == len(plan.requests):
-                        plan.requests.append(self._request(task, *key))
+                        plan.requests.append(
+                            self._request(task, *key, self.spec.salt_for(cache_salt))
+                        )
             except SamebitsError as error:
                 name_row(error, index)
                 raise
@@ -132,7 +135,7 @@ class Pooler:
         ]
 
     def _request(
-        self, task: Task, given: Sequence[Any], prefix: str, asked: PoolingParams
+        self, task: Task, given: Sequence[Any], prefix: str, asked: PoolingParams, salt: bytes
     ) -> Request:
         passages, model, keep = self.passages, self.engine.model, asked.truncate_prompt_tokens
         texts: list[Passage] = [text if isinstance(text, str) else list(text) for text in given]
@@ -144,7 +147,11 @@ class Pooler:
         assert model.readout
         pooling = Pooling(model.readout.positions(prompt.token_ids, first), partial(finish, asked))
         return Request(
-            self.spec, replace(prompt, is_whole=model.both_ways), _NO_SAMPLING, pooling=pooling
+            self.spec,
+            replace(prompt, is_whole=model.both_ways),
+            _NO_SAMPLING,
+            salt=salt,
+            pooling=pooling,
         )
 
     def _embedding(self, asked: PoolingParams, vector: FloatArray) -> EmbeddingOutput:

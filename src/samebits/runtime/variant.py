@@ -6,7 +6,6 @@ give the same bits. Everything on a `Variant` is thread-safe.
 
 import contextlib
 import datetime
-import hashlib
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future
@@ -246,8 +245,7 @@ class Variant:
             )
         sampling = self.defaults.resolve(asked, prompt, lambda w: self.prompts.tokenize(w, False))
         sampling = replace(sampling, reports_processed=self.settings.reports_processed)
-        scope = hashlib.sha256(asked.cache_salt.encode()).digest() if asked.cache_salt else b""
-        salt = self._spec.salt + scope
+        salt = self._spec.salt_for(asked.cache_salt)
         prompt = replace(prompt, spans=[replace(span, salt=salt) for span in prompt.spans])
         request = Request(self._spec, prompt, sampling, salt=salt)
         self.engine.check_fits(len(prompt.token_ids))

@@ -93,7 +93,8 @@ class Service:
 
         def prepare_call(body: Json, _: ImageLoader, limits: RequestLimits) -> PoolingCall:
             served = self.models.named(body.get("model"))
-            return PoolingCall.prepare(form, served.variant, body | {"model": served.name}, limits)
+            own = {"model": served.name, "cache_salt": client_salt(request, body)}
+            return PoolingCall.prepare(form, served.variant, body | own, limits)
 
         async def answer(call: PoolingCall) -> Response:
             with self._run(call.variant, call.plan.requests, streams=False) as running:

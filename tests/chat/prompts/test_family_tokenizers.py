@@ -8,6 +8,7 @@ from samebits import LLM, SamplingParams, StructuredOutputsParams
 from samebits.chat.prompts.tokenizer import Tokenizer as OurTokenizer
 from samebits.checkpoint.source import Source
 from samebits.families import ARCHITECTURES
+from samebits.families.family import Architecture
 from tests.support import vocabularies
 from tests.support.checkpoints import edited_copy, write_json
 from tests.support.seams import variant_of
@@ -42,7 +43,7 @@ def test_a_wrong_stored_pattern_is_replaced(tmp_path, model_type, own_class):
     if model_type == "mistral":  # by itself, transformers mends only vocabularies of full size
         mend = transformers.TokenizersBackend._patch_mistral_regex
         theirs = mend(theirs, tmp_path, is_local=True, fix_mistral_regex=True)
-    ours = OurTokenizer(Source("a", tmp_path), own_class)
+    ours = OurTokenizer(Source("a", tmp_path), Architecture(None, tokenizer_class=own_class))
     assert words_of(ours._inner) == words_of(theirs) != words_of(stored)
 
 

@@ -1,6 +1,7 @@
 """What the engine is asked to do, with every default filled in and every value checked."""
 
 import functools
+import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
@@ -194,6 +195,9 @@ class VariantSpec:
         self.spell: Callable[[int], str] = functools.cache(lambda t: tokenizer.decode([t]))
         # Requests that share a prefix must also share a pass, which stores it before it is read.
         self.salt = f"{self.adapter.digest}:{self.known_tokens}:".encode() if self.adapter else b""
+
+    def salt_for(self, cache_salt: str | None) -> bytes:
+        return self.salt + (hashlib.sha256(cache_salt.encode()).digest() if cache_salt else b"")
 
     def fingerprint(self, weights: str) -> Fingerprint:
         if (known := self._fingerprints.get(weights)) is None:
