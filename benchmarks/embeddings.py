@@ -11,6 +11,7 @@ import random
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -93,6 +94,9 @@ def onnx_runtime(folder, plain):
         small, types = folder / f"{name}.int8.onnx", {"DefaultTensorType": onnx.TensorProto.FLOAT}
         quantize_dynamic(path, small, extra_options=types)
         yield "int8", f"{name}, dynamic", partial(runners, small)
+    small = folder / "reduced.onnx"  # as its makers advise where there is no VNNI
+    quantize_dynamic(plain, small, per_channel=True, reduce_range=True)
+    yield "int8 of reduced range", "as exported, dynamic", partial(runners, small)
 
 
 def openvino(_, plain):
@@ -118,7 +122,7 @@ def openvino(_, plain):
 def fastest_peers(folder, texts):
     plain, peers = hf_hub_download(AS_ONNX, "onnx/model.onnx"), {}
     for engine, models in {"ONNX Runtime": onnx_runtime, "OpenVINO": openvino}.items():
-        trials = {"float32": [], "int8": []}
+        trials = defaultdict(list)
         for (precision, name, make), streams in itertools.product(
             models(folder, plain), {1, THREADS}
         ):
@@ -145,7 +149,7 @@ def main(rounds="5"):
         contenders = {
             "samebits float32": ours(dtype="float32"),
             "samebits int8": ours(quantization="int8"),
-            **fastest_peers(Path(folder), texts[:192]),
+            **fastest_peers(Path(folder), texts[:128]),
         }
     vectors = {name: run(texts) for name, run in contenders.items()}
     seconds = alternate(

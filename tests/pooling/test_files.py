@@ -123,7 +123,9 @@ def test_embed_prints_a_record_for_each_text(llms, tiny):
     status, printed = command("embed", tiny("bert-embed"), *TEXTS, "--dimensions", 4, *CPU)
     found = [json.loads(line)["embedding"] for line in printed.splitlines()]
     assert (status, found) == (0, values(llms("bert-embed").embed(TEXTS, dimensions=4)).tolist())
-    assert command("embed", tiny("bert-embed"))[0] == 2
+    assert (
+        command("embed", tiny("bert-embed"))[0] == command("chat", tiny("bert-embed"), *CPU)[0] == 2
+    )
 
 
 @pytest.mark.parametrize("name", ["bert-embed", "qwen3-score"])

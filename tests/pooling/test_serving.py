@@ -113,6 +113,8 @@ def test_clients_share_no_cached_prefix(llms):
 def test_a_cut_is_reported(server):
     whole, cut = server.answer(EMBED, input=["a", "a" * 500], truncate_prompt_tokens=-1)["data"]
     assert (whole.get("warnings"), cut["truncated_tokens"]) == (None, 118)
+    with running(server.llm, auto_truncate=True) as cutting:
+        assert cutting.answer(EMBED, input=["a", "a" * 500])["data"] == [whole, cut]
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ def chat(
     attached = [open_picture(source) for source in flags.image]
     failed = False
     with LLM(model, **vars(settings)) as llm:
+        llm._variant.check_does("generate", "chat")
         conversation = _Conversation(llm, params, flags, attached)
         progress.note(_HELP)
         while (line := _read("\n> " if interactive else "")) not in (None, "/exit", "/quit"):

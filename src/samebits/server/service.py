@@ -93,7 +93,9 @@ class Service:
 
         def prepare_call(body: Json, _: ImageLoader, limits: RequestLimits) -> PoolingCall:
             served = self.models.named(body.get("model"))
-            own = {"model": served.name, "cache_salt": client_salt(request, body)}
+            own: Json = {"model": served.name, "cache_salt": client_salt(request, body)}
+            if self.settings.auto_truncate and body.get("truncate_prompt_tokens") is None:
+                own["truncate_prompt_tokens"] = -1
             return PoolingCall.prepare(form, served.variant, body | own, limits)
 
         async def answer(call: PoolingCall) -> Response:

@@ -32,6 +32,7 @@ class ServerSettings:
     allow_image_dir: Sequence[Path] = setting("A folder that images may be read from.", ())
     allow_image_host: Sequence[str] = setting("A HOST or HOST:PORT to fetch images from.", ())
     allow_lora_dir: str | None = setting("Let clients load adapters from below this folder.")
+    auto_truncate: bool = setting("Cut texts that are too long to embed or score.", False)
 
     max_body_mb: _Megabytes = setting("Largest request.", 64)
     max_images: Annotated[int, Between(0)] = setting("Most images in a request.", 32)
