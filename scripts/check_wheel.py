@@ -18,6 +18,7 @@ from pathlib import Path
 from bootstrap import ROOT, python_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 PAGE = ROOT / "src/samebits/server/page"
 QUESTIONS = ["Is the sea salty?", "Is snow warm?"]
 SCHEMA = {"type": "object", "properties": {"yes": {"type": "boolean"}}, "required": ["yes"]}
@@ -54,6 +55,16 @@ def check_batch_job(samebits: Path) -> str:
     answers = [json.loads(line) for line in lines]
     assert [type(json.loads(each["text"])["yes"]) for each in answers] == [bool, bool], answers
     return answers[0]["digest"]
+
+
+def check_reranking(samebits: Path) -> None:
+    """Users get a newer tokenizers than the tests do, and it frames a pair."""
+    rows = ["query,document", "Is the sea salty?,Sea water has salt.", "Is the sea salty?,Snow."]
+    Path("pairs.csv").write_text("\n".join(rows), encoding="utf-8")
+    call(samebits, "batch", RERANKER, "-i", "pairs.csv", "-o", "scores.jsonl")
+    lines = Path("scores.jsonl").read_text(encoding="utf-8").splitlines()
+    fitting, other = (json.loads(line)["score"] for line in lines)
+    assert fitting > 0 > other, lines
 
 
 def check_server(samebits: Path, digest: str) -> None:
@@ -105,6 +116,7 @@ def main() -> None:
         call(python, "-m", "samebits.audit.known_answers")
         samebits = python.with_stem("samebits")
         check_server(samebits, check_batch_job(samebits))
+        check_reranking(samebits)
     print("The wheel works.", file=sys.stderr)
 
 

@@ -132,17 +132,16 @@ class Tokenizer:
     def frames(self) -> tuple[Frame, Frame]:
         """Of one text, and of a pair."""
         told = "token_type_ids" in self.settings.get("model_input_names", ["token_type_ids"])
+        letter = _ids(self._inner, "a")
 
-        def frame(*texts: str) -> Frame:
-            encoded, parts = self._inner.encode(*texts), [list[int]()]
-            marked = zip(encoded.ids, encoded.special_tokens_mask, strict=True)
-            for is_added, run in itertools.groupby(marked, lambda pair: pair[1]):
-                parts[-1:] = [[id_ for id_, _ in run]] if is_added else [parts[-1], []]
-            return Frame(
-                parts[0], parts[1] if parts[2:] else [], parts[-1], told and any(encoded.type_ids)
-            )
+        def frame(given: str | tuple[str, str]) -> Frame:
+            encoded, parts = self._inner.encode_batch([given])[0], [list[int]()]
+            for is_text, run in itertools.groupby(encoded.ids, letter.__contains__):
+                parts[-1:] = [parts[-1], []] if is_text else [list(run)]
+            between = parts[1] if parts[2:] else []
+            return Frame(parts[0], between, parts[-1], told and any(encoded.type_ids))
 
-        return frame("a"), frame("a", "a")
+        return frame("a"), frame(("a", "a"))
 
     def readable(self, token_ids: Sequence[int]) -> str:
         """The text of whole words, as the checkpoint's own decoder joins them."""

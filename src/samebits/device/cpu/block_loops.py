@@ -151,7 +151,7 @@ def _add_narrow(b: Any, start: Value, sums: Value, records: Value, rows: list[Va
     blocks = {column: Block(b, NARROW, start, column) for column in range(0, PANEL, REGISTER_LANES)}
     halves = []
     for half in range(2):
-        tile = {}
+        tile: dict[tuple[Value, int], Value] = {}
         for row in rows:
             first = b.bitcast(_field(b, records, row, START + half), dots.SHORTS)
             tile |= {(row, column): first for column in blocks}
@@ -162,9 +162,8 @@ def _add_narrow(b: Any, start: Value, sums: Value, records: Value, rows: list[Va
             for row in rows:
                 four = _field(b, records, row, word)
                 for column in blocks:
-                    tile[row, column] = _in_order(
-                        b, b.add(tile[row, column], dots.pair_sums(b, weights[column], four))
-                    )
+                    pairs = dots.pair_sums(b, weights[column], four)
+                    tile[row, column] = _in_order(b, b.add(tile[row, column], pairs))
         halves.append({key: dots.word_sums(b, shorts) for key, shorts in tile.items()})
     totals = {
         key: _in_order(b, b.sitofp(b.add(first, halves[1][key]), FLOATS))
