@@ -28,7 +28,9 @@ from samebits.util.validation import Json, lists_keywords, take
 
 __all__ = ["Predictor"]
 
-_SETTINGS = [each for each in JOB_KEYWORDS if each.name != "encoding"]  # it reads no file
+_SETTINGS = [
+    each for each in JOB_KEYWORDS if each.name not in ("encoding", "sheet")
+]  # it reads no file
 
 
 class Predictor:

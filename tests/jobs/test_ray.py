@@ -241,3 +241,14 @@ def test_vectors_are_the_same_on_ray(cluster, llms, tiny, source, tmp_path):
     run(llms("bert-embed"), source, tmp_path / "here.parquet", None)
     run(tiny("bert-embed"), source, tmp_path / "ray.parquet", None, ray="local", device="cpu")
     assert (tmp_path / "ray.parquet").read_bytes() == (tmp_path / "here.parquet").read_bytes()
+
+
+def test_an_update_on_ray_computes_only_new_requests(cluster, llms, tiny, target, tmp_path):
+    rows = [{"id": n, "prompt": f"text {n}"} for n in range(20)]
+    run(llms("llama"), rows[:15], target)
+    summary = run(tiny("llama"), rows[::-1], target, update=True, ray="local", device="cpu")
+    run(llms("llama"), rows[::-1], tmp_path / "fresh.jsonl")
+    assert (summary.computed_rows, target.read_bytes()) == (
+        5,
+        (tmp_path / "fresh.jsonl").read_bytes(),
+    )

@@ -15,7 +15,7 @@ from samebits.cli.porting import PortingCommand
 from samebits.errors import GenerationError, SamebitsError
 
 # Each is a function in the module of the same name.
-_COMMANDS = ("generate", "chat", "embed", "serve", "batch", "check", "replay", "diff")
+_COMMANDS = ("generate", "chat", "embed", "serve", "batch", "check", "replay", "diff", "report")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

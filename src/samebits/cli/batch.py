@@ -11,8 +11,8 @@ from samebits.jobs.settings import JobSettings, RunOptions
 from samebits.params import SamplingParams
 from samebits.settings import EngineSettings
 
-_INPUT = "JSONL, JSON, CSV, TSV, Parquet, or a prompt a line."
-_OUTPUT = "JSONL, or a table: .csv, .tsv or .parquet."
+_INPUT = "JSONL, JSON, CSV, TSV, Excel, Parquet, a prompt a line, or a folder of images."
+_OUTPUT = "JSONL, or a table: .csv, .tsv, .xlsx or .parquet."
 
 
 def batch(

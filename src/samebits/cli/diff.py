@@ -18,9 +18,12 @@ def diff(
     text_only: Annotated[
         bool, typer.Option("--text-only", help="Exit with 0 if only the bits differ.")
     ] = False,
+    gold_column: Annotated[
+        str | None, typer.Option(help="Holds the right answers; by default the jobs' own.")
+    ] = None,
 ) -> None:
     """Join two result files by id, and say what changed and why. Exits with 1 if any row did."""
-    summary = diff_files(a, b, html)
+    summary = diff_files(a, b, html, gold_column)
     print(summary)
     if html:
         progress.note(f"wrote {html}")

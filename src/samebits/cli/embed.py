@@ -19,7 +19,7 @@ from samebits.settings import EngineSettings
 from samebits.util import progress
 from samebits.util.validation import setting
 
-_INPUT = "Embed a file's rows: JSONL, JSON, CSV, TSV, Parquet, or a text a line."
+_INPUT = "Embed a file's rows: JSONL, JSON, CSV, TSV, Excel, Parquet, or a text a line."
 _OUTPUT = "For --input: .parquet, .jsonl, .csv or .tsv. Run it again to resume."
 
 
@@ -29,6 +29,7 @@ class TextColumns:
     prompt_column: str | None = setting("Instead of text or prompt.")
     template: str | None = setting('Builds each text: "{title}. {body}", or a file of that.')
     encoding: str | None = setting("Of the input, instead of the one detected.")
+    sheet: str | None = setting("Of a workbook, if several fit.")
 
 
 def embed(

@@ -6,18 +6,20 @@ from typing import Annotated
 import typer
 from tqdm import tqdm
 
-from samebits.cli.options import ModelArgument
 from samebits.jobs.replay import ReplayOptions, replay_job
 from samebits.settings import EngineSettings
 from samebits.util.progress import counted
 
 
 def replay(
-    model: ModelArgument,
-    source: Annotated[Path, typer.Option("--input", "-i", help="The job's input.")],
     target: Annotated[Path, typer.Option("--output", "-o", help="Its output, which is only read.")],
     engine: EngineSettings,
     asked: ReplayOptions,
+    model: Annotated[str | None, typer.Argument(help="In place of the job's own.")] = None,
+    source: Annotated[
+        Path | None,
+        typer.Option("--input", "-i", help="The job's input, unless it lies beside the output."),
+    ] = None,
 ) -> None:
     """Recompute a job's rows, and report any that differ. Settings come from its manifest."""
     summary = replay_job(model, engine, source, target, lambda each: tqdm.write(str(each)), asked)

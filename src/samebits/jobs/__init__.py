@@ -18,7 +18,7 @@ __all__ = ["BatchSummary", "run_batch"]
 @lists_keywords(*JOB_KEYWORDS, *fields(RunOptions))
 def run_batch(
     model: str | os.PathLike[str] | LLM,
-    input: str | os.PathLike[str],
+    input: Any,
     output: str | os.PathLike[str],
     sampling_params: SamplingParams | PoolingParams | None = None,
     *,
@@ -27,7 +27,8 @@ def run_batch(
 ) -> BatchSummary:
     """Answer each row of `input` with one JSON line of `output`. Call it again to resume.
 
-    An `output` named .csv, .tsv or .parquet is a table, made from such lines in `output`.jsonl.
+    `input` is a file, a folder or glob of images, a DataFrame, a `Dataset` or a list of dicts. An
+    `output` named .csv, .tsv, .xlsx or .parquet is a table, made from such lines in `output`.jsonl.
     A model that embeds, scores or classifies does that, and takes `PoolingParams`.
     `model` is a loaded `LLM`, or a name to load. A bad row becomes an error record, which the
     summary counts. The keywords are the flags of `samebits batch`, those of `LLM` among them.
@@ -40,4 +41,4 @@ def run_batch(
     options = RunOptions(**take(keywords, fields(RunOptions)))
     engine = EngineSettings.from_keywords("run_batch", keywords)
     validate = validator_for(sampling_params)
-    return run_job(model, engine, Path(input), Path(output), settings, options, validate)
+    return run_job(model, engine, input, Path(output), settings, options, validate)

@@ -79,14 +79,15 @@ class ReplaySummary:
 
 
 def replay_job(
-    model: Model,
+    model: Model | None,
     engine_settings: EngineSettings,
-    source: Path,
+    source: Path | None,
     target: Path,
     report: Callable[[Mismatch], None],
     asked: ReplayOptions,
 ) -> ReplaySummary:
-    """The job's settings come from its manifest, as do engine settings that are left unset."""
+    """The job's settings come from its manifest, as do a model, an input's name and engine
+    settings that are left unset."""
     table = Table.named(target.expanduser())
     target = table.records if table else target.expanduser().resolve()
     if table and not target.exists():
@@ -96,6 +97,7 @@ def replay_job(
         raise refusal(
             f"{target.name} has no {manifest_path(target).name}, which holds its settings"
         )
+    model = manifest.engines[-1].model if model is None else model
     places, elsewhere = _places_in_reach(target, manifest, min(lines, manifest.input.rows))
     if elsewhere and not places:
         raise refusal(elsewhere, code="numerics_changed")
@@ -105,9 +107,9 @@ def replay_job(
     modules = {**(job.lora_modules or {}), **read_modules(asked.lora_modules)}
     settings = replace(job, lora=job.lora if lora is None else lora, lora_modules=modules)
     manifest.check_settings(settings, target)
-    dataset = Dataset(source.expanduser(), settings)
+    dataset = Dataset(source or target.parent / Path(manifest.input.name).name, settings)
     manifest.check_input(dataset, target)
-    images = ImageReader(dataset.path.parent, asked.allow_image_dir, asked.allow_image_host)
+    images = ImageReader(dataset.folder, asked.allow_image_dir, asked.allow_image_host)
     summary = ReplaySummary(dataset.count, min(lines, dataset.count))
     if sample is not None and check_integer("sample", sample, 1) < len(places):
         places = random.Random(asked.sample_seed).sample(places, sample)

@@ -27,7 +27,7 @@ _Count = Annotated[int, Between(1)]
 SCHEMA_FIELD = "schema"
 MAX_ADAPTERS = 1000  # that cells name, since each is held in memory
 _CHAT_ONLY = ("system", "chat_template", "chat_template_kwargs", "date")
-_FOR_ANY_TASK = ("task", "id_column", "prompt_column", "template", "encoding")
+_FOR_ANY_TASK = ("task", "id_column", "prompt_column", "template", "encoding", "sheet")
 SETTLED = ("drawn_seed", "detected_encoding")
 _FILE_NAME = re.compile(r"[^\s{}]+\.[A-Za-z]\w{0,7}")
 
@@ -45,6 +45,7 @@ class JobSettings:
     system: str | None = setting("System message, unless a row's messages have one.")
     raw: bool = setting("Send prompts without the chat template.", False)
     encoding: str | None = setting("Of the input, instead of the one detected.")
+    sheet: str | None = setting("Of a workbook, if several fit.")
     chat_template: str | None = setting("Your own, as a Jinja file or text.")
     chat_template_kwargs: Mapping[str, Any] | None = setting("Its variables, as JSON.")
     sampling_params: Mapping[str, Any] = field(default_factory=dict)  # from `sampling_json`
@@ -235,6 +236,9 @@ class RunOptions:
     """What may differ between two runs of one job."""
 
     limit: _Count | None = setting("Stop after the input's first N rows.")
+    update: bool = setting("Follow a changed input or settings, computing only what is new.", False)
+    reuse: Sequence[str] = setting("Another job's output, whose answers may be taken.", ())
+    gold_column: str | None = setting("Holds the right answers, to report accuracy.")
     retry_errors: bool = setting("Run failed rows again.", False)
     allow_new_fingerprint: bool = setting("Resume although the engine has changed.", False)
     ray: str | None = setting("Run on this Ray cluster: local, auto or HOST:PORT.")
@@ -244,7 +248,7 @@ class RunOptions:
     allow_image_host: Sequence[str] = setting("A private HOST[:PORT] that serves images.", ())
 
     def __post_init__(self) -> None:
-        for name in ("allow_image_dir", "allow_image_host"):
+        for name in ("reuse", "allow_image_dir", "allow_image_host"):
             given = getattr(self, name) or ()
             several = given if isinstance(given, list | tuple) else [given]
             vars(self)[name] = list(map(_as_text, several))

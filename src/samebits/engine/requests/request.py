@@ -129,6 +129,11 @@ class Sampling:
     reports_processed: bool = False  # the log-probabilities that tokens were drawn with
     stop_tokens: frozenset[int] = frozenset()  # those of `end_tokens` that only the request named
 
+    @property
+    def draws(self) -> bool:
+        """Whether the seed has any effect."""
+        return bool(self.temperature or (self.n > 1 and self.temperature_after_first_choice))
+
 
 class Spelling(Protocol):
     """What the engine needs of a tokenizer."""

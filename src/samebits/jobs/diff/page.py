@@ -10,7 +10,7 @@ from samebits.jobs.diff.changes import Verdict
 from samebits.jobs.diff.join import Pair
 from samebits.jobs.diff.results import Result
 from samebits.jobs.diff.summary import Summary
-from samebits.jobs.results.manifest import drafted, refusal
+from samebits.jobs.results.manifest import check_page_name, drafted
 from samebits.jobs.results.output import writing
 from samebits.jobs.results.table.cells import as_text
 
@@ -20,15 +20,14 @@ _INPUT_CHARACTERS = 1000  # of a cell; the page is about the answers
 @contextlib.contextmanager
 def page(path: Path, summary: Summary) -> Iterator[Callable[[Pair], None]]:
     """Gives the function that adds a row. The summary is written last, once it is complete."""
-    if path.suffix.lower() not in (".html", ".htm"):  # a slip must not overwrite results
-        raise refusal(f"the page's name must end in .html, and {path.name} does not")
+    check_page_name(path)
     template = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     head, tail = template.split("REPORT")
     with writing(path), drafted(path) as draft, draft.open("w", encoding="utf-8") as stream:
 
         def add(pair: Pair) -> None:
             if pair.change.verdict is not Verdict.SAME_BITS:
-                stream.write(_script_json(_row(pair)) + ",\n")
+                stream.write(_script_json(_row(pair, summary.gold.move_of(pair))) + ",\n")
 
         stream.write(head + "[\n")
         yield add
@@ -36,13 +35,13 @@ def page(path: Path, summary: Summary) -> Iterator[Callable[[Pair], None]]:
         stream.write(_script_json(whole) + "]" + tail)
 
 
-def _row(pair: Pair) -> dict[str, object]:
+def _row(pair: Pair, move: str | None) -> dict[str, object]:
     change, results = pair.change, (pair.a, pair.b)
     given = next((result.input for result in results if result and result.input), {})
     return {
         "id": pair.id,
         "verdict": change.verdict.value,
-        "words": change.words,
+        "words": [*filter(None, [move]), *change.words],
         "input": [[name, _clipped(as_text(value))] for name, value in given.items()],
         "texts": [result and result.answers[change.choice].whole_text for result in results],
         "errors": [_error(result) for result in results],

@@ -72,6 +72,7 @@ class Result(Choice):
     model: str | None = None
     image_hashes: list[str] | None = None
     input: Json | None = None
+    probs: dict[str, float] | None = None
 
     @property
     def answers(self) -> list[Choice]:
@@ -95,7 +96,7 @@ class ResultFile:
             self._file = InputFile(
                 path, None, lambda keys: "id" in keys and bool(keys & {"text", "digest"})
             )
-            self._is_table = self._file.format in ("table", "Parquet")
+            self._is_table = self._file.format in ("table", "workbook", "Parquet")
             table = Table.named(path) if self._is_table else None
             self.manifest = Manifest.read(table.records if table else path.resolve())
         except OSError as error:

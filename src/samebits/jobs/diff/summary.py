@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from samebits.jobs.diff.changes import Verdict
+from samebits.jobs.diff.gold import GoldComparison
 from samebits.jobs.diff.join import Pair, Side
 from samebits.jobs.results.manifest import changed_values
 from samebits.util.progress import counted
@@ -18,8 +19,10 @@ _LISTED = sorted(Verdict, key=lambda verdict: verdict.is_same_text)
 
 
 class Summary:
-    def __init__(self, a: Side, b: Side) -> None:
+    def __init__(self, a: Side, b: Side, gold_column: str | None = None) -> None:
         self.sides = (a, b)
+        columns = [gold_column, *(s.file.manifest.gold_column for s in (b, a) if s.file.manifest)]
+        self.gold = GoldComparison(next(filter(None, columns), None))
         self._verdicts: Counter[Verdict] = Counter()
         self._differing: Counter[Verdict] = Counter()
         self._examples: dict[Verdict, list[str]] = defaultdict(list)
@@ -29,6 +32,7 @@ class Summary:
         self._tokens, self._gaps = array("q"), array("d")
 
     def add(self, pair: Pair) -> None:
+        self.gold.add(pair)
         change = pair.change
         self._verdicts[change.verdict] += 1
         if not change.differs:
@@ -64,6 +68,7 @@ class Summary:
     def sections(self) -> dict[str, list[str]]:
         """A line that starts with spaces belongs to the one above."""
         sections = {
+            "Accuracy": list(self.gold.lines()),
             "Changed labels": list(self._label_lines()),
             "Where the answers part": list(self._fork_lines()),
             "What differs between the runs": list(self._cause_lines()),

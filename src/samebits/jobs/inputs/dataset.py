@@ -1,19 +1,20 @@
 """A job's input, checked as a whole before any model loads."""
 
+import contextlib
 import hashlib
+import json
 import secrets
-import stat
 from array import array
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from samebits.jobs.inputs import rows
 from samebits.jobs.inputs.entry import Entry, bad_input, column_key
-from samebits.jobs.inputs.readers import InputFile
 from samebits.jobs.inputs.rows import Row, RowId, given_id
+from samebits.jobs.inputs.sources import open_source
 from samebits.jobs.settings import MAX_ADAPTERS, SCHEMA_FIELD, JobSettings
 from samebits.params import RANDOM_SEED
 from samebits.util.validation import brief
@@ -28,30 +29,26 @@ class Dataset:
     Its `settings` are those that it was given, with the encoding and any drawn seed filled in.
     """
 
-    def __init__(self, path: Path, settings: JobSettings) -> None:
-        self.path, self.settings = path, settings
-        self._version = self._current_version()
-        try:
-            with path.open("rb") as stream:
-                self.sha256 = hashlib.file_digest(stream, "sha256").hexdigest()
-        except OSError as error:
-            raise bad_input(f"cannot read {path}: {error.strerror}") from None
-        encoding = settings.encoding or settings.detected_encoding
-        self._file = InputFile(path, encoding, settings.suits)
-        if not encoding and self._file.encoding:
-            self.settings = replace(settings, detected_encoding=self._file.encoding)
-        first = next((entry for entry in self._file.entries() if entry.fields), Entry(0))
+    def __init__(self, given: object, settings: JobSettings) -> None:
+        self._source = source = open_source(given, settings)
+        self.name, self.folder, self.settings = source.name, source.folder, settings
+        if source.encoding and not (settings.encoding or settings.detected_encoding):
+            self.settings = replace(settings, detected_encoding=source.encoding)
+        first = next((entry for entry in self._source.entries() if entry.fields), Entry(0))
         self.is_openai = rows.is_openai_line(first)
         self._id_column = "custom_id" if self.is_openai else settings.id_column or "id"
 
         self.count = 0
         self._columns: dict[str, str] = {}  # each key's first spelling
         self.adapters: list[str] = []  # those that its cells name
-        hashes = array("q")
+        hashes, content = array("q"), hashlib.sha256()
+        encoder = json.JSONEncoder(default=_content, skipkeys=True)
         is_random = settings.sampling_params.get("seed") == RANDOM_SEED
         own_settings = "body" if self.is_openai else "sampling_params"
-        for entry in self._file.entries():
+        for entry in self._source.entries():
             self.count += 1
+            with contextlib.suppress(RecursionError, ValueError):  # such a row fails later
+                content.update(encoder.encode([entry.line, entry.problem, entry.fields]).encode())
             if len(self._columns) < _MAX_COLUMNS:
                 for name in entry.fields:
                     self._columns.setdefault(column_key(name), name)
@@ -60,6 +57,8 @@ class Dataset:
             if settings.lora_column:
                 self._note_adapter(rows.given_adapter(entry.fields, settings.lora_column))
             is_random = is_random or rows.asks_for_random_seed(entry.fields, own_settings)
+        self.rows_sha256 = content.hexdigest()  # whatever the encoding and the line ends
+        self.sha256, self.has_ids = source.sha256 or self.rows_sha256, len(hashes) == self.count
         if is_random and settings.drawn_seed is None:
             self.settings = replace(self.settings, drawn_seed=secrets.randbits(53))
         self._id_hashes = np.frombuffer(hashes, np.int64)
@@ -68,9 +67,7 @@ class Dataset:
         self._check_ids_differ()
 
     def entries(self) -> Iterator[tuple[RowId, Entry]]:
-        for number, entry in enumerate(self._file.entries(), 1):
-            if self._current_version() != self._version:
-                raise bad_input(f"{self.path.name} changed while the job was reading it")
+        for number, entry in enumerate(self._source.entries(), 1):
             row_id = given_id(entry.fields, self._id_column)
             yield self._default_id(entry, number) if row_id is None else row_id, entry
 
@@ -79,10 +76,15 @@ class Dataset:
             return rows.read_openai_row(entry, row_id, self.settings)
         return rows.read_row(entry, row_id, self.settings)
 
+    def check_has(self, column: str) -> None:
+        if column_key(column) not in self._columns:
+            found = _listed(list(self._columns.values()))
+            raise bad_input(f"{self.name} has no column {column!r}, only {found}")
+
     def describe(self) -> str:
-        size = f"{self.path.name} has {self.count:,} row{'s' * (self.count != 1)}"
+        size = f"{self.name} has {self.count:,} row{'s' * (self.count != 1)}"
         if self.is_openai:
-            return f"{size} in OpenAI's Batch format ({self._file.describe()})"
+            return f"{size} in OpenAI's Batch format ({self._source.description})"
         settings, columns = self.settings, self._columns
         in_template = [name for _, name in settings.template_parts if name]
         chats = [key for key in ("messages", "conversations") if key in columns]
@@ -107,7 +109,7 @@ class Dataset:
                 uses.append(f"{role} from {', '.join(repr(columns[key]) for key in keys)}")
                 unused = {key: name for key, name in unused.items() if key not in keys}
         uses += [f"only copied: {_listed(list(unused.values()))}"] if unused else []
-        return f"{size} ({self._file.describe()}). {'; '.join(uses) or 'No column is used'}"
+        return f"{size} ({self._source.description}). {'; '.join(uses) or 'No column is used'}"
 
     def first_prompt(self) -> str | None:
         """Of the first row that has one, before the chat template. A long one is cut."""
@@ -128,7 +130,7 @@ class Dataset:
             self.adapters.append(label)
         if len(self.adapters) > MAX_ADAPTERS:
             raise bad_input(
-                f"the column {self.settings.lora_column!r} of {self.path.name} names over "
+                f"the column {self.settings.lora_column!r} of {self.name} names over "
                 f"{MAX_ADAPTERS:,} adapters. Check --lora-column, or split the input"
             )
 
@@ -149,9 +151,9 @@ class Dataset:
         return bool(hashes[place] == wanted)
 
     def _check_columns(self) -> None:
-        name, settings = self.path.name, self.settings
+        name, settings = self.name, self.settings
         if not self._columns:
-            for entry in self._file.entries():
+            for entry in self._source.entries():
                 if entry.problem:
                     raise bad_input(
                         f"no row of {name} can be read. Line {entry.line}: {entry.problem}"
@@ -185,7 +187,7 @@ class Dataset:
         for name in self.settings.given():
             if name not in ("task", "encoding", "seed", "chat_template", "lora_modules"):
                 raise bad_input(
-                    f"{self.path.name} is in OpenAI's Batch format, where each body holds its own "
+                    f"{self.name} is in OpenAI's Batch format, where each body holds its own "
                     f"settings, so the job cannot set {name}"
                 )
 
@@ -194,26 +196,24 @@ class Dataset:
         repeated = hashes[1:][hashes[1:] == hashes[:-1]]
         suspects = set(repeated[:1000].tolist())
         lines: dict[str, int] = {}
-        for entry in self._file.entries() if suspects else ():
+        for entry in self._source.entries() if suspects else ():
             row_id = given_id(entry.fields, self._id_column)
             if row_id is None or _hash(row_id) not in suspects:
                 continue
             if str(row_id) in lines:
                 raise bad_input(
-                    f"{self.path.name} has the id {brief(row_id)} on line {lines[str(row_id)]} and "
+                    f"{self.name} has the id {brief(row_id)} on line {lines[str(row_id)]} and "
                     f"again on line {entry.line} (duplicate ids in all: {len(repeated):,}). Make "
                     "the ids differ, or name another column with --id-column"
                 )
             lines[str(row_id)] = entry.line
 
-    def _current_version(self) -> tuple[int, int]:
-        try:
-            status = self.path.stat()
-        except OSError as error:
-            raise bad_input(f"cannot read {self.path}: {error.strerror}") from None
-        if not stat.S_ISREG(status.st_mode):
-            raise bad_input(f"{self.path} is not a file. A job reads its input more than once")
-        return status.st_size, status.st_mtime_ns
+
+def _content(value: object) -> str:
+    """What stands for a cell that is not JSON, in a hash."""
+    if isinstance(value, Image.Image):
+        return f"{value.mode} {value.size} {_content(value.tobytes())}"
+    return hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else str(value)
 
 
 def _hash(row_id: RowId) -> int:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from PIL import Image
+
 from samebits.chat.messages import ImagePart, read_messages
 from samebits.errors import InvalidRequestError
 from samebits.jobs.inputs.conversations import as_messages, without_nulls
@@ -170,10 +172,10 @@ def as_json(value: Any, depth: int = 0, text: Callable[[str], str] = without_ima
             return value
         case float():
             return value if math.isfinite(value) else None
-        case bytes():
+        case bytes() | Image.Image():
             return None
         case Mapping():
-            kept = {k: v for k, v in value.items() if not isinstance(v, bytes)}
+            kept = {k: v for k, v in value.items() if not isinstance(v, bytes | Image.Image)}
             return {str(key): as_json(item, depth + 1, text) for key, item in kept.items()}
         case list() | tuple():
             return [as_json(item, depth + 1, text) for item in value]

@@ -42,6 +42,7 @@ class InputEntry:
     name: str
     sha256: str
     rows: int
+    rows_sha256: str | None = None  # of its rows as they are read
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ class Manifest:
     settings: JobSettings
     engines: Annotated[list[EngineEntry], Field(min_length=1)]  # the last one writes new rows
     table_sha256: str | None = None  # of the table that was last made from the records
+    gold_column: str | None = None
 
     @classmethod
     def read(cls, output: Path) -> Self | None:
@@ -117,26 +119,26 @@ class Manifest:
         # A release refuses a setting that it does not know, and must still be able to replay the
         # rows that it wrote. So what a later one adds stands beside them, or only where it is set.
         content |= {name: content["settings"].pop(name) for name in SETTLED}
-        for name in ("date", "choices_column"):
-            if content["settings"][name] is None:
+        for name in ("date", "choices_column", "sheet", "task"):
+            if content["settings"][name] == getattr(JobSettings, name):
                 del content["settings"][name]
         with drafted(manifest_path(output)) as draft:
             draft.write_bytes(json.dumps(content, indent=2).encode() + b"\n")
 
-    def check_input(self, dataset: Dataset, output: Path) -> None:
-        if dataset.sha256 != self.input.sha256:
+    def check_input(self, dataset: Dataset, output: Path, advice: str = "") -> None:
+        if dataset.sha256 != self.input.sha256 and dataset.rows_sha256 != self.input.rows_sha256:
             raise refusal(
                 f"the input has changed: {output.name} was made from a {self.input.name} of "
-                f"{self.input.rows:,} rows, whose content differs from this {dataset.path.name} "
-                f"of {dataset.count:,} rows. Use the original, or choose another output",
+                f"{self.input.rows:,} rows, whose content differs from this {dataset.name} "
+                f"of {dataset.count:,} rows. Use the original{advice}",
                 code="input_changed",
             )
 
-    def check_settings(self, settings: JobSettings, output: Path) -> None:
+    def check_settings(self, settings: JobSettings, output: Path, advice: str = "") -> None:
         if changes := "; ".join(changed_values(self.settings.given(), settings.given())):
             raise refusal(
                 f"the settings have changed since {output.name} was begun: {changes}. "
-                "Use the same ones, or choose another output",
+                f"Use the same ones{advice}",
                 code="settings_changed",
             )
 
@@ -196,6 +198,11 @@ def drafted(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def check_page_name(path: Path) -> None:
+    if path.suffix.lower() not in (".html", ".htm"):  # a slip must not overwrite results
+        raise refusal(f"the page's name must end in .html, and {path.name} does not")
 
 
 def engine_changes(

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import glob
 import itertools
 import json
 import os
@@ -26,6 +27,8 @@ from samebits.util.validation import Json
 
 _SYNC_SECONDS = 5  # what a power cut can cost; a crash of the process costs nothing written
 _AS_WRITTEN = "that the job wrote there"
+_ADVICE = ", choose another output, or pass --update to compute only what has changed"
+_SET_ASIDE = ".before-update-"
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -54,9 +57,11 @@ class Output:
     """Retrying moves the file to `earlier` and writes it anew, copying the rows that succeeded.
 
     So a retry that breaks off is resumed like any other job, for as long as `earlier` exists.
+    An update sets both files aside and begins a new job, which takes answers from all that have
+    been set aside. Those stay until it is whole.
     """
 
-    def __init__(self, path: Path, dataset: Dataset) -> None:
+    def __init__(self, path: Path, dataset: Dataset, updates: bool = False) -> None:
         self.path, self._dataset = path, dataset
         self._earlier = earlier_path(path)
         self._stream: BinaryIO | None = None
@@ -69,12 +74,19 @@ class Output:
                 f"{used[0].name} exists, and has no {manifest_path(path).name} to show that a job "
                 "wrote it. It is left as it is: delete it, or choose another output"
             )
-        if used and manifest:
-            manifest.check_input(dataset, path)
-            manifest.check_settings(dataset.settings, path)
+        self.begun = manifest if used or set_aside(path) else None  # the manifest until now
+        self._outdated = used if updates else []
+        if used and manifest and not updates:
+            manifest.check_input(dataset, path, _ADVICE)
+            manifest.check_settings(dataset.settings, path, _ADVICE)
         else:
-            source = InputEntry(dataset.path.name, dataset.sha256, dataset.count)
+            source = InputEntry(dataset.name, dataset.sha256, dataset.count, dataset.rows_sha256)
             manifest = Manifest(source, dataset.settings, engines=[])
+            if self.begun:
+                manifest.table_sha256, manifest.gold_column = (
+                    self.begun.table_sha256,
+                    self.begun.gold_column,
+                )
         self.manifest = manifest
         # The engines of releases that recorded no settings in force also had no chardet.
         self._undetected = {
@@ -84,11 +96,21 @@ class Output:
             for fingerprint in engine.parts_by_fingerprint
         }
         self.recount = manifest.input.rows != dataset.count and (
-            f"{dataset.path.name} was read as {manifest.input.rows:,} rows when the job was begun, "
+            f"{dataset.name} was read as {manifest.input.rows:,} rows when the job was begun, "
             f"and this release reads {dataset.count:,}"
         )
-        self.finished = self._scan(path)
-        self.earlier_rows = self._scan(self._earlier).rows
+        self.finished = Finished() if updates else self._scan(path)
+        self.earlier_rows = 0 if updates else self._scan(self._earlier).rows
+
+    def begin_update(self) -> None:
+        """Before the new manifest is written, since that does not describe these records."""
+        for file in self._outdated:
+            names = (f"{self.path.name}{_SET_ASIDE}{number}" for number in itertools.count(1))
+            file.rename(next(new for new in map(self.path.with_name, names) if not new.exists()))
+
+    def end_update(self) -> None:
+        for file in set_aside(self.path) if self.finished.rows >= self._dataset.count else ():
+            file.unlink()
 
     def open(self, retry_errors: bool) -> None:
         with writing(self.path):
@@ -100,8 +122,9 @@ class Output:
                 self._stream.truncate(self.finished.size)
 
     def finished_rows(self) -> Iterator[Row]:
-        """Those of the input that have a record, here or from before a retry."""
-        count = max(self.finished.rows, self.earlier_rows)
+        """Those of the input that have a record, here or from before a retry, or that may have."""
+        is_updating = self.begun and self.begun is not self.manifest
+        count = None if is_updating else max(self.finished.rows, self.earlier_rows)
         for row_id, entry in itertools.islice(self._dataset.entries(), count):
             yield self._dataset.row(row_id, entry)
 
@@ -167,12 +190,21 @@ class Output:
         return bool(record["error"]) or _ascii(stored_id) == _ascii(row_id)
 
 
-def as_begun(settings: JobSettings, output: Path) -> JobSettings:
+def as_begun(settings: JobSettings, output: Path, updates: bool) -> JobSettings:
     """With the seed and the encoding that the job's first run settled, if it has had one."""
-    if not _files_with_records(output) or (manifest := Manifest.read(output)) is None:
+    has_records = _files_with_records(output)
+    if not (has_records or set_aside(output)) or (manifest := Manifest.read(output)) is None:
         return settings
-    begun = manifest.settings
-    return replace(settings, drawn_seed=begun.drawn_seed, detected_encoding=begun.detected_encoding)
+    encoding = manifest.settings.detected_encoding if has_records and not updates else None
+    return replace(settings, drawn_seed=manifest.settings.drawn_seed, detected_encoding=encoding)
+
+
+def set_aside(output: Path) -> list[Path]:
+    """The records from before an update that is not yet whole."""
+    start = output.name + _SET_ASIDE
+    return sorted(
+        f for f in output.parent.glob(f"{glob.escape(start)}*") if f.name[len(start) :].isdigit()
+    )
 
 
 def _files_with_records(output: Path) -> list[Path]:
@@ -212,15 +244,16 @@ def writing(path: Path) -> Iterator[None]:
         raise refusal(message) from None
 
 
-def check_output_path(output: Path, source: Path) -> None:
-    for path in (output, manifest_path(output), earlier_path(output)):
-        if path.exists() and source.exists() and path.samefile(source):
+def check_output_path(output: Path, source: Path | None) -> None:
+    for path in (output, manifest_path(output), earlier_path(output), *set_aside(output)):
+        if path.exists() and source and source.exists() and path.samefile(source):
             raise refusal(f"the output {path} is the input. Choose another output")
     if output.exists() and not output.is_file():
         raise refusal(f"the output {output} is not a file. A job reads its output to resume")
-    if output.suffix.lower() in (".xlsx", ".gz"):
+    if output.suffix.lower() in (".xls", ".ods", ".gz"):
         raise refusal(
-            f"the output is JSON Lines or a table, so name it {output.stem}.jsonl, .csv or .parquet"
+            f"the output is JSON Lines or a table, so name it {output.stem}.jsonl, .csv, .xlsx "
+            "or .parquet"
         )
 
 
@@ -238,6 +271,15 @@ def read_record(line: bytes) -> Json | None:
         case dict({"id": _, "error": None | {"code": str()}}) as whole:
             return whole
     return None
+
+
+def read_records(path: Path) -> Iterator[Json]:
+    """With lines of OpenAI's format in a job's own shape."""
+    with path.open("rb") as lines:
+        try:
+            yield from map(as_record, filter(None, map(read_record, lines)))
+        except ValueError:
+            raise refusal(f"{path.name} has a line that no job wrote") from None
 
 
 def _is_torn(line: bytes, following: BinaryIO) -> bool:

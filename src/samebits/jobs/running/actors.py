@@ -61,7 +61,7 @@ class Actors:
         name = _from_anywhere(os.fspath(model))
         if settings.tokenizer:
             settings = replace(settings, tokenizer=_from_anywhere(settings.tokenizer))
-        job, folder = dataset.settings, dataset.path.parent.absolute()
+        job, folder = dataset.settings, dataset.folder.absolute()
         modules = {key: _from_anywhere(each) for key, each in (job.lora_modules or {}).items()}
         job = replace(job, lora=job.lora and _from_anywhere(job.lora), lora_modules=modules)
         kind = ray.remote(EngineActor).options(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from samebits.engine.requests.request import Request
 from samebits.errors import CapacityError, GenerationError, InvalidRequestError, SamebitsError
+from samebits.jobs.inputs.keys import request_key, with_seed
 from samebits.jobs.inputs.rows import Row
 from samebits.jobs.results.records import encode_record
 from samebits.jobs.running.adapters import Adapters
@@ -27,6 +28,7 @@ class Answer:
     line: bytes  # the record, with its newline
     error: Json | None = None
     generated_tokens: int = 0
+    is_reused: bool = False
 
 
 Deliver = Callable[[Answer | BaseException], None]
@@ -132,7 +134,10 @@ def _prepare(exchange: Exchange) -> list[Request]:
     if exchange.row.error:
         raise exchange.row.error
     try:
-        return exchange.requests()
+        key, requests = request_key(exchange.row, exchange.settings), exchange.requests()
+        samples = any(each.sampling.draws for each in requests)
+        exchange.key = with_seed(key, exchange.row) if key and samples else key
+        return requests
     except (SamebitsError, MemoryError, OSError):
         raise
     except Exception as error:  # it would stop the job at this row again on every resume
@@ -147,7 +152,7 @@ def _outcome(
         results = [future.result() for future in futures]
         answers = (each for r in results if isinstance(r, RequestOutput) for each in r.outputs)
         tokens = sum(len(output.token_ids) for output in answers)
-        return _answer(exchange, exchange.record(results), tokens)
+        return _answer(exchange, exchange.record(results) | {"request": exchange.key}, tokens)
     except Exception as error:
         return _failure(exchange, error)
 

@@ -38,6 +38,7 @@ class Exchange:
     variant: Variant
     settings: JobSettings
     image_hashes: list[str] = field(default_factory=list)
+    key: str | None = None  # of its request, once that is known to be sound
     _chat: Request | None = None
 
     def requests(self) -> list[Request]:

@@ -18,7 +18,7 @@ class Meter(AbstractContextManager["Meter"]):
     def __init__(
         self, title: str, total: int, done: int, failed: int, show: bool, errors_shown: int = 5
     ) -> None:
-        self.rows = self.tokens = 0  # of this run
+        self.rows = self.reused_rows = self.tokens = 0  # of this run
         self._total, self._done, self._failed, self._show = total, done, failed, show
         self._errors_to_show = errors_shown
         self._started = self._logged = time.monotonic()
@@ -34,6 +34,7 @@ class Meter(AbstractContextManager["Meter"]):
         """None only keeps the clock moving."""
         if answer is not None:
             self.rows += 1
+            self.reused_rows += answer.is_reused
             self.tokens += answer.generated_tokens
             self._failed += answer.error is not None
         if not self._show:

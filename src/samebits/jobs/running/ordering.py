@@ -18,9 +18,7 @@ AHEAD_BYTES = 64 << 20
 _FETCHERS = 32
 
 
-class Engines(Writer, Protocol):
-    """One engine in this process, or many on Ray."""
-
+class Starter(Protocol):
     @property
     def capacity(self) -> int:
         """Unfinished rows that keep them busy."""
@@ -28,9 +26,13 @@ class Engines(Writer, Protocol):
     def start(self, row: Row, deliver: Deliver) -> None: ...
 
 
+class Engines(Writer, Starter, Protocol):
+    """One engine in this process, or many on Ray."""
+
+
 def answers_in_order(
     rows: Iterable[Row | Answer],
-    engines: Engines,
+    engines: Starter,
     images: ImageReader,
     on_finish: Callable[[Answer | None], None] = lambda _: None,
     validate: Validate | None = None,

@@ -13,23 +13,33 @@ _FORMAT_OF_SUFFIX = {
     **dict.fromkeys([".csv", ".tsv", ".tab"], "table"),
     **dict.fromkeys([".parquet", ".pq"], "Parquet"),
 }
-_ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_ARCHIVES = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")
 _IMAGES = (b"\x89PNG", b"\xff\xd8\xff")
 
 
 class InputFile:
     """Can be read any number of times. `suits` tells a table's header from a title above it."""
 
-    def __init__(self, path: Path, encoding: str | None, suits: tables.Suits) -> None:
+    def __init__(
+        self, path: Path, encoding: str | None, suits: tables.Suits, sheet: str | None = None
+    ) -> None:
         self.path = path
         with path.open("rb") as stream:
             head = stream.read(4096)
         if head.startswith(_ARCHIVES + _IMAGES):
             raise bad_input(
-                f"{path.name} is a workbook, an archive or an image. Save the table as CSV, "
-                "unpack the archive, or list the image in a table"
+                f"{path.name} is an archive or an image. Unpack the archive, or name the "
+                "image's folder"
             )
         self._header: tables.Header | None = None
+        if head.startswith(_WORKBOOKS):
+            from samebits.jobs.inputs.readers.workbooks import read_sheet
+
+            self.format, self.encoding, self._sheet = "workbook", "", read_sheet(path, sheet, suits)
+            return
+        if sheet:
+            raise bad_input(f"{path.name} is no workbook, so it has no sheet {sheet!r}")
         self.format = _FORMAT_OF_SUFFIX.get(path.suffix.lower(), "text")
         if self.format != "text" and head.startswith(b'{"'):  # JSON Lines under a table's name
             self.format = "JSON"
@@ -43,6 +53,8 @@ class InputFile:
     def describe(self) -> str:
         """What was decided about the file, for the user to check."""
         facts = [self.format]
+        if self.format == "workbook":
+            facts += [f"sheet {self._sheet.name!r}", f"header in row {self._sheet.header_line}"]
         if header := self._header:
             facts[0] += f" separated by {header.separator!r}" if len(header.names) > 1 else ""
             facts += [f"header on line {header.line}"] if header.line > 1 else []
@@ -56,6 +68,8 @@ class InputFile:
             except ImportError:
                 raise bad_input("Parquet needs an extra: pip install '.[parquet]'") from None
             return read_parquet(self.path)
+        if self.format == "workbook":
+            return self._sheet.entries()
         if self.format == "JSON":
             return read_json(self.path, self.encoding)
         lines = text.read_text(self.path, self.encoding)

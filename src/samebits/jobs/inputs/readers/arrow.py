@@ -1,4 +1,4 @@
-"""Arrow's columns, from Parquet or from Ray, as the rows that they were made of.
+"""Arrow's columns, from Parquet, a DataFrame or Ray, as the rows that they were made of.
 
 A column has one type. So a struct has the keys of all its neighbours, as nulls, and an integer
 beside a fraction is a float. The first is undone here. The second cannot be, so it is refused in
@@ -6,7 +6,7 @@ the JSON that a prompt or a grammar spells out.
 """
 
 import datetime
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,27 @@ _SPELLED_OUT = {"tools", "arguments", "structured_outputs", "response_format"}
 def read_parquet(path: Path) -> Iterator[Entry]:
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as table:
-            line = 1
-            for batch in table.iter_batches(_ROWS_AT_ONCE, use_threads=False):
-                yield from read_batch(batch, line)
-                line += len(batch)
+            yield from read_batches(table.iter_batches(_ROWS_AT_ONCE, use_threads=False))
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise bad_input(f"cannot read {path.name} as Parquet: {error}") from None
+
+
+def as_table(frame: Any) -> Any:
+    """Of a DataFrame. The index of pandas counts as a column only if it has a name."""
+    try:
+        if hasattr(frame, "iloc"):
+            return pyarrow.Table.from_pandas(frame, preserve_index=any(frame.index.names))
+        return pyarrow.table(frame)
+    except (pyarrow.ArrowException, ValueError, OverflowError) as error:
+        advice = 'Give each column one type, or pass its rows, as to_dict("records") gives them'
+        raise bad_input(f"cannot read the DataFrame: {error}. {advice}") from None
+
+
+def read_batches(batches: Iterable[Any]) -> Iterator[Entry]:
+    line = 1
+    for batch in batches:
+        yield from read_batch(batch, line)
+        line += len(batch)
 
 
 def read_batch(batch: Any, first_line: int = 1) -> list[Entry]:

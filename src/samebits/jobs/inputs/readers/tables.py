@@ -63,11 +63,15 @@ def check_header(header: Header, head: Sequence[str], suits: Suits, file_name: s
             f"If line {rival.line} is, name its column with --prompt-column, and put cells that "
             f"hold {header.separator!r} in quotes. If not, delete the lines above the header"
         )
+    check_names(header.names, header.line, file_name)
+
+
+def check_names(names: Sequence[str], line: int, file_name: str) -> None:
     seen: dict[str, str] = {}
-    for name in filter(None, header.names):
+    for name in filter(None, names):
         if column_key(name) in seen:
             raise bad_input(
-                f"the header of {file_name} (line {header.line}) names one column twice, as "
+                f"the header of {file_name} (line {line}) names one column twice, as "
                 f"{seen[column_key(name)]!r} and {name!r}. Rename one"
             )
         seen[column_key(name)] = name

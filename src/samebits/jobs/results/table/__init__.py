@@ -1,4 +1,4 @@
-"""A job's results as a CSV or Parquet table.
+"""A job's results as a table: CSV, a workbook or Parquet.
 
 A table's columns are known only once every row is, and Parquet cannot be appended to. So the job
 keeps its records in OUT.jsonl, like any other, and each run ends by making the table from them.
@@ -17,30 +17,41 @@ from samebits.errors import InvalidRequestError
 from samebits.jobs.inputs.entry import column_key
 from samebits.jobs.inputs.readers import InputFile
 from samebits.jobs.results.manifest import Manifest, drafted, refusal
-from samebits.jobs.results.openai_lines import as_record
-from samebits.jobs.results.output import read_record
-from samebits.jobs.results.table.cells import as_read, as_text, csv_cell, unguarded
+from samebits.jobs.results.output import read_records
+from samebits.jobs.results.table import workbook
+from samebits.jobs.results.table.cells import EXCEL_CELL, as_read, as_text, csv_cell, unguarded
 from samebits.jobs.results.table.columns import Columns
 from samebits.util.progress import counted
-from samebits.util.validation import Json, brief
+from samebits.util.validation import brief
 
-_SEPARATORS = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".parquet": None, ".pq": None}
-_EXCEL_CELL = 32_767  # characters
+_SEPARATORS = {
+    ".csv": ",",
+    ".tsv": "\t",
+    ".tab": "\t",
+    ".parquet": None,
+    ".pq": None,
+    ".xlsx": None,
+}
 
 
 @dataclass(frozen=True)
 class Table:
     path: Path
-    separator: str | None  # None for Parquet
+    separator: str | None  # None for Parquet and a workbook
+    is_workbook: bool
 
     @classmethod
     def named(cls, output: Path) -> Self | None:
         """None for JSON Lines."""
         if (suffix := output.suffix.lower()) not in _SEPARATORS:
             return None
-        if _SEPARATORS[suffix] is None and not importlib.util.find_spec("pyarrow"):
+        if suffix in (".parquet", ".pq") and not importlib.util.find_spec("pyarrow"):
             raise refusal("Parquet needs an extra: pip install '.[parquet]'")
-        return cls(output.resolve(), _SEPARATORS[suffix])
+        return cls(output.resolve(), _SEPARATORS[suffix], suffix == ".xlsx")
+
+    def check_holds(self, rows: int) -> None:
+        if self.is_workbook:
+            workbook.check_holds(rows)
 
     @property
     def records(self) -> Path:
@@ -65,15 +76,21 @@ class Table:
         )
 
     def write(self, manifest: Manifest, note: Callable[[str], None]) -> None:
-        columns = self._columns(manifest)
+        columns = _columns(self.records, manifest)
         with drafted(self.path) as draft:
-            if self.separator is None:
+            if self.is_workbook:
+                if long := workbook.write_workbook(draft, columns.names, self._rows(columns)):
+                    note(
+                        f"{self.path.name} has {counted(long, 'cell')} cut to Excel's "
+                        f"{EXCEL_CELL:,} characters. {self.records.name} has the whole text"
+                    )
+            elif self.separator is None:
                 from samebits.jobs.results.table.parquet import write_parquet
 
                 write_parquet(draft, columns, self._rows(columns))
             elif long := _write_csv(draft, self.separator, columns, self._rows(columns)):
                 note(
-                    f"{self.path.name} has {counted(long, 'cell')} of over {_EXCEL_CELL:,} "
+                    f"{self.path.name} has {counted(long, 'cell')} of over {EXCEL_CELL:,} "
                     "characters, which Excel cannot open whole"
                 )
             self.check_replaceable(manifest)  # the run may have taken hours
@@ -87,7 +104,7 @@ class Table:
         """The line and first changed cell of each row that is not what the records give."""
         if not self._is_foreign(manifest):
             return
-        columns, line = self._columns(manifest), 1
+        columns, line = _columns(self.records, manifest), 1
         file = InputFile(self.path, None, lambda keys: "id" in keys)
         restore = unguarded if self.separator else str
         for entry, row in itertools.zip_longest(file.entries(), self._rows(columns)):
@@ -104,6 +121,8 @@ class Table:
                     break
 
     def _holds(self, cell: object, value: object, name: str) -> bool:
+        if self.is_workbook:
+            return cell == workbook.as_read_back(value)
         if self.separator:
             return cell == as_read(csv_cell(value, name))
         return cell == value or cell == as_text(value)
@@ -112,21 +131,34 @@ class Table:
         is_there = self.path.exists() and self.path.stat().st_size > 0
         return is_there and _sha256(self.path) != manifest.table_sha256
 
-    def _columns(self, manifest: Manifest) -> Columns:
-        match manifest.settings.sampling_params:
-            case {"structured_outputs": {"json": {"properties": dict(fields)}}}:
-                return Columns(self._read_records(), fields)
-        return Columns(self._read_records())
-
     def _rows(self, columns: Columns) -> Iterator[list[Any]]:
-        return itertools.chain.from_iterable(map(columns.rows, self._read_records()))
+        return _rows(self.records, columns)
 
-    def _read_records(self) -> Iterator[Json]:
-        with self.records.open("rb") as lines:
-            try:
-                yield from map(as_record, filter(None, map(read_record, lines)))
-            except ValueError:
-                raise refusal(f"{self.records.name} has a line that no job wrote") from None
+
+def records_of(output: Path) -> Path:
+    """The JSON Lines of a job's output, which must exist."""
+    table = Table.named(output := output.expanduser())
+    if not (records := table.records if table else output.resolve()).is_file():
+        raise refusal(f"cannot read {records}, which would hold a job's records")
+    return records
+
+
+def data_frame(records: Path) -> Any:
+    import pandas
+
+    columns = _columns(records, Manifest.read(records))
+    return pandas.DataFrame(_rows(records, columns), columns=columns.names)
+
+
+def _columns(records: Path, manifest: Manifest | None) -> Columns:
+    match manifest and manifest.settings.sampling_params:
+        case {"structured_outputs": {"json": {"properties": dict(fields)}}}:
+            return Columns(read_records(records), fields)
+    return Columns(read_records(records))
+
+
+def _rows(records: Path, columns: Columns) -> Iterator[list[Any]]:
+    return itertools.chain.from_iterable(map(columns.rows, read_records(records)))
 
 
 def _write_csv(path: Path, separator: str, columns: Columns, rows: Iterator[list[Any]]) -> int:
@@ -137,7 +169,7 @@ def _write_csv(path: Path, separator: str, columns: Columns, rows: Iterator[list
         writer.writerow(map(csv_cell, columns.names))
         for row in rows:
             writer.writerow(cells := list(map(csv_cell, row, columns.names)))
-            long += sum(len(cell) > _EXCEL_CELL for cell in cells)
+            long += sum(len(cell) > EXCEL_CELL for cell in cells)
     return long
 
 

@@ -6,7 +6,8 @@ import re
 # Apostrophes that are there already get one more, so that taking one away restores any text.
 _FORMULA = re.compile(r"'*(?:[\t\r]|[\s\x00-\x1f\ufeff]*[-=+@\uff0d\uff1d\uff0b\uff20])")
 _NUMBER = re.compile(r"[-+](?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
-_SPREADSHEET_DIGITS = 11  # Excel shows a longer integer as 1.23457E+11, and saves what it shows
+EXCEL_CELL = 32_767  # characters
+SPREADSHEET_DIGITS = 11  # Excel shows a longer integer as 1.23457E+11, and saves what it shows
 
 
 def as_text(value: object) -> str:
@@ -16,7 +17,7 @@ def as_text(value: object) -> str:
 
 
 def csv_cell(value: object, column: str = "") -> str:
-    if column == "seed" and isinstance(value, int) and abs(value) >= 10**_SPREADSHEET_DIGITS:
+    if column == "seed" and isinstance(value, int) and abs(value) >= 10**SPREADSHEET_DIGITS:
         return f"{value:_}"  # text to a spreadsheet, and a number to Python and to --seed
     text = "" if value is None else as_text(value)
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

@@ -57,6 +57,7 @@ class Columns:
     def _rows(self, record: Json) -> Iterator[dict[Place, Any]]:
         shared = dict(record)
         choices, usage = shared.pop("choices", None), shared.pop("usage", None) or {}
+        shared.pop("request", None)
         error = shared["error"] or {}
         shared |= {"error": error.get("message"), "error_code": error.get("code")}
         for name in _OF_A_CHOICE if choices else ():

@@ -1,0 +1,1 @@
+"""How a job's answers stand against the right ones."""
