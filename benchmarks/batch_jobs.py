@@ -2,6 +2,7 @@
 
 python -m benchmarks.batch_jobs throughput   # run_batch beside LLM.chat on the same prompts
 python -m benchmarks.batch_jobs memory       # the peak of embedding 10,000 and 100,000 texts
+python -m benchmarks.batch_jobs update       # changing 100 of 100,000 rows, on a tiny model
 """
 
 import argparse
@@ -17,6 +18,7 @@ import psutil
 
 from benchmarks.common import MINILM, SMOLLM, alternate
 from samebits import LLM, SamplingParams, run_batch
+from samebits.families import write_tiny_model
 
 _TOPICS = ("tides", "bread", "chess", "glaciers", "violins", "bees", "bridges", "comets", "tea")
 
@@ -77,24 +79,48 @@ def throughput(arguments: argparse.Namespace, folder: Path) -> None:
     )
 
 
+def measured(*arguments: object) -> str:
+    """The time and the peak memory of a command."""
+    start, peak = time.perf_counter(), 0
+    with psutil.Popen([sys.executable, "-m", "samebits", *map(str, arguments)]) as job:
+        while job.poll() is None:
+            peak = max(peak, job.memory_info().rss)
+            time.sleep(0.02)
+    assert job.returncode == 0
+    return f"{time.perf_counter() - start:.1f} s, {peak / 1e6:.0f} MB"
+
+
+def short_rows(count: int) -> list[dict]:
+    return [{"id": row["id"], "prompt": row["prompt"]} for row in make_rows(count, 1)]
+
+
 def memory(_: argparse.Namespace, folder: Path) -> None:
     for count in (10_000, 100_000):
-        rows = [{"id": row["id"], "text": row["prompt"]} for row in make_rows(count, 1)]
-        files = ["-i", write_rows(folder / "in.jsonl", rows), "-o", folder / f"{count}.parquet"]
-        command = [sys.executable, "-m", "samebits", "embed", MINILM, *files, "--quantization=int8"]
-        start, peak = time.perf_counter(), 0
-        with psutil.Popen(command) as job:
-            while job.poll() is None:
-                peak = max(peak, job.memory_info().rss)
-                time.sleep(0.02)
-        assert job.returncode == 0
-        print(f"{count:,} texts: {peak / 1e6:.0f} MB, {time.perf_counter() - start:.0f} s")
+        source = write_rows(folder / "in.jsonl", short_rows(count))
+        files = ["-i", source, "-o", folder / f"{count}.parquet"]
+        print(f"{count:,} texts:", measured("embed", MINILM, *files, "--quantization=int8"))
+
+
+def update(_: argparse.Namespace, folder: Path) -> None:
+    (model := folder / "tiny").mkdir()
+    write_tiny_model(model)
+    for count in (10_000, 100_000):
+        rows, source = short_rows(count), folder / "in.jsonl"
+        job = ["batch", model, "-i", source, "-o", folder / f"{count}.jsonl", "--raw"]
+        job += ["--temperature=0", "--max-tokens=8", "--ignore-eos", "--update"]
+        write_rows(source, rows)
+        print(f"{count:,} rows, first run:", measured(*job), flush=True)
+        for row in random.Random(0).sample(rows, 100):
+            row["prompt"] += " Be brief."
+        write_rows(source, rows)
+        print(f"{count:,} rows, 100 changed:", measured(*job), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     measures = parser.add_subparsers(required=True)
     measures.add_parser("memory").set_defaults(measure=memory)
+    measures.add_parser("update").set_defaults(measure=update)
     speed = measures.add_parser("throughput")
     speed.add_argument("--model", default=SMOLLM)
     speed.add_argument("--device", default="cpu")

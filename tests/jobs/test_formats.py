@@ -205,7 +205,7 @@ def test_a_named_encoding_is_used(read):
         ("a.jsonl", "prompt\nHi\n", "no row of a.jsonl can be read"),
         ("a.csv", "id,prompt\n", "has no rows"),
         ("a.jsonl", "", "has no rows"),
-        ("a.csv", b"PK\x03\x04", "Save the table as CSV"),
+        ("a.csv", b"PK\x03\x04", "no workbook that can be read"),
         ("a.parquet", "prompt\nHi\n", "as Parquet"),
         ("a.csv", "question,kind\nQ1,chat\nQ2,prompt\nQ3,chat\n", "either line 1 or line 3"),
         ("a.csv", "question;kind\nQ1;prompt\nQ2;chat\n", "either line 1 or line 2"),

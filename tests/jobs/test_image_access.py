@@ -83,6 +83,6 @@ def test_a_name_that_turns_private_after_its_check_is_refused(folders, photo_sit
 @pytest.mark.parametrize(
     "allowed", [{"allow_image_dir": [""]}, {"allow_image_host": ["http://photos.example/"]}]
 )
-def test_a_mistyped_permission_is_refused(source, target, allowed):
+def test_a_mistyped_permission_is_refused(target, allowed):
     with pytest.raises(InvalidRequestError, match=f"{next(iter(allowed))} takes"):
-        run("no such model", source, target, **allowed)
+        run("no such model", ["Hi"], target, **allowed)

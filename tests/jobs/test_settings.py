@@ -30,7 +30,8 @@ def test_labels_are_greedy_and_the_job_shows_each_source(tiny, source, target, c
     assert "temperature 0.0 (default)" in capsys.readouterr().err
     greedy, free = target.with_name("greedy"), target.with_name("free")
     assert cli(*job, "-o", greedy, *choices, "--temperature", 0) == 0
-    assert target.read_bytes() == greedy.read_bytes()
+    unkeyed = [[record | {"request": None} for record in records(f)] for f in (target, greedy)]
+    assert unkeyed[0] == unkeyed[1]
     assert cli(*job, "-o", free, "--max-tokens", 2) == 0
     assert "temperature 5.0 (the checkpoint's), max_tokens 2 (as asked)" in capsys.readouterr().err
     in_force = manifest(free)["engines"][0]["in_force"]

@@ -224,6 +224,8 @@ def _explain(
     if (adapter := stored.pop("adapter_hash", None)) != then.get("adapter"):
         return Cause.EDITED, f"its adapter_hash, {brief(adapter)}, is not its fingerprint's"
     same_adapter = fresh.pop("adapter_hash", None) == adapter
+    if "image_hashes" in stored:  # the key covers files, which may differ with the same pixels
+        stored.pop("request", None)
     same_tokenizer = then.get("tokenizer") == parts["tokenizer"]
     changes = [
         (path, before, now)

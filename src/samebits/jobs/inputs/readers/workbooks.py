@@ -4,14 +4,11 @@ import datetime
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import python_calamine as calamine
 
 from samebits.jobs.inputs.entry import Entry, bad_input, column_key
 from samebits.jobs.inputs.readers.tables import HEADER_SEARCH_LINES, Suits, check_names
-
-_open: Any = calamine.CalamineWorkbook.from_filelike  # its stub lacks a keyword
 
 
 @dataclass(frozen=True)
@@ -34,13 +31,14 @@ def read_sheet(path: Path, wanted: str | None, suits: Suits) -> Sheet:
     """The one that is named, or else the only visible one that has the job's columns."""
     try:
         with path.open("rb") as stream:  # a path would be read by its suffix
-            book = _open(stream, load_merged_cells=False)
+            book = calamine.CalamineWorkbook.from_filelike(stream)
         names = [
             each.name
             for each in book.sheets_metadata
             if (column_key(each.name) == column_key(wanted) if wanted else _is_shown(each))
         ]
-        grids = [book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in names]
+        opened = (book.get_sheet_by_name(name, load_merged_cells=False) for name in names)
+        grids = [each.to_python(skip_empty_area=False) for each in opened]
     except calamine.CalamineError as error:
         raise bad_input(
             f"{path.name} is no workbook that can be read ({error}). If it is an archive, unpack it"
