@@ -40,7 +40,7 @@ def test_a_job_resumes_to_the_same_bytes_with_vectors_in_parquet(llms, tiny, sou
         run_batch(llm, source, whole, PoolingParams(dimensions=3))
 
 
-@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "xlsx", "parquet"])
 @pytest.mark.parametrize("name", ["bert-embed", "bert-score", "bert-classify"])
 def test_diff_compares_values(llms, tmp_path, name, suffix):
     rows = [row | {"query": "Hi", "score": 1, "label": "a", "embedding": "b"} for row in ROWS]

@@ -1,5 +1,7 @@
 """The routes for vectors and scores, and the clients that call them."""
 
+import itertools
+
 import openai
 import pytest
 import tiktoken
@@ -136,6 +138,38 @@ def test_a_cut_is_reported(server):
 def test_refusals(server, route, body, status, message):
     assert message in refusal(server.post(route, **body), status)["message"]
     server.wait_until_idle()
+
+
+def test_no_change_to_a_valid_body_gives_a_server_error(server, ranker, openai_vocabulary):
+    odd = [
+        None,
+        True,
+        0,
+        -1,
+        2**64,
+        0.5,
+        "",
+        "\ud800",
+        "\0",
+        [],
+        [[]],
+        [None],
+        [2**70],
+        [[0.5]],
+        {},
+    ]
+    odd += [{"text": 1}, {"prompt_token_ids": "a"}, {"text": [1], "text_pair": {}}, [[1], "a"]]
+    shared = dict.fromkeys(
+        ["truncate_prompt_tokens", "prefix", "prompt_name", "cache_salt", "user"]
+    )
+    for each, route, body in [
+        (server, EMBED, {"input": "a", "dimensions": 2}),
+        (server, "/score", {"text_1": "a", "text_2": "b"}),
+        (ranker, "/v1/rerank", {"query": "a", "documents": ["b"], "top_n": 1}),
+        (ranker, "/classify", {"input": "a"}),
+    ]:
+        for name, value in itertools.product(body | shared, [*odd, *([one] for one in odd)]):
+            assert each.post(route, **body | {name: value}).status_code in (200, 400), (name, value)
 
 
 def test_a_client_that_leaves_frees_its_work(server):

@@ -3,11 +3,12 @@
 import itertools
 import json
 import re
+from array import array
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError, model_validator
+from pydantic import BaseModel, ValidationError, field_validator, model_validator
 
 from samebits.jobs.inputs.entry import Entry, bad_input, column_key
 from samebits.jobs.inputs.readers import InputFile
@@ -31,6 +32,12 @@ class Choice(BaseModel):
     digest: str | None = None
     logprobs: Any = None  # in a record's shape or in OpenAI's; read only for answers that differ
     values: list[float] = []  # of a model that embeds, scores or classifies
+
+    @field_validator("values")
+    @classmethod
+    def _as_float32(cls, values: list[float]) -> list[float]:
+        """A workbook keeps enough digits for those bits, but not for a float64's."""
+        return array("f", values).tolist()
 
     @model_validator(mode="before")
     @classmethod

@@ -68,6 +68,8 @@ def cell_text(value: object) -> str:
             return str(value).upper()
         case float() if value.is_integer() and abs(value) < 1e16:
             return str(int(value))
+        case float():
+            return f"{value:.15g}"  # a spreadsheet shows no more
         case datetime.date() | datetime.time():
             return value.isoformat()
     return str(value).replace("\r\n", "\n").replace("\r", "\n")

@@ -1,7 +1,8 @@
 """A table as an Excel workbook, whose bytes depend on its cells alone. No cell is a formula."""
 
+import contextlib
 import datetime
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,8 @@ def check_holds(rows: int) -> None:
 
 def write_workbook(path: Path, names: Sequence[str], rows: Iterable[Sequence[Any]]) -> int:
     """Returns how many cells had to be cut."""
-    import xlsxwriter
-
     cut = 0
-    with path.open("wb") as stream, xlsxwriter.Workbook(stream, {"constant_memory": True}) as book:
-        book.set_properties({"created": _CREATED})
+    with _new_workbook(path) as book:
         sheet = book.add_worksheet("results")
         sheet.freeze_panes(1, 1)
         sheet.set_column(0, len(names) - 1, 18)
@@ -41,6 +39,18 @@ def write_workbook(path: Path, names: Sequence[str], rows: Iterable[Sequence[Any
                 elif cell:
                     sheet.write_string(number, column, cell)
     return cut
+
+
+@contextlib.contextmanager
+def _new_workbook(path: Path) -> Iterator[Any]:
+    import xlsxwriter
+
+    try:
+        with xlsxwriter.Workbook(path, {"constant_memory": True, "use_zip64": True}) as book:
+            book.set_properties({"created": _CREATED})
+            yield book
+    except xlsxwriter.exceptions.FileCreateError as error:
+        raise error.args[0] from None  # the system's own, such as a full disk
 
 
 def as_read_back(value: object) -> str:
