@@ -192,6 +192,16 @@ def test_an_update_that_stops_early_keeps_the_old_answers_and_resumes(llms, sour
     assert not list(target.parent.glob("*before*"))
 
 
+def test_an_image_that_is_away_during_an_update_keeps_its_answer(llms, source, target, tmp_path):
+    noise(9, 7).save(image := tmp_path / "a.png")
+    run(llms("mllama"), write_rows(source, [{"prompt": "Hi", "image": "a.png"}]), target)
+    before, away = contents(tmp_path), image.rename(tmp_path / "away")
+    assert run(llms("mllama"), source, target, update=True).errors == {"invalid_image": 1}
+    away.rename(image)
+    assert run(llms("mllama"), source, target, retry_errors=True).computed_rows == 0
+    assert contents(tmp_path) == before
+
+
 def test_rows_that_sample_without_ids_are_said_to_lose_their_answers(llms, source, target, capsys):
     run(llms("llama"), write_rows(source, [{"prompt": p} for p in "ab"]), target)
     write_rows(source, [{"prompt": p} for p in "cab"])

@@ -8,7 +8,7 @@ import json
 import os
 import time
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO
@@ -29,6 +29,7 @@ _SYNC_SECONDS = 5  # what a power cut can cost; a crash of the process costs not
 _AS_WRITTEN = "that the job wrote there"
 _ADVICE = ", choose another output, or pass --update to compute only what has changed"
 _SET_ASIDE = ".before-update-"
+_MAY_PASS = {"invalid_image", "image_not_allowed", "invalid_adapter", "actor_died"}
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -108,8 +109,14 @@ class Output:
             names = (f"{self.path.name}{_SET_ASIDE}{number}" for number in itertools.count(1))
             file.rename(next(new for new in map(self.path.with_name, names) if not new.exists()))
 
-    def end_update(self) -> None:
-        for file in set_aside(self.path) if self.finished.rows >= self._dataset.count else ():
+    def end_update(self, note: Callable[[str], None]) -> None:
+        """A row whose image is away for a while must not lose its old answer."""
+        files = set_aside(self.path) if self.finished.rows >= self._dataset.count else []
+        if files and self.finished.failures.keys() & _MAY_PASS:
+            names = ", ".join(file.name for file in files)
+            note(f"keeping {names} for rows that failed. Run --retry-errors, or delete that")
+            return
+        for file in files:
             file.unlink()
 
     def open(self, retry_errors: bool) -> None:

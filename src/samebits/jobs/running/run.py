@@ -109,7 +109,7 @@ def run_job(
                 note(f"stopped with {output.finished.rows:,} rows written. Run it again to resume")
                 raise
         with writing(target):
-            output.end_update()
+            output.end_update(note)
         if table:
             with writing(table.path):
                 table.write(manifest, note)
