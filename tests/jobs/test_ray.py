@@ -130,6 +130,8 @@ def test_two_actors_give_the_same_bytes_although_one_is_killed(cluster, tiny, mi
 
 def test_a_row_that_kills_its_actor_fails_alone(cluster, llms, tiny, source, target, monkeypatch):
     class Deadly:
+        content = b""
+
         def __reduce__(self):  # ends the process that receives it
             return os._exit, (1,)
 
