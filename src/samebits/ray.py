@@ -28,9 +28,8 @@ from samebits.util.validation import Json, lists_keywords, take
 
 __all__ = ["Predictor"]
 
-_SETTINGS = [
-    each for each in JOB_KEYWORDS if each.name not in ("encoding", "sheet")
-]  # it reads no file
+# It reads no file.
+_SETTINGS = [each for each in JOB_KEYWORDS if each.name not in ("encoding", "sheet")]
 
 
 class Predictor:

@@ -1,6 +1,7 @@
 """The settings that a job runs under: it shows them, records them, and resumes with them."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 
@@ -30,7 +31,8 @@ def test_labels_are_greedy_and_the_job_shows_each_source(tiny, source, target, c
     assert "temperature 0.0 (default)" in capsys.readouterr().err
     greedy, free = target.with_name("greedy"), target.with_name("free")
     assert cli(*job, "-o", greedy, *choices, "--temperature", 0) == 0
-    unkeyed = [[record | {"request": None} for record in records(f)] for f in (target, greedy)]
+    # Only the key of each request differs, since it holds the settings as they were asked for.
+    unkeyed = [re.sub(rb'"request": ?"[^"]*"', b"", f.read_bytes()) for f in (target, greedy)]
     assert unkeyed[0] == unkeyed[1]
     assert cli(*job, "-o", free, "--max-tokens", 2) == 0
     assert "temperature 5.0 (the checkpoint's), max_tokens 2 (as asked)" in capsys.readouterr().err

@@ -46,36 +46,31 @@ def audit_engine(variant: Variant, plan: Survey) -> Audit:
         if isinstance(outcome, Failure):
             raise GenerationError(f"{probes[index].name}: {outcome.message}")
         alone.append(outcome)
-    cold, warm = run("batched", requests), run("cache-warm", requests)
+    both_ways = variant.engine.model.both_ways  # no cache to warm, and one step for each text
+    cold = run("batched", requests)
+    runs = [Run("batched", f"{cold.most_at_once} at once", cold.outcomes)]
+    if not both_ways:
+        warm = run("cache-warm", requests).outcomes
+        runs.append(Run("cache-warm", f"{cached_tokens(warm) or 0:,} tokens cached", warm))
     # Requests join others in mid-answer, in a cache so tight that some may be preempted.
     order, tight = random.Random(0).sample(requests, len(requests)), max(for_one, for_many // 3)
     apart = 3 if variant.task == "generate" else 0  # a text that is only read leaves in one step
     shuffled = run("shuffled", order, steps_apart=apart, cache_blocks=tight)
-    chunked = run(
-        "chunked", requests, batched_tokens=_CHUNK, cache_blocks=for_many, prefix_caching=False
-    )
-    runs = [
-        Run("batched", f"{cold.most_at_once} at once", cold.outcomes),
-        Run("cache-warm", f"{cached_tokens(warm.outcomes) or 0:,} tokens cached", warm.outcomes),
-        Run(
-            "shuffled",
-            f"staggered, {shuffled.preemptions} preempted" if apart else "in another order",
-            shuffled.outcomes,
-        ),
-        Run("chunked", f"{_CHUNK} tokens a step", chunked.outcomes),
-    ]
-    if variant.engine.model.both_ways:  # it has no cache to warm, and reads each text in one step
-        runs = [runs[0], runs[2]]
+    how = f"staggered, {shuffled.preemptions} preempted" if apart else "in another order"
+    runs.append(Run("shuffled", how, shuffled.outcomes))
+    if not both_ways:
+        chunked = run(
+            "chunked", requests, batched_tokens=_CHUNK, cache_blocks=for_many, prefix_caching=False
+        )
+        runs.append(Run("chunked", f"{_CHUNK} tokens a step", chunked.outcomes))
     return Audit(f"{variant.name} ({variant.fingerprint})", probes, alone, runs)
 
 
 def _prepare(variant: Variant, probe: Probe, params: SamplingParams) -> Request:
     try:
         if (task := variant.task) != "generate":
-            texts, asked = (
-                [_QUERY] * (task == "score") + [probe.prompt],
-                PoolingParams(truncate_prompt_tokens=-1),
-            )
+            texts = [_QUERY, probe.prompt] if task == "score" else [probe.prompt]
+            asked = PoolingParams(truncate_prompt_tokens=-1)
             return variant.pooler(task).plan(task, [texts], [asked]).requests[0]
         if isinstance(probe.prompt, str):
             return variant.prepare_raw(probe.prompt, params)

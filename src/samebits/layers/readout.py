@@ -92,8 +92,10 @@ def saved_dense(stage: DenseStage, weights: Weights) -> Stage:
 
 
 def logit_gap(head: Linear, yes: int, no: int | None) -> Stage:
+    logits_of = on_device(head)
+
     def stage(x: FloatArray) -> FloatArray:
-        logits = on_device(head)(x)
+        logits = logits_of(x)
         return logits[:, [yes]] if no is None else logits[:, [yes]] - logits[:, [no]]
 
     return stage

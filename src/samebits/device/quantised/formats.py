@@ -163,7 +163,7 @@ GGUF = {each.name: each for each in _GGUF_FORMATS}
 NARROW = _short(
     name="int8_narrow", size=36, code=_bytes(4), zero=128, d_type="float32", largest_input=64
 )
-"""Eight products add up within 16 bits, which more than doubles the speed of x86 without VNNI.
+"""Eight products add up within 16 bits, which is faster on x86 without VNNI.
 
 The eight are those of weights 4j and 4j + 1 in half a run, or of 4j + 2 and 4j + 3. The magnitudes
 of their levels add up to no more than `NARROW_SUM`.

@@ -36,9 +36,8 @@ def to_narrow(weight: StoredArray) -> Quantised:
         (outputs, values.shape[1] // RUN), [("d", np.float32), ("codes", np.uint8, RUN)]
     )
     with np.errstate(all="ignore"):  # a weight that is not finite leaves a d that is not
-        values[:, :whole] = _mixed(values[:, :whole]) / np.float32(
-            RUN
-        )  # mixing twice gives RUN times as much
+        # Mixing twice gives RUN times as much.
+        values[:, :whole] = _mixed(values[:, :whole]) / np.float32(RUN)
         runs = values.reshape(*blocks.shape, RUN)
         sizes = np.abs(runs).reshape(*blocks.shape, 2, 4, 2, 2)  # [..., half, j, eight, pair]
         sums = sum(sizes[..., j, :, pair] for j in range(4) for pair in range(2))

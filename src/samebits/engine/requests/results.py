@@ -11,8 +11,7 @@ import numpy as np
 
 from samebits.engine.forward.labels import probabilities
 from samebits.engine.requests.picks import ranked_logprobs
-from samebits.engine.requests.ticket import Choice, Ticket
-from samebits.errors import GenerationError
+from samebits.engine.requests.ticket import Choice, Ticket, non_finite_error
 from samebits.outputs import CompletionOutput, PoolingRequestOutput, RequestOutput, result_digest
 
 _QUICK_VALUES = 10_000  # log-probabilities; that many take some 20 ms to format
@@ -104,11 +103,7 @@ def _pooled(ticket: Ticket, choices: list[Choice]) -> PoolingRequestOutput[Any]:
     request, vector = ticket.request, choices[0].pooled
     assert request.pooling and vector is not None
     if not np.isfinite(vector).all():
-        raise GenerationError(
-            "the model produced non-finite values. Its weights may be damaged, "
-            "or its values may need dtype='float32'",
-            code="non_finite_logits",
-        )
+        raise non_finite_error("values")
     return PoolingRequestOutput(
         outputs=request.pooling.finish(vector),
         prompt_token_ids=list(request.prompt.token_ids),

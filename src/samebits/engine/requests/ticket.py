@@ -174,13 +174,17 @@ class Choice(TokenSequence):
         self.text.close()
 
 
+def non_finite_error(what: str) -> GenerationError:
+    return GenerationError(
+        f"the model produced non-finite {what}. Its weights may be damaged, "
+        "or its values may need dtype='float32'",
+        code="non_finite_logits",
+    )
+
+
 def checked(pick: Pick) -> Pick:
     if pick.token == NON_FINITE:
-        raise GenerationError(
-            "the model produced non-finite logits. Its weights may be damaged, "
-            "or its values may need dtype='float32'",
-            code="non_finite_logits",
-        )
+        raise non_finite_error("logits")
     if pick.token == NOTHING_ALLOWED:
         raise GenerationError("the request's constraints leave no token to choose")
     return pick

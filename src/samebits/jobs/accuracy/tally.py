@@ -49,11 +49,6 @@ def judge(
     return Judged(FAILED if label is None else label.strip(), gold or None, confidence)
 
 
-def judge_record(record: Json, column: str | None) -> Judged:
-    label = None if record["error"] else record.get("label", record.get("text") or "")
-    return judge(label, record.get("input"), column, record.get("probs"))
-
-
 class LabelScores(NamedTuple):
     precision: float | None  # None if no row got the label
     recall: float | None  # None if no row should have
@@ -86,7 +81,8 @@ class Tally:
     without_gold: int = 0
 
     def add(self, record: Json) -> Judged:
-        row = judge_record(record, self.gold_column)
+        label = None if record["error"] else record.get("label", record.get("text") or "")
+        row = judge(label, record.get("input"), self.gold_column, record.get("probs"))
         self.offered.update(each.strip() for each in record.get("probs") or ())
         if not record["error"]:
             self.labels[row.label] += 1

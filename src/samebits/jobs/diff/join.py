@@ -7,10 +7,10 @@ import sqlite3
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from samebits.errors import CapacityError
 from samebits.jobs.diff.changes import Change, Verdict, compare_results
 from samebits.jobs.diff.results import Result, ResultFile
 from samebits.jobs.inputs.entry import bad_input
+from samebits.jobs.scratch import needing_temporary_room
 
 _MAX_NAMES = 100  # of fingerprints or models in one file
 # pandas saves the id 1 as 1.0, and a spreadsheet 007 as 7. Two such ids are joined only where each
@@ -65,25 +65,22 @@ class Pair:
 
 def join(a: Side, b: Side) -> Iterator[Pair]:
     """Unreadable rows, then every id in A's order, then those that only B has."""
-    try:
-        with contextlib.closing(sqlite3.connect("")) as database:
-            database.execute("create table rows (id, number, side, line, result)")
-            for side in (a, b):
-                yield from _load(database, side)
-            database.execute(_JOIN_NUMBERS)
-            database.execute("create index ids on rows (id)")
-            same_tokenizer = len({side.parts.get("tokenizer") for side in (a, b)} - {None}) < 2
-            for (key,) in database.execute("select id from rows group by id order by min(rowid)"):
-                found: dict[str, dict[int, Result]] = {a.letter: {}, b.letter: {}}
-                query = "select side, line, result from rows where id = ? order by rowid"
-                places: dict[str, list[int]] = {a.letter: [], b.letter: []}
-                for letter, line, stored in database.execute(query, [key]):
-                    result = Result.model_validate(json.loads(stored))
-                    found[letter].setdefault(result.choice or 0, result)
-                    places[letter].append(line)
-                yield _pair(json.loads(key), found, places, same_tokenizer)
-    except sqlite3.OperationalError as error:
-        raise CapacityError(f"cannot use the temporary folder: {error}", code="disk_full") from None
+    with needing_temporary_room(), contextlib.closing(sqlite3.connect("")) as database:
+        database.execute("create table rows (id, number, side, line, result)")
+        for side in (a, b):
+            yield from _load(database, side)
+        database.execute(_JOIN_NUMBERS)
+        database.execute("create index ids on rows (id)")
+        same_tokenizer = len({side.parts.get("tokenizer") for side in (a, b)} - {None}) < 2
+        for (key,) in database.execute("select id from rows group by id order by min(rowid)"):
+            found: dict[str, dict[int, Result]] = {a.letter: {}, b.letter: {}}
+            query = "select side, line, result from rows where id = ? order by rowid"
+            places: dict[str, list[int]] = {a.letter: [], b.letter: []}
+            for letter, line, stored in database.execute(query, [key]):
+                result = Result.model_validate(json.loads(stored))
+                found[letter].setdefault(result.choice or 0, result)
+                places[letter].append(line)
+            yield _pair(json.loads(key), found, places, same_tokenizer)
 
 
 def _load(database: sqlite3.Connection, side: Side) -> Iterator[Pair]:

@@ -217,9 +217,8 @@ def _whole(value: Any) -> Any:
 
 
 def _read_texts(cells: Cells, settings: JobSettings) -> list[str]:
-    names = [name for name in settings.text_columns if cells.name(name)] or settings.text_columns[
-        :1
-    ]
+    usual = settings.text_columns
+    names = [name for name in usual if cells.name(name)] or usual[:1]
     if names[1:]:
         raise _fault(f"the row has both {names[0]} and {names[1]}. Name one with --prompt-column")
     texts = [_read_text(cells, names[0]) if names else _read_prompt(cells, settings, None, False)]

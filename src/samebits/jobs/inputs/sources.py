@@ -29,7 +29,6 @@ _IMAGES = (
     ".avif",
     ".heic",
 )
-_ROWS_AT_ONCE = 64  # a row may hold a photo
 
 
 @dataclass(frozen=True)
@@ -114,13 +113,13 @@ def _in_memory(given: Any) -> Callable[[], Iterable[Entry]]:
             f"not a {type(given).__name__}"
         )
     try:
-        from samebits.jobs.inputs.readers.arrow import as_table, read_batches
+        from samebits.jobs.inputs.readers.arrow import ROWS_AT_ONCE, as_table, read_batches
     except ImportError:
         raise bad_input("a DataFrame needs an extra: pip install '.[parquet]'") from None
     if is_dataset:
-        return lambda: read_batches(given.with_format("arrow").iter(_ROWS_AT_ONCE))
+        return lambda: read_batches(given.with_format("arrow").iter(ROWS_AT_ONCE))
     table = as_table(given)
-    return lambda: read_batches(table.to_batches(_ROWS_AT_ONCE))
+    return lambda: read_batches(table.to_batches(ROWS_AT_ONCE))
 
 
 def _entry(line: int, row: object) -> Entry:

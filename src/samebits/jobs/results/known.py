@@ -1,14 +1,12 @@
 """Finished records by their request, indexed in a temporary database so that memory stays flat."""
 
-import contextlib
 import sqlite3
-from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from samebits.errors import CapacityError
 from samebits.jobs.results.manifest import refusal
 from samebits.jobs.results.output import read_record
+from samebits.jobs.scratch import needing_temporary_room
 from samebits.util.validation import Json
 
 
@@ -42,7 +40,7 @@ class KnownRecords:
 
     def add(self, key: str | None, file: int, at: int) -> None:
         if key:
-            with _with_room():
+            with needing_temporary_room():
                 self._database.execute(
                     "insert or ignore into known values (?, ?, ?)", [key, file, at]
                 )
@@ -63,11 +61,3 @@ class KnownRecords:
         self._database.close()
         for file in self._files:
             file.close()
-
-
-@contextlib.contextmanager
-def _with_room() -> Iterator[None]:
-    try:
-        yield
-    except sqlite3.OperationalError as error:
-        raise CapacityError(f"cannot use the temporary folder: {error}", code="disk_full") from None

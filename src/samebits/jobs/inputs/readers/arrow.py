@@ -15,14 +15,14 @@ import pyarrow.parquet
 
 from samebits.jobs.inputs.entry import Entry, LostCell, bad_input, column_key
 
-_ROWS_AT_ONCE = 64  # a row may hold a photo
+ROWS_AT_ONCE = 64  # a row may hold a photo
 _SPELLED_OUT = {"tools", "arguments", "structured_outputs", "response_format"}
 
 
 def read_parquet(path: Path) -> Iterator[Entry]:
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as table:
-            yield from read_batches(table.iter_batches(_ROWS_AT_ONCE, use_threads=False))
+            yield from read_batches(table.iter_batches(ROWS_AT_ONCE, use_threads=False))
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise bad_input(f"cannot read {path.name} as Parquet: {error}") from None
 

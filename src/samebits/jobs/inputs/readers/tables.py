@@ -100,8 +100,13 @@ def read_table(lines: Iterable[str], header: Header) -> Iterator[Entry]:
             )
             yield Entry(line, problem=problem, legible={names[0]: cells[0]})
         else:
-            pairs = enumerate(itertools.zip_longest(names, cells, fillvalue=""), 1)
-            yield Entry(line, {n or f"column {i}": c for i, (n, c) in pairs if n or c.strip()})
+            yield Entry(line, named_cells(names, cells))
+
+
+def named_cells(names: Sequence[str], cells: Sequence[str]) -> dict[str, str]:
+    """A column without a name counts only where it is filled."""
+    pairs = enumerate(itertools.zip_longest(names, cells, fillvalue=""), 1)
+    return {n or f"column {i}": c for i, (n, c) in pairs if n or c.strip()}
 
 
 def _last_named(names: Sequence[str]) -> int:

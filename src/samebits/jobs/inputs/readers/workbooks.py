@@ -8,7 +8,7 @@ from pathlib import Path
 import python_calamine as calamine
 
 from samebits.jobs.inputs.entry import Entry, bad_input, column_key
-from samebits.jobs.inputs.readers.tables import HEADER_SEARCH_LINES, Suits, check_names
+from samebits.jobs.inputs.readers.tables import HEADER_SEARCH_LINES, Suits, check_names, named_cells
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,7 @@ class Sheet:
         for line, cells in enumerate(self.rows[self.header_line :], self.header_line + 1):
             trimmed = [cell.strip() for cell in cells]
             if any(trimmed) and (trimmed != names or sum(map(bool, names)) == 1):
-                pairs = enumerate(zip(names, cells, strict=True), 1)
-                yield Entry(line, {n or f"column {i}": c for i, (n, c) in pairs if n or c.strip()})
+                yield Entry(line, named_cells(names, cells))
 
 
 def read_sheet(path: Path, wanted: str | None, suits: Suits) -> Sheet:

@@ -65,10 +65,8 @@ class Columns:
         for index, choice in enumerate(choices or [{}]):
             fields = shared | choice | {"choice": index} if choices else shared
             fields.pop("index", None)
-            for name in (
-                _COUNTS if "text" in fields else _COUNTS[:1]
-            ):  # once, so that sums are right
-                fields[name] = None if index else usage.get(name)
+            for name in _COUNTS if "text" in fields else _COUNTS[:1]:
+                fields[name] = None if index else usage.get(name)  # once, so that sums are right
             row: dict[Place, Any] = {}
             for name, value in fields.items():
                 if name not in _GROUPS or name in self._whole:
