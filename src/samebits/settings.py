@@ -9,7 +9,14 @@ from typing import Annotated, Any, Literal, Self
 
 from samebits import foreign
 from samebits.params import SamplingParams
-from samebits.util.validation import Between, check_fields, check_integer, check_names, setting
+from samebits.util.validation import (
+    Between,
+    check_fields,
+    check_integer,
+    check_names,
+    field_error,
+    setting,
+)
 
 INSIDE_SAMPLING_PARAMS = {
     each.name: f"it goes inside SamplingParams({each.name}=...)" for each in fields(SamplingParams)
@@ -89,8 +96,11 @@ class EngineSettings(ModelSettings):
         'With `{"image": 2}`, a prompt that has more images is refused.'
     )
     enable_prefix_caching: bool = setting("Reuse shared prefixes, in blocks of 32 tokens.", True)
+    draft_model: str | None = setting(
+        "A smaller model with the same vocabulary, whose guesses make a few requests faster."
+    )
     speculative_tokens: Annotated[int, Between(0, 64)] | None = setting(
-        "The longest draft, from repeats in the context or from a grammar; 8 by default."
+        "The longest draft, from `draft_model`, repeats in the context or a grammar; 8 by default."
     )
     max_loras: Annotated[int, Between(1, 1024)] = setting(
         "Adapters in a step. Requests with others wait for a place.", 16
@@ -99,7 +109,7 @@ class EngineSettings(ModelSettings):
 
     def __post_init__(self) -> None:
         values = vars(self)
-        for name in ("tokenizer", "download_dir"):
+        for name in ("tokenizer", "draft_model", "download_dir"):
             if isinstance(values[name], os.PathLike):  # a manifest holds only JSON
                 values[name] = os.fspath(values[name])
         values.update({name: round_count(values[name]) for name in ROUND_COUNTS})
@@ -110,6 +120,8 @@ class EngineSettings(ModelSettings):
         if values["enable_prefix_caching"] is None:
             values["enable_prefix_caching"] = True
         check_fields(self)
+        if self.draft_model is not None and self.speculative_tokens == 0:
+            raise field_error("draft_model", "cannot guess anything with speculative_tokens=0")
         if self.most_images is not None:
             check_integer("limit_mm_per_prompt", self.most_images, 0)
         kinds = map(str, self.limit_mm_per_prompt or ())

@@ -1,10 +1,10 @@
 """Guessing tokens from the text so far."""
 
-from samebits.engine.forward.drafts import Drafter
+from samebits.engine.drafts.repeats import Repeats
 
 
 def test_drafts_grow_on_hits_and_pause_after_a_miss():
-    drafter, tokens = Drafter(), [*range(30), 0, 1, 2, 3]
+    drafter, tokens = Repeats(), [*range(30), 0, 1, 2, 3]
     draft = drafter.propose(tokens, 8)
     assert draft == list(range(4, 4 + len(draft))) != []
     drafter.record(len(draft), len(draft))

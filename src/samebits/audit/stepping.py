@@ -12,9 +12,8 @@ from samebits.runtime.variant import Variant
 def new_engine(variant: Variant, **limits: Any) -> Engine:
     """It has an empty cache of its own. Use it only while the variant is idle."""
     engine = variant.engine
-    return Engine(
-        engine.version, replace(engine.limits, **limits), engine.share, lambda work: work()
-    )
+    own = replace(engine.limits, **limits)
+    return Engine(engine.version, own, engine.share, lambda work: work(), engine.draft_model)
 
 
 def steps(engine: Engine, tickets: Sequence[Ticket], arrivals: Sequence[int]) -> Iterator[None]:

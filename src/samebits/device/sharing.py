@@ -54,6 +54,11 @@ class Device:
         )
 
 
+def is_cpu(backend: Backend) -> bool:
+    """Its identity cannot tell, since a GPU with the CPU's bits has the CPU's."""
+    return hasattr(backend, "workers")
+
+
 @dataclass(eq=False)
 class Share:
     """One model's back end, and the memory that counts as its own."""
@@ -65,8 +70,7 @@ class Share:
 
     @property
     def is_cpu(self) -> bool:
-        """The back end's identity cannot tell, since a GPU with the CPU's bits has the CPU's."""
-        return hasattr(self.backend, "workers")
+        return is_cpu(self.backend)
 
     def free_memory(self) -> int:
         free, budget = self.backend.free_memory(), self.device._budget

@@ -9,24 +9,23 @@ from collections.abc import Sequence
 
 from samebits.adapters.slots import AdapterSlots
 from samebits.adapters.version import WeightsVersion
-from samebits.device.protocol import BLOCK_SIZE, Cache, blocks_for
+from samebits.device.protocol import BLOCK_SIZE, blocks_for
 from samebits.device.sharing import Share
-from samebits.engine.caches.blocks import BlockPool
 from samebits.engine.caches.image_cache import ImageCache, Offload, on_new_thread
 from samebits.engine.caches.scores import ScoreCache
-from samebits.engine.caches.states import States
-from samebits.engine.caches.windows import Windows
 from samebits.engine.counters import Counters
+from samebits.engine.drafts.choosing import add_drafts, only_decodes
+from samebits.engine.drafts.model import DraftModel
 from samebits.engine.forward.batching import build_batch
 from samebits.engine.forward.passes import Passes
 from samebits.engine.forward.tasks import Head, conclude, output_positions
 from samebits.engine.limits import Limits
 from samebits.engine.requests.ticket import Choice, Ticket
+from samebits.engine.scheduling.pools import new_caches, new_scheduler
 from samebits.engine.scheduling.reservations import ChoiceReservations
 from samebits.engine.scheduling.scheduler import Scheduler
 from samebits.engine.scheduling.sequence import Chunk
 from samebits.errors import CapacityError, MemoryRanOutError, SamebitsError
-from samebits.layers.decoder import Decoder
 from samebits.util import machine
 
 _NAP_SECONDS = 0.002  # while there is nothing to do but wait for pixels
@@ -41,10 +40,11 @@ class Engine:
         limits: Limits,
         share: Share,
         offload: Offload = on_new_thread,
+        draft_model: DraftModel | None = None,
     ) -> None:
         self.limits, self.share, self.counters = limits, share, Counters()
         self._backend, self._offload = version.backend, offload
-        self._caches = _new_caches(version.decoder, limits)
+        self._caches, self.draft_model = new_caches(version.decoder, limits), draft_model
         self.use(version)
 
     def use(self, version: WeightsVersion) -> None:
@@ -58,25 +58,10 @@ class Engine:
         self._start_on_empty_caches()
 
     def _start_on_empty_caches(self) -> None:
-        limits, size = self.limits, self.model.footprint
-        self.passes = Passes(self.model, self._caches, limits.recordings, self.counters)
+        self.passes = Passes(self.model, self._caches, self.limits.recordings, self.counters)
         self._own_passes: dict[int, Passes] = {}  # by the slot of an adapter with its own decoder
-        windows = self._pool(limits.blocks_for_windows(self.model), BLOCK_SIZE * size.window_bytes)
-        self.scheduler: Scheduler[Choice] = Scheduler(
-            self._pool(limits.cache_blocks, BLOCK_SIZE * size.token_bytes),
-            ChoiceReservations(self.images, self.adapters, self._scores),
-            min(limits.sequences, limits.states // 2) if limits.states else limits.sequences,
-            limits.prefix_caching,
-            Windows(windows, size.window) if size.window else None,
-            States(self._pool(limits.states, size.state_bytes)) if limits.states else None,
-        )
-
-    def _pool(self, blocks: int, block_bytes: int) -> BlockPool:
-        """A CPU's caches take memory as they are used, and a GPU's when they are made."""
-        if not self.share.is_cpu:
-            return BlockPool(blocks)
-        spare = self.limits.spare_bytes
-        return BlockPool(blocks, lambda more: more * block_bytes + spare <= machine.free_memory())
+        reservations = ChoiceReservations(self.images, self.adapters, self._scores)
+        self.scheduler: Scheduler[Choice] = new_scheduler(self.model, self.limits, reservations)
 
     @property
     def is_busy(self) -> bool:
@@ -130,11 +115,12 @@ class Engine:
         self._start_on_empty_caches()  # recorded passes keep the old caches alive
         self._backend.synchronize()
         try:
-            self._caches = _new_caches(self.model, limits)
-            self.share.cache_bytes = limits.cache_bytes(self.model) + limits.image_bytes
+            self._caches = new_caches(self.model, limits)
+            self.share.cache_bytes += limits.cache_bytes(self.model)
+            self.share.cache_bytes -= self.limits.cache_bytes(self.model)
             self.limits = limits
         finally:
-            self._caches = self._caches or _new_caches(self.model, self.limits)
+            self._caches = self._caches or new_caches(self.model, self.limits)
             self._start_on_empty_caches()
             self.scheduler.preemptions = preemptions
             for sequence in sequences:
@@ -148,8 +134,12 @@ class Engine:
         if not chunks and not has_encoded:
             time.sleep(_NAP_SECONDS)
             return
-        self._add_drafts(chunks)
+        add_drafts(chunks, self.scheduler, self.limits, self.draft_model)
+        is_decoding, start = only_decodes(chunks, self.limits), time.perf_counter()
         self._update(self._compute_or_divide(chunks))
+        if self.draft_model and is_decoding:
+            rows = sum(chunk.stop - chunk.start for chunk in chunks)
+            self.draft_model.odds.note_step(rows, time.perf_counter() - start)
         self.counters.steps += 1
 
     def _token_budget(self) -> int:
@@ -231,23 +221,6 @@ class Engine:
         conclude(Head(passes.model, states, batch, known, self.counters), chunks)
         self._backend.synchronize()
 
-    def _add_drafts(self, chunks: Sequence[Chunk[Choice]]) -> None:
-        """Guesses fill the rows that a small step computes almost for free."""
-        limits, rows = self.limits, sum(chunk.stop - chunk.start for chunk in chunks)
-        spare = min(limits.spare_rows, limits.batched_tokens) - rows
-        room = limits.batched_tokens - rows
-        for chunk in chunks if limits.draft_tokens else ():
-            choice = chunk.sequence
-            limit = min(limits.draft_tokens, choice.tokens_left - 1, room)
-            if limit <= 0 or chunk.stop != len(choice.tokens):
-                continue
-            with choice.ticket.guard:
-                draft = choice.sampler.forced()[:limit]
-                if not draft and spare > 0:
-                    draft = choice.drafter.propose(choice.tokens, min(limit, spare))
-                self.scheduler.add_draft(chunk, draft)
-            spare, room = spare - len(chunk.draft), room - len(chunk.draft)
-
     def _update(self, chunks: Sequence[Chunk[Choice]]) -> None:
         for chunk in chunks:
             choice = chunk.sequence
@@ -272,10 +245,6 @@ class Engine:
             elif all(choice.finish_reason for choice in choices):
                 self.remove(ticket)
                 ticket.deliver(ticket, choices)
-
-
-def _new_caches(model: Decoder, limits: Limits) -> list[Cache]:
-    return model.new_caches(limits.cache_blocks, limits.blocks_for_windows(model), limits.states)
 
 
 def _halves(chunks: list[Chunk[Choice]], may_cut: bool) -> list[list[Chunk[Choice]]]:

@@ -29,6 +29,7 @@ from samebits.layers.decoder import Decoder
 from samebits.layers.readout import Readout, logit_gap, saved_dense
 from samebits.layers.tiling import open_tiler
 from samebits.layers.weights import Weights
+from samebits.runtime.draft_source import DraftSource
 from samebits.runtime.languages import Languages
 from samebits.settings import EngineSettings
 from samebits.util.validation import field_error
@@ -45,6 +46,7 @@ class Model:
             given if isinstance(given, Device) else Device(given, threads=settings.threads)
         )
         self._makes_int8 = settings.quantization == "int8"
+        self._drafter: DraftSource | None = None
         if not source.has_configs:  # they come with the weights, which must be known to fit
             self._open_share().close()  # until then, only a name tells if they are quantised
         self.config = Config(source.read_json("config.json"), "config.json")
@@ -68,6 +70,11 @@ class Model:
             )
             if isinstance(stated, int) and stated > 0:
                 self.max_model_len = min(self.max_model_len, stated)
+        if settings.draft_model is not None:
+            if pipeline:
+                raise field_error("draft_model", f"is of no use to a model to {pipeline.task}")
+            tokenizer = self.languages.base.tokenizer
+            self._drafter = DraftSource(settings.draft_model, settings, tokenizer)
 
     def start(self) -> None:
         share = self._open_share()
@@ -109,9 +116,13 @@ class Model:
             load = partial(_with_readout, load, pipeline, source.folder)
         hashes = {"": hash_weights(files)}
         version = WeightsVersion(load, self.config, weights, hashes, settings.max_loras)
+        drafter = None
+        if self._drafter:
+            drafter = self._drafter.load(share, version.decoder, self.max_model_len)
+        share.cache_bytes = drafter.limits.cache_bytes(drafter.model) if drafter else 0
         limits = Limits.choose(settings, version.decoder, self.max_model_len, share.free_memory())
-        share.cache_bytes = limits.cache_bytes(version.decoder) + limits.image_bytes
-        return Engine(version, limits, share)
+        share.cache_bytes += limits.cache_bytes(version.decoder) + limits.image_bytes
+        return Engine(version, limits, share, draft_model=drafter)
 
     def load_weights(self, pairs: Pairs) -> None:
         engine = self.engine
@@ -133,10 +144,11 @@ class Model:
     def _open_share(self) -> Share:
         source, int8 = self.source, self._makes_int8
         portable = is_portable(self.settings, int8 or source.is_quantised())
+        sources = [source, self._drafter.source] if self._drafter else [source]
         try:
             return self._device.open(
                 self.settings,
-                lambda halved: source.weight_bytes(halved=halved, int8=int8),
+                lambda halved: sum(s.weight_bytes(halved=halved, int8=int8) for s in sources),
                 portable,
             )
         except CapacityError as error:

@@ -45,7 +45,8 @@ class Models:
         name = settings.served_model_name or own_name(variant.name)
         self._base_names = (None, "", name, settings.served_model_name or variant.name)
         modules = read_modules(settings.lora_modules)
-        places = filter(None, [variant.name, variant.settings.tokenizer, *modules.values()])
+        others = [variant.settings.tokenizer, variant.settings.draft_model, *modules.values()]
+        places = filter(None, [variant.name, *others])
         self._own_names = {
             str(Path(place).expanduser()): own_name(place)
             for place in sorted(places, key=len, reverse=True)

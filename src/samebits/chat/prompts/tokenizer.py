@@ -215,13 +215,20 @@ class Tokenizer:
     def is_special(self, token_id: int) -> bool:
         return token_id in self._special
 
+    def is_added(self, token_id: int) -> bool:
+        return token_id in self._added
+
+    def piece(self, token_id: int) -> str:
+        """As the vocabulary spells it."""
+        return self._inner.id_to_token(token_id) or ""
+
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds to a text. It may be part of a character. Padding adds nothing."""
         if token_id in self._added:
             text = str(self._added[token_id]["content"])
             is_spaces = not (self._byte_level or text.strip("▁"))  # Gemma adds runs of them
             return b" " * len(text) if is_spaces else text.encode()
-        piece: str = self._inner.id_to_token(token_id) or ""
+        piece = self.piece(token_id)
         if self._byte_level:
             return b"".join(bytes([BYTE_OF[c]]) if c in BYTE_OF else c.encode() for c in piece)
         if byte := _BYTE_TOKEN.fullmatch(piece):

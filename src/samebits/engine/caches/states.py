@@ -29,16 +29,28 @@ class States:
             self.pool.share([sequence.state])
 
     @contextlib.contextmanager
-    def advancing(self, chunks: Sequence[Chunk[S]]) -> Iterator[list[int]]:
+    def advancing(self, chunks: Sequence[Chunk[S]], always: bool = False) -> Iterator[list[int]]:
         """A slot for each chunk's new state, which its sequence takes over if all goes well."""
         targets = [self.pool.allocate() for _ in chunks]
         try:
             yield targets
             for chunk, target in zip(chunks, targets, strict=True):
-                if not chunk.went_too_far:
+                if always or not chunk.went_too_far:
                     self._take_over(chunk.sequence, target, chunk.stop)
         finally:
             self.pool.release(targets)
+
+    @contextlib.contextmanager
+    def restoring(self, sequences: Sequence[TokenSequence]) -> Iterator[None]:
+        """Afterwards each has the state that it has now. That takes a third slot for each."""
+        kept = {each: each.state for each in sequences if each.state is not None}
+        self.pool.share(kept.values())
+        try:
+            yield
+        finally:
+            for sequence, slot in kept.items():
+                self.release(sequence)
+                sequence.state = slot
 
     def release(self, sequence: TokenSequence) -> None:
         if sequence.state is not None:

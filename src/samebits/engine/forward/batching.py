@@ -1,6 +1,7 @@
 """Scheduled chunks, laid out on the one flat token axis that a model takes."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate, chain
 
 import numpy as np
@@ -9,7 +10,7 @@ from samebits.device.protocol import BLOCK_SIZE, NO_SLOT, blocks_for
 from samebits.engine.caches.image_cache import ImageCache
 from samebits.engine.requests.request import ImageSpan
 from samebits.engine.requests.ticket import Choice
-from samebits.engine.scheduling.sequence import Chunk
+from samebits.engine.scheduling.sequence import Chunk, S
 from samebits.layers.batch import Batch, ImageUse, Pages
 from samebits.util.arrays import IntArray
 
@@ -23,6 +24,26 @@ def build_batch(
     new_states: Sequence[int],
     adapter_slots: Sequence[int],
 ) -> Batch:
+    """`text_batch`, with all else that the requests bring."""
+    batch = text_batch(chunks, outputs, new_states)
+    starts, has_adapters = batch.query_starts, max(adapter_slots) != NO_SLOT
+    return replace(
+        batch,
+        images=[
+            ImageUse(images.encoding(span), own + (starts[index] - chunk.start), parts)
+            for index, chunk in enumerate(chunks)
+            for span, own, parts in _image_spans(chunk)
+        ],
+        axes=_axes(chunks),
+        end_keys=_end_keys(chunks),
+        second_texts=_second_texts(chunks),
+        adapter_slots=np.repeat(adapter_slots, np.diff(starts)) if has_adapters else None,
+    )
+
+
+def text_batch(
+    chunks: Sequence[Chunk[S]], outputs: Sequence[Sequence[int]], new_states: Sequence[int]
+) -> Batch:
     """`outputs` holds, for each chunk, the positions whose logits are needed.
 
     This works on lists. A step's weights push all code out of the processor's caches, after which
@@ -34,7 +55,6 @@ def build_batch(
     block_tables = np.zeros((len(chunks), max(map(len, tables))), np.int64)
     for row, blocks in enumerate(tables):
         block_tables[row, : len(blocks)] = blocks
-    has_adapters = max(adapter_slots) != NO_SLOT
     return Batch(
         token_ids=_joined(chunk.tokens for chunk in chunks),
         positions=_joined(range(chunk.start, chunk.stop) for chunk in chunks),
@@ -45,21 +65,12 @@ def build_batch(
             [position + shift for position in own]
             for own, shift in zip(outputs, shifts, strict=True)
         ),
-        images=[
-            ImageUse(images.encoding(span), own + shift, parts)
-            for chunk, shift in zip(chunks, shifts, strict=True)
-            for span, own, parts in _image_spans(chunk)
-        ],
         windows=_windows(chunks) if chunks[0].sequence.window_blocks else None,
         state_slots=_state_slots(chunks, new_states) if new_states else None,
-        axes=_axes(chunks),
-        end_keys=_end_keys(chunks),
-        second_texts=_second_texts(chunks),
-        adapter_slots=np.repeat(adapter_slots, np.diff(query_starts)) if has_adapters else None,
     )
 
 
-def _windows(chunks: Chunks) -> Pages:
+def _windows(chunks: Sequence[Chunk[S]]) -> Pages:
     """No query reaches the table's entries before its window."""
     held = [chunk.sequence.window_blocks for chunk in chunks]
     tables = np.zeros((len(chunks), max(map(max, held)) + 1), np.int64)
@@ -68,7 +79,7 @@ def _windows(chunks: Chunks) -> Pages:
     return Pages(_joined(chain.from_iterable(map(_slots, chunks, held))), tables)
 
 
-def _state_slots(chunks: Chunks, new_states: Sequence[int]) -> IntArray:
+def _state_slots(chunks: Sequence[Chunk[S]], new_states: Sequence[int]) -> IntArray:
     old = [-1 if chunk.sequence.state is None else chunk.sequence.state for chunk in chunks]
     return np.array(list(zip(old, new_states, strict=True)), np.int64)
 
@@ -103,7 +114,7 @@ def _image_spans(chunk: Chunk[Choice]) -> Iterator[tuple[ImageSpan, IntArray, In
             yield span, positions, parts
 
 
-def _slots(chunk: Chunk[Choice], blocks: Sequence[int] | Mapping[int, int]) -> Iterator[range]:
+def _slots(chunk: Chunk[S], blocks: Sequence[int] | Mapping[int, int]) -> Iterator[range]:
     """Where its positions lie in the cache: one run for each block."""
     for index in range(chunk.start // BLOCK_SIZE, blocks_for(chunk.stop)):
         first = index * BLOCK_SIZE

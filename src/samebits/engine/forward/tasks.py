@@ -122,7 +122,7 @@ def _sample(head: Head, wanted: Rows) -> None:
                 if was_guessed and not choice.finish_reason:
                     active.append((chunk, row))
                 elif chunk.draft:
-                    choice.drafter.record(len(chunk.draft), accepted)
+                    choice.repeats.record(len(chunk.draft), accepted)
                     head.counters.accepted_tokens += accepted
         accepted += 1
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from samebits.device.protocol import NON_FINITE, NOTHING_ALLOWED, Pick
-from samebits.engine.forward.drafts import Drafter
+from samebits.engine.drafts.repeats import Repeats
 from samebits.engine.forward.sampler import Sampler
 from samebits.engine.requests.picks import Picks, ranked_logprobs
 from samebits.engine.requests.request import Request, Spelling
@@ -97,7 +97,7 @@ class Choice(TokenSequence):
         super().__init__(list(prompt.token_ids), marks, ticket.request.salt)
         self.ticket, self.request, self.index = ticket, ticket.request, index
         self.adapter = ticket.request.variant.adapter
-        self.drafter = Drafter()
+        self.repeats = Repeats()
         self.picks = Picks()
         self.text = TextBuilder(sampling.stop, sampling.keeps_stop)
         self._is_prelude = ticket.request.prelude()

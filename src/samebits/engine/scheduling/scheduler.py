@@ -86,10 +86,13 @@ class Scheduler(Generic[S]):
             budget -= stop + len(trial) - start
         return chunks
 
+    def takes_draft(self, chunk: Chunk[S]) -> bool:
+        is_cheap = not self.states or chunk.stop - chunk.start == 1  # see `advance`
+        return is_cheap and chunk.stop == len(chunk.sequence.tokens)
+
     def add_draft(self, chunk: Chunk[S], draft: list[int]) -> None:
         """Guessed tokens ride along if there are blocks for them. They are never published."""
-        is_cheap = not self.states or chunk.stop - chunk.start == 1  # see `advance`
-        if is_cheap and self._grow(chunk.sequence, chunk.stop + len(draft)):
+        if self.takes_draft(chunk) and self.grow(chunk.sequence, chunk.stop + len(draft)):
             chunk.draft = tuple(draft)
             chunk.stop += len(draft)
 
@@ -121,7 +124,7 @@ class Scheduler(Generic[S]):
 
     def _make_room(self, sequence: S, stop: int) -> bool:
         """False if it is the newest, and so has had to give up its own blocks."""
-        while not self._grow(sequence, stop):
+        while not self.grow(sequence, stop):
             newest = self.running[-1]
             self._put_back(newest)
             self.preemptions += 1
@@ -181,7 +184,7 @@ class Scheduler(Generic[S]):
         ready = filter(self.reservations.is_ready, self.aside)
         return next(ready, next(iter(self.waiting), None) if has_room else None)
 
-    def _grow(self, sequence: S, stop: int) -> bool:
+    def grow(self, sequence: S, stop: int) -> bool:
         """Blocks for all its tokens, and a window that reaches `stop`."""
         missing = blocks_for(max(stop, len(sequence.tokens))) - len(sequence.blocks)
         if missing > 0 and not self.pool.can_take((), missing, must=len(self.running) == 1):

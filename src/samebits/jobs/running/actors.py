@@ -61,6 +61,8 @@ class Actors:
         name = _from_anywhere(os.fspath(model))
         if settings.tokenizer:
             settings = replace(settings, tokenizer=_from_anywhere(settings.tokenizer))
+        if settings.draft_model:
+            settings = replace(settings, draft_model=_from_anywhere(settings.draft_model))
         job, folder = dataset.settings, dataset.folder.absolute()
         modules = {key: _from_anywhere(each) for key, each in (job.lora_modules or {}).items()}
         job = replace(job, lora=job.lora and _from_anywhere(job.lora), lora_modules=modules)

@@ -1,14 +1,12 @@
-"""Guesses at a choice's next tokens, from where its last few tokens occurred before.
-
-A guess is accepted only if the sampler draws that very token, so guessing affects speed alone.
-"""
+"""Guesses at a choice's next tokens, from where its last few tokens occurred before."""
 
 _LONGEST_MATCH = 4
 _SHORTEST_MATCH = 2
 _FIRST_LENGTH = 3
+_COPIED = 8  # tokens that repeat, after which the text is taken to be a copy
 
 
-class Drafter:
+class Repeats:
     """Drafts grow while they hit. After misses, guesses are made but not run until one hits."""
 
     def __init__(self) -> None:
@@ -27,6 +25,10 @@ class Drafter:
         if self._length == 0:
             self._guess = (len(tokens) + 1, tokens[start])
         return tokens[start : start + min(limit, self._length)]
+
+    def is_copying(self, tokens: list[int]) -> bool:
+        start = self._find(tokens) or 0
+        return start >= _COPIED and tokens[start - _COPIED : start] == tokens[-_COPIED:]
 
     def record(self, drafted: int, accepted: int) -> None:
         if accepted == drafted:
