@@ -30,6 +30,7 @@ ROUND_COUNTS = (
     "max_num_batched_tokens",
     "kv_cache_tokens",
     "kv_cache_memory_bytes",
+    "weight_cache_bytes",
 )
 """Settings that may be text, such as 4k."""
 
@@ -104,6 +105,10 @@ class EngineSettings(ModelSettings):
     )
     max_loras: Annotated[int, Between(1, 1024)] = setting(
         "Adapters in a step. Requests with others wait for a place.", 16
+    )
+    weight_cache_bytes: Annotated[int, Between(0)] | None = setting(
+        "A limit on the disk cache of packed weights, from which a CPU starts sooner; `20G` by "
+        "default. With 0 it is not used."
     )
     download_dir: str | None = setting("A folder for hub files, instead of the hub's own cache.")
 

@@ -3,6 +3,7 @@
 import errno
 import re
 import shutil
+import threading
 from pathlib import Path
 
 import huggingface_hub
@@ -12,6 +13,8 @@ from huggingface_hub import constants
 
 from samebits import LLM, CapacityError, CheckpointError
 from samebits.checkpoint.gguf import hub as gguf_hub
+from samebits.checkpoint.hub import HubSource
+from samebits.device.cpu import ahead
 from samebits.util import machine
 from tests.checkpoint.loopback_hub import LISTING, NAME, serving
 from tests.support.checkpoints import edit_tensors, edited_copy, write_json
@@ -45,6 +48,26 @@ def parts(model=NAME, **settings):
 def refused(message, model=NAME, error=CheckpointError, **settings):
     with pytest.raises(error, match=message):
         parts(model, **settings)
+
+
+def test_kernels_are_compiled_while_weights_download(hub, monkeypatch):
+    asked, fetch = threading.Event(), HubSource._fetch
+    formats = []
+
+    def usual_kernels(names):
+        formats.append(names)
+        yield from real(names)
+        asked.set()
+
+    def slow_fetch(source, filename, **options):
+        assert not filename.endswith(".safetensors") or asked.wait(300)
+        fetch(source, filename, **options)
+
+    real = ahead._usual_kernels
+    monkeypatch.setattr(ahead, "_usual_kernels", usual_kernels)
+    monkeypatch.setattr(HubSource, "_fetch", slow_fetch)
+    assert parts() == parts()
+    assert formats == [["bfloat16"]]  # and not at the second start
 
 
 def add_tool_template(hub, folder):

@@ -138,7 +138,7 @@ def test_rope_tables_use_no_transcendental_of_numpy(tiny, llms, monkeypatch):
 
 def test_compiled_kernels_call_no_libm_and_allow_no_fast_math(monkeypatch, tmp_path):
     monkeypatch.setattr(compiler, "kernel_folder", lambda: tmp_path)  # cached code has no IR
-    for kernel in (matmul.matmul, attention.attend, sampling._pick):
+    for kernel in (matmul.matmul, attention.attend, sampling.pick):
         ir = kernel._compile(np.float16)._code.inspect_llvm()
         assert "llvm.fma" in ir
         for word in (

@@ -120,6 +120,12 @@ class HubSource(Repository, Source):
             self.folder = Path(str(cached)).parent if self._outage else self._find_snapshot()
             self._fetch_small_files()
 
+    def formats_to_fetch(self) -> list[str] | None:
+        if all(file.exists() for file in super().weight_files()):
+            return None
+        config = self.read_json(CONFIG)
+        return [str(config.get("dtype") or config.get("torch_dtype") or "bfloat16")]
+
     def weight_files(self) -> list[Path]:
         files = super().weight_files()
         with ThreadPoolExecutor(8) as pool:

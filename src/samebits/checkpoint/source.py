@@ -85,6 +85,10 @@ class Source:
     def is_quantised(self) -> bool:
         return bool(self.read_json(CONFIG).get("quantization_config"))
 
+    def formats_to_fetch(self) -> list[str] | None:
+        """The likely formats of its matrices, or None if its weights are already here."""
+        return None
+
     def weight_files(self) -> list[Path]:
         return [self.folder / shard for shard in self._shards()]
 

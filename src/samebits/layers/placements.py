@@ -22,23 +22,26 @@ class Place:
 
 @dataclass
 class Placements:
-    """With an `earlier` load of the same model, matrices that have not `changed` are shared."""
+    """With an `earlier` load of the same model, matrices that have not `changed` are shared. Those
+    that are `ready` are not loaded at all."""
 
     earlier: "Placements | None" = None
     changed: Collection[str] = ()
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of every tensor read
     places: dict[str, Place] = field(default_factory=dict)  # by the weight's name
-    _matrices: dict[Hashable, Linear] = field(default_factory=dict)
+    matrices: dict[Hashable, Linear] = field(default_factory=dict)
+    ready: dict[Hashable, Linear] = field(default_factory=dict)
     _counts: Counter[tuple[str, ...]] = field(default_factory=Counter)
 
     def matrix(self, prefixes: tuple[str, ...], load: Callable[[], Linear]) -> Linear:
         """The next matrix that is made from tensors whose names start with these."""
         key = prefixes, self._counts[prefixes]
         self._counts[prefixes] += 1
-        known = self.earlier._matrices if self.earlier else {}
+        known = self.earlier.matrices if self.earlier else {}
         is_shared = key in known and not any(name.startswith(prefixes) for name in self.changed)
-        self._matrices[key] = known[key] if is_shared else load()
-        return self._matrices[key]
+        found = known[key] if is_shared else self.ready.pop(key, None)
+        self.matrices[key] = found or load()
+        return self.matrices[key]
 
     def close(self) -> None:
         """Let go of the earlier load, whose replaced matrices can then be freed."""

@@ -7,6 +7,7 @@ from dataclasses import replace
 from samebits.chat.prompts.tokenizer import Tokenizer
 from samebits.checkpoint.config import Config
 from samebits.checkpoint.finder import Finder
+from samebits.checkpoint.fingerprint import hash_weights
 from samebits.checkpoint.pipeline import read_pipeline
 from samebits.checkpoint.source import CONFIG
 from samebits.device.protocol import blocks_for
@@ -17,6 +18,7 @@ from samebits.errors import CapacityError, CheckpointError
 from samebits.families import GGUF, find_architecture, is_encoder
 from samebits.layers.decoder import Decoder
 from samebits.layers.weights import Weights
+from samebits.runtime.weight_cache import cached
 from samebits.settings import EngineSettings
 from samebits.util.validation import brief
 
@@ -43,10 +45,12 @@ class DraftSource:
         """On a CPU, 16-bit weights become int8, since guesses need no precision."""
         architecture, settings = self._architecture, self._settings
         with self._named():
-            self.source.weight_files()
+            files, config = self.source.weight_files(), self._config
             weights = Weights(self.source.open_tensors(), share.backend, makes_int8=share.is_cpu)
-            model = architecture.load(self._config, weights)
-            context = min(context, architecture.context(architecture.text_config(self._config)))
+            digest = hash_weights(files)
+            with cached(weights, files, digest, config, settings.weight_cache_bytes) as weights:
+                model = architecture.load(config, weights)
+            context = min(context, architecture.context(architecture.text_config(config)))
             # Beyond a few sequences, a step has no time to spare for guesses.
             sequences = 4 * share.backend.capacity.spare_rows
             own = replace(settings, max_num_seqs=sequences, kv_cache_tokens=None)

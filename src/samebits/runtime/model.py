@@ -1,5 +1,6 @@
 """A checkpoint, loaded and running. The variants of the base model and its adapters share it."""
 
+import contextlib
 import itertools
 import weakref
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from samebits.checkpoint.config import Config
 from samebits.checkpoint.fingerprint import hash_array, hash_content, hash_weights
 from samebits.checkpoint.pipeline import Pipeline, read_pipeline
 from samebits.checkpoint.quantisers import is_quantised_with
-from samebits.checkpoint.source import GENERATION, Source
+from samebits.checkpoint.source import CONFIG, GENERATION, Source
 from samebits.checkpoint.tensor_files import TensorFiles
 from samebits.device import is_portable
 from samebits.device.sharing import Device, Share
@@ -31,6 +32,7 @@ from samebits.layers.tiling import open_tiler
 from samebits.layers.weights import Weights
 from samebits.runtime.draft_source import DraftSource
 from samebits.runtime.languages import Languages
+from samebits.runtime.weight_cache import cached
 from samebits.settings import EngineSettings
 from samebits.util.validation import field_error
 
@@ -48,7 +50,9 @@ class Model:
         self._makes_int8 = settings.quantization == "int8"
         self._drafter: DraftSource | None = None
         if not source.has_configs:  # they come with the weights, which must be known to fit
-            self._open_share().close()  # until then, only a name tells if they are quantised
+            # Until then, only a name tells if they are quantised.
+            with contextlib.closing(self._open_share()) as share, self._downloading(share):
+                source.read_text(CONFIG)
         self.config = Config(source.read_json("config.json"), "config.json")
         self.pipeline = pipeline = read_pipeline(source, self.config, is_encoder(self.config))
         self.generation = (
@@ -100,7 +104,8 @@ class Model:
 
     def _load(self, share: Share) -> Engine:
         source, settings = self.source, self.settings
-        files = source.weight_files()
+        with self._downloading(share):
+            files = source.weight_files()
         tensors = Overlay(source.open_tensors(), {file: file_state(file) for file in files})
         weights = Weights(
             tensors, share.backend, self._makes_int8, settings.full_precision, self._has_head
@@ -114,8 +119,9 @@ class Model:
                     )
                 files.append(source.folder / stage.file)
             load = partial(_with_readout, load, pipeline, source.folder)
-        hashes = {"": hash_weights(files)}
-        version = WeightsVersion(load, self.config, weights, hashes, settings.max_loras)
+        digest = hash_weights(files)
+        with cached(weights, files, digest, self.config, settings.weight_cache_bytes) as weights:
+            version = WeightsVersion(load, self.config, weights, {"": digest}, settings.max_loras)
         drafter = None
         if self._drafter:
             drafter = self._drafter.load(share, version.decoder, self.max_model_len)
@@ -140,6 +146,13 @@ class Model:
         finally:  # after Ctrl-C, the weights must not change behind the caller's back
             if not updated.cancel():
                 wait([updated])
+
+    def _downloading(self, share: Share) -> contextlib.AbstractContextManager[None]:
+        if not share.is_cpu or (formats := self.source.formats_to_fetch()) is None:
+            return contextlib.nullcontext()
+        from samebits.device.cpu.ahead import compiling_meanwhile
+
+        return compiling_meanwhile(["Q8_0"] if self._makes_int8 else formats)
 
     def _open_share(self) -> Share:
         source, int8 = self.source, self._makes_int8

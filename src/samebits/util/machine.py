@@ -1,7 +1,9 @@
 """The cores and memory that this process may use, within the limits of Docker, Slurm or systemd."""
 
 import math
+import mmap
 import os
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+_mapped: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
 
 
 def usable_cores(cgroup: Path = _CGROUP) -> int:
@@ -25,24 +28,30 @@ def usable_cores(cgroup: Path = _CGROUP) -> int:
 
 def free_memory(cgroup: Path = _CGROUP) -> int:
     """Bytes that this process could still allocate. Swap is no use: a step reads every weight."""
-    free = psutil.virtual_memory().available
+    mapped = sum(_mapped.copy().values())
+    free = psutil.virtual_memory().available - mapped
     for group in _groups(cgroup, "memory"):
         for limit in _numbers(group, "memory.max", "memory.limit_in_bytes"):
-            free = min(free, limit - _held_by(group))
+            free = min(free, limit - _held_by(group, mapped))
     return max(0, free)
+
+
+def count_as_held(mapping: mmap.mmap) -> None:
+    """The system counts a mapped file's pages as free, but these are read all the time."""
+    _mapped[mapping] = len(mapping)
 
 
 def gigabytes(size: int) -> str:
     return f"{size / 1e9:,.1f} GB"
 
 
-def _held_by(group: Path) -> int:
+def _held_by(group: Path, mapped: int) -> int:
     """By all its processes. Its reported usage also counts file pages that it would give back."""
     words = _read(group / "memory.stat").split()
     sizes = dict(zip(words[::2], words[1::2], strict=False))
     names = ("total_rss", "total_shmem") if "total_rss" in sizes else ("anon", "shmem")
     own: int = psutil.Process().memory_info().rss
-    return max(sum(int(sizes.get(name, 0)) for name in names), own)
+    return max(sum(int(sizes.get(name, 0)) for name in names) + mapped, own)
 
 
 def _groups(cgroup: Path, controller: str) -> Iterator[Path]:

@@ -1,4 +1,4 @@
-"""The folder for what is slow to make and safe to delete: compiled kernels and file hashes."""
+"""The folder for what is slow to make and safe to delete: kernels, hashes and packed weights."""
 
 import atexit
 import functools
@@ -12,17 +12,19 @@ import platformdirs
 
 def cache_folder(name: str) -> Path:
     """A writable folder: a lasting one if possible, else one that lasts for this process."""
+    return lasting_folder(name) or _temporary_folder(name)
+
+
+def lasting_folder(name: str) -> Path | None:
     try:
         root = os.environ.get("SAMEBITS_CACHE") or platformdirs.user_cache_dir(
             "samebits", appauthor=False, opinion=False
         )
         folder = Path(root, name).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            return folder
+        return folder if os.access(folder, os.W_OK) else None
     except (OSError, RuntimeError):  # a read-only home, or none
-        pass
-    return _temporary_folder(name)
+        return None
 
 
 @functools.cache

@@ -17,6 +17,7 @@ from samebits.checkpoint.gguf.source import GgufSource, read_model
 from samebits.checkpoint.gguf.tensors import ROPE_DIVISORS
 from samebits.checkpoint.hub import Repository, status_of
 from samebits.checkpoint.source import CONFIG, Source, bytes_in_memory
+from samebits.device.quantised.formats import GGUF
 from samebits.errors import CheckpointError
 
 _FLOAT_BITS = re.compile(r"[._-](?:bf|fp?)(16|32)\b", re.I)  # in a file's name
@@ -85,6 +86,15 @@ class HubGgufSource(GgufRepository, GgufSource):
         if self.has_configs:
             return super().is_quantised()
         return not _FLOAT_BITS.search(self._parts[0])
+
+    def formats_to_fetch(self) -> list[str] | None:
+        """By its name. Most quantised files hold their head as Q6_K."""
+        if self.has_configs:
+            return None
+        name = self._parts[0].upper()
+        if floats := _FLOAT_BITS.search(name):
+            return [f"{'b' * ('BF16' in name)}float{floats[1]}"]
+        return [*(each for each in GGUF if each in name), *["Q6_K"] * ("Q8_0" not in name)]
 
     def read_text(self, filename: str) -> str | None:
         if filename == CONFIG and not self.has_configs:

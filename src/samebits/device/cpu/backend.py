@@ -14,10 +14,11 @@ from samebits.device.cpu.functions import FUNCTIONS
 from samebits.device.cpu.launcher import Launcher, Workers
 from samebits.device.cpu.linear import Linear
 from samebits.device.cpu.memory import Buffer, Memory, Tensor
+from samebits.device.cpu.packed_file import PackedFiles
 from samebits.device.cpu.recording import Input, Recording, arrays_of
 from samebits.device.cpu.recurrence import States, slot_width
 from samebits.device.cpu.routing import Routes
-from samebits.device.cpu.target import TILE_ROWS, check_processor
+from samebits.device.cpu.target import PANEL, TILE_ROWS, check_processor
 from samebits.device.cpu.weights import Joined, Matrix
 from samebits.device.protocol import Activation, Adapted, Correction, Draw, Pick, Recurrence
 from samebits.device.quantised.formats import Format
@@ -45,6 +46,7 @@ class CpuBackend:
         self._memory = Memory()
         self._workspace = Workspace()
         self._launcher = Launcher(threads, matmul.SCRATCH_BYTES)
+        self.packed_files, self.packing = PackedFiles(self._launcher, self._memory), PANEL
 
     def free_memory(self) -> int:
         return machine.free_memory()

@@ -39,7 +39,7 @@ def sample(
         penalties = draw.penalties or _NO_PENALTIES
         allowed = () if draw.allowed is None else draw.allowed
         (launcher.launch_beside if index else launcher.launch)(
-            _pick.plain,
+            pick.plain,
             1,
             ids_at + index * ids.strides[0],
             values_at + index * values.strides[0],
@@ -77,7 +77,7 @@ class _Cut(NamedTuple):
 
 
 @Kernel
-def _pick(
+def pick(
     task: int,
     scratch: Floats,
     ids: Ints,

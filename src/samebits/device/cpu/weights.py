@@ -46,7 +46,7 @@ class Joined:
 
 
 @Kernel
-def _pack(panel: int, _: Floats, out: Stored, sources: Ints, steps: Ints, inputs: int) -> None:
+def pack(panel: int, _: Floats, out: Stored, sources: Ints, steps: Ints, inputs: int) -> None:
     """`sources` has the address of each column's first value, and `steps` that of the next."""
     out = out + panel * inputs * PANEL
     for start in range(0, inputs, _DEPTH_AT_ONCE):
@@ -66,7 +66,7 @@ def embed_rows(row: int, _: Floats, out: Rows, panels: Stored, inputs: int, ids:
 
 
 @Kernel
-def _pack_blocks(
+def pack_blocks(
     panel: int, _: Floats, out: Stored, sources: Ints, count: int, size: int, half: int
 ) -> None:
     """`sources` has each column's first block. `half` is the byte of a two-byte unit, or -1."""
@@ -132,7 +132,7 @@ class Packer:
         source_steps = np.concatenate([*steps, [0]])[order]
         panels = self._memory.lasting(len(order) * inputs * dtype.itemsize)
         arguments = (panels.address, sources.ctypes.data, source_steps.ctypes.data, inputs)
-        self._launcher.launch(_pack[dtype.type], len(order) // PANEL, *arguments)
+        self._launcher.launch(pack[dtype.type], len(order) // PANEL, *arguments)
         self._launcher.flush()
         return panels
 
@@ -143,7 +143,7 @@ class Packer:
         half = next((unit.start for unit in units(kind) if len(unit) == 2), -1)
         panels = self._memory.lasting(len(order) * row_bytes)
         arguments = (panels.address, sources.ctypes.data, row_bytes // kind.size, kind.size, half)
-        self._launcher.launch(_pack_blocks.plain, len(order) // PANEL, *arguments)
+        self._launcher.launch(pack_blocks.plain, len(order) // PANEL, *arguments)
         self._launcher.flush()
         return panels
 

@@ -11,7 +11,7 @@ product is exact in float32.
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -66,6 +66,9 @@ class Format:
 
     def __repr__(self) -> str:
         return self.name
+
+    def __reduce__(self) -> tuple[Callable[[str], "Format"], tuple[str]]:
+        return _named, (self.name,)
 
 
 def _bytes(start: int) -> Field:
@@ -224,3 +227,14 @@ def fp8(weights: int) -> Format:
         floats=tuple(levels.tolist()),
         d_type="float32",
     )
+
+
+def _named(name: str) -> Format:
+    if known := {**GGUF, NARROW.name: NARROW}.get(name):
+        return known
+    parts: list[Any] = name.split("_")
+    if parts[0] == "NF4":
+        return nf4(parts[1])
+    if parts[0] == "FP8":
+        return fp8(int(parts[1]))
+    return grouped(int(parts[0][3:]), int(parts[1]), parts[2], has_zeros=len(parts) > 3)
