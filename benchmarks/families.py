@@ -16,7 +16,7 @@ from benchmarks.random_model import random_model
 from samebits.util.user_cache import cache_folder
 
 # The short batch has the full one's ratio of prompt to answer, and takes about a third of its time.
-WORKLOADS = quantised.SHAPES | {"short_batch": (32, 48, 24)}
+WORKLOADS = quantised.SHAPES | {"batch": (32, 128, 64), "short_batch": (32, 48, 24)}
 
 
 def _shape(layers: int, width: int, inner: int, heads: tuple[int, int, int]) -> dict[str, Any]:

@@ -42,20 +42,28 @@ def _wait_for(program: Ints, tasks: int) -> None:
 
 @Kernel
 def _work(thread: int, scratch: Floats, program: Ints) -> None:
-    """Take tasks until none is left. Thread 0 then waits for the others to finish theirs."""
+    """Take tasks until none is left. Thread 0 then waits for the others to finish theirs.
+
+    A thread reports its tasks only as it comes to a barrier, since waiting threads read that count.
+    """
     callers_mode = native.swap_float_mode(native.IEEE_MODE)
-    command, first_task = program + _HEADER, 0
+    command, first_task, passed, unreported = program + _HEADER, 0, 0, 0
     while True:
-        task = native.atomic_increment(program + _NEXT_TASK)
+        task = native.atomic_add(program + _NEXT_TASK, 1)
         if task >= program[_TOTAL_TASKS]:
             break
         while task >= first_task + command[_TASKS]:
             first_task += command[_TASKS]
             command = command + command[_WORDS]
-        _wait_for(program, command[_WAITS_FOR])
+        if command[_WAITS_FOR] > passed:
+            if unreported:
+                native.atomic_add(program + _DONE_TASKS, unreported)
+            passed, unreported = command[_WAITS_FOR], 0
+            _wait_for(program, passed)
         if not native.atomic_load(native.like(program, program[_STOP_FLAG])):
             native.call_kernel(command[_KERNEL], task - first_task, scratch, command + _ARGUMENTS)
-        native.atomic_increment(program + _DONE_TASKS)
+        unreported += 1
+    native.atomic_add(program + _DONE_TASKS, unreported)
     if thread == 0:
         _wait_for(program, program[_TOTAL_TASKS])
     native.swap_float_mode(callers_mode)

@@ -1,6 +1,7 @@
 """A linear layer's launches: the product that suits its weight, and the inputs that it takes."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from samebits.device.cpu import dots, matmul, quantised, rowwise
@@ -13,6 +14,7 @@ from samebits.device.cpu.memory import GROUP, Buffer, Memory, Tensor
 from samebits.device.cpu.weights import Joined, Matrix
 from samebits.device.quantised.formats import RUN, Format
 
+Words = Sequence[float]
 Adapted = Sequence[tuple[Table, Buffer]]
 """For each of a matrix's products: its corrections, and the rows' slots. Empty without adapters."""
 
@@ -56,19 +58,26 @@ class Linear:
             assert residual is None and scale == 1, "fused layers feed no residual stream"
             return self._joined(x, matrix, function, adapted)
         out = self._memory.empty(x.rows, matrix.outputs)
-        bias = matrix.bias.address if matrix.bias else 0
-        added = (0, 0) if residual is None else residual.words
-        ending = (bias, function + matmul.GATED * matrix.gated, *added, scale)
+        ending = _ending(matrix, function, residual, scale)
         if not adapted:
-            self._multiply(out, x, matrix, ending)
+            self._multiply(x, [(out, matrix, ending)])
         else:
             sums = self._memory.empty(x.rows, matrix.groups * GROUP)
-            self._multiply(sums, x, matrix, matmul.BARE)
+            self._multiply(x, [(sums, matrix, matmul.BARE)])
             table, slots = adapted[0]
             table.apply(self._launcher, out, sums, x, slots, ending)
         return out
 
     def _joined(self, x: Tensor, matrix: Joined, function: int, adapted: Adapted) -> Tensor:
+        widths = [part.outputs for part in matrix.parts]
+        if not (matrix.gated or adapted or any(width % GROUP for width in widths[:-1])):
+            out, ends = self._memory.empty(x.rows, sum(widths)), itertools.accumulate(widths)
+            products = [
+                (out.columns(end - part.outputs, end), part, _ending(part, function))
+                for part, end in zip(matrix.parts, ends, strict=True)
+            ]
+            self._multiply(x, products)
+            return out
         own, parts = PLAIN if matrix.gated else function, enumerate(matrix.parts)
         outputs = [self(x, part, own, None, 1.0, adapted[index:]) for index, part in parts]
         if not matrix.gated:
@@ -77,23 +86,47 @@ class Linear:
         out, gating = self._memory.empty(up.rows, up.width), (*gates.words, function)
         return rowwise.launch(self._launcher, rowwise.gate, out, up.rows, up, *gating)
 
-    def _multiply(self, out: Tensor, x: Tensor, matrix: Matrix, ending: Sequence[float]) -> None:
-        launch, is_dense = self._launcher.launch, not isinstance(matrix.format, Format)
-        blocks, slices = matmul.split(x.rows, matrix.groups, self._launcher.threads, is_dense)
-        kernel, records = product_of(matrix, self._full_precision)
-        if order := matrix.input_order:
-            source, x = x, self._memory.empty(x.rows, x.width)
-            places = (*x.words, *source.words, order.address)
-            launch(quantised.reorder_inputs.plain, x.rows, *places, x.width)
-        inputs = x.words
-        if records:
-            runs, *of_weights = records
-            buffer = self._memory.recycled(4 * x.rows * runs * RECORD)
-            pieces = min(x.rows * x.width // max(blocks, 1) // rowwise.VALUES_PER_TASK + 1, runs)
-            inputs = (buffer.address, runs)
-            arguments = (blocks, pieces, *inputs, x.rows, 0, *x.words, x.width, *of_weights)
-            launch(quantised.quantise_rows.plain, blocks * pieces, *arguments)
-        tiling = (blocks, slices, *out.words, x.rows, matrix.groups)
-        launch(
-            kernel, blocks * slices, *tiling, *inputs, matrix.panels.address, matrix.inputs, *ending
-        )
+    def _multiply(self, x: Tensor, products: Sequence[tuple[Tensor, Matrix, Words]]) -> None:
+        """Each is an output, a matrix and an ending. No barrier lies between them."""
+        launcher, matrices = self._launcher, [matrix for _, matrix, _ in products]
+        kernels = [product_of(matrix, self._full_precision) for matrix in matrices]
+        sources = [self._reordered(x, matrix.input_order) for matrix in matrices]
+        inputs, launch = [], launcher.launch
+        for source, (_, records) in zip(sources, kernels, strict=True):
+            inputs.append(self._quantised(launch, source, records) if records else source)
+            launch = launcher.launch_beside if records else launch
+        launch = launcher.launch
+        for (out, matrix, ending), (kernel, _), own in zip(products, kernels, inputs, strict=True):
+            is_dense = not isinstance(matrix.format, Format)
+            blocks, slices = matmul.split(x.rows, matrix.groups, launcher.threads, is_dense)
+            tiling = (blocks, slices, *out.words, x.rows, matrix.groups)
+            weights = (matrix.panels.address, matrix.inputs)
+            launch(kernel, blocks * slices, *tiling, *own.words, *weights, *ending)
+            launch = launcher.launch_beside
+
+    def _reordered(self, x: Tensor, order: Buffer | None) -> Tensor:
+        if order is None:
+            return x
+        out = self._memory.empty(x.rows, x.width)
+        places = (*out.words, *x.words, order.address)
+        self._launcher.launch(quantised.reorder_inputs.plain, x.rows, *places, x.width)
+        return out
+
+    def _quantised(self, launch: Callable[..., None], x: Tensor, records: Sequence[int]) -> Tensor:
+        """Its stride counts runs."""
+        (runs, *coding), values = records, x.rows * x.width
+        buffer = self._memory.recycled(4 * x.rows * runs * RECORD)
+        blocks = -(-x.rows // matmul.BLOCK_ROWS)
+        tasks = values // rowwise.values_per_task(values, self._launcher.threads)
+        pieces = min(max(tasks // max(blocks, 1), 1), runs)
+        tiling = (blocks, pieces, buffer.address, runs, x.rows, 0)
+        launch(quantised.quantise_rows.plain, blocks * pieces, *tiling, *x.words, x.width, *coding)
+        return Tensor(buffer, buffer.address, x.rows, x.width, runs)
+
+
+def _ending(
+    matrix: Matrix, function: int, residual: Tensor | None = None, scale: float = 1.0
+) -> Words:
+    added = (0, 0) if residual is None else residual.words
+    bias = matrix.bias.address if matrix.bias else 0
+    return bias, function + matmul.GATED * matrix.gated, *added, scale

@@ -92,9 +92,9 @@ prefetch = _prefetch(2)
 prefetch_near = _prefetch(3)
 """The same, into the first-level cache."""
 
-atomic_increment = _operation(
-    lambda pointer: types.int64(pointer),
-    lambda builder, pointer: builder.atomic_rmw("add", pointer, _I64(1), "acq_rel"),
+atomic_add = _operation(
+    lambda pointer, count: types.int64(pointer, types.int64),
+    lambda builder, pointer, count: builder.atomic_rmw("add", pointer, count, "acq_rel"),
 )
 atomic_load = _operation(
     lambda pointer: types.int64(pointer),

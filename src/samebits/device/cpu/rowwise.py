@@ -21,7 +21,7 @@ from samebits.device.cpu.native import Floats, Ints, address_of
 from samebits.device.cpu.simd import LANES, Vector, fma, keep_lanes, load, splat, store, swap_lanes
 from samebits.device.quantised.formats import RUN
 
-VALUES_PER_TASK = 1 << 14  # enough to outweigh taking a task
+_LEAST_VALUES, _MOST_VALUES = 1 << 11, 1 << 14  # of a task: enough to outweigh taking it
 
 
 class RowWork(NamedTuple):
@@ -32,10 +32,14 @@ class RowWork(NamedTuple):
     width: int
 
 
+def values_per_task(values: int, threads: int) -> int:
+    return min(max(values // threads, _LEAST_VALUES), _MOST_VALUES)
+
+
 def launch(
     launcher: Launcher, kernel: Kernel, out: Tensor, rows: int, x: Tensor, *arguments: float
 ) -> Tensor:
-    per_task = VALUES_PER_TASK // x.width + 1
+    per_task = -(-values_per_task(rows * x.width, launcher.threads) // x.width)
     work = (rows, per_task, *out.words, *x.words, x.width)
     launcher.launch(kernel.plain, -(-rows // per_task), *work, *arguments)
     return out
