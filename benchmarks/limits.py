@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 from samebits.device.cpu.compiler import Kernel
-from samebits.device.cpu.launcher import Launcher
+from samebits.device.cpu.launcher import Launcher, Workers
 from samebits.device.cpu.native import Floats, address_of, prefetch_near
 from samebits.device.cpu.simd import (
     LANES,
@@ -41,7 +41,7 @@ def _read_loop(task: int, scratch: Floats, data: Floats, count: int, streams: in
 
 
 def _seconds(threads: int, kernel: Kernel, *arguments: int) -> float:
-    launcher, times = Launcher(threads, 1 << 16), []
+    launcher, times = Launcher(Workers(threads), 1 << 16), []
     for _ in range(5):
         launcher.launch(kernel.plain, threads, *arguments)
         start = time.perf_counter()

@@ -4,6 +4,7 @@ import pytest
 from samebits.device.cpu.backend import CpuBackend
 from samebits.device.cpu.memory import start_of
 from samebits.device.cpu.target import TILE_ROWS
+from samebits.device.protocol import Visibility
 from samebits.util import portable_math
 from tests.support import twins
 from tests.support.kernel_suite import FORMATS, KernelSuite, Paged, assert_same_bits, normal, weight
@@ -65,3 +66,15 @@ def test_portable_math_agrees_with_libm():
         assert portable_math.log(x) == pytest.approx(np.log(x), rel=1e-14)
         assert portable_math.tanh(-x) == pytest.approx(np.tanh(-x), rel=1e-14)
         assert portable_math.power(x, 0.3) == pytest.approx(x**0.3, rel=1e-14)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(4, 1, 256), (6, 2, 72), (2, 1, 6)])
+def test_attention_that_is_split_over_threads_keeps_its_bits(heads, kv_heads, head_dim):
+    keys, values = (normal(1300, kv_heads * head_dim, seed=seed) for seed in (1, 2))
+    queries, ends = 2 * normal(3, heads * head_dim), np.array([1279, 1280, 1281])
+    whole, split = (Paged(CpuBackend(t), [keys], [values], heads, head_dim) for t in (1, 11))
+    for rows, firsts in [(1, 0 * ends), (3, 0 * ends), (3, ends - 513)]:
+        arguments = (queries[:rows], [0, rows], firsts[:rows], ends[:rows])
+        visibility = Visibility(np.array([0, rows]), split.tables, *arguments[2:])
+        assert split.backend.plan_attention(visibility, heads, kv_heads).parts > 1
+        assert_same_bits(split.attend(*arguments), whole.attend(*arguments))

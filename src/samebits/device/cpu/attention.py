@@ -3,11 +3,16 @@
 A query meets its keys in partitions that lie at fixed absolute positions, in ascending order, and
 folds each into a running softmax. Which other queries share its task changes none of this.
 
+Where there are fewer heads of keys than threads, a long context is split in two launches. The first
+shares out the partitions, and finds their scores. The second shares out the values' channels, and
+folds the scores in the same order.
+
 For each block and head the cache holds keys as [channel][slot], so that scores run across keys,
 and then values as [slot][channel], so that outputs run across channels.
 """
 
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +20,8 @@ import numpy as np
 from samebits.device.cpu import functions
 from samebits.device.cpu.compiler import Kernel, inline, routine
 from samebits.device.cpu.functions import INFINITY, Rows, copy_vectors, exp2, row_of
-from samebits.device.cpu.memory import Buffer, Memory
+from samebits.device.cpu.launcher import Launcher
+from samebits.device.cpu.memory import Buffer, Memory, Tensor
 from samebits.device.cpu.native import Floats, Ints, Stored, address_of, as_ints, like
 from samebits.device.cpu.simd import LANES, lane, load, splat, store
 from samebits.device.cpu.target import PANEL, TILE_ROWS
@@ -32,6 +38,10 @@ _MASS = _PEAK + 1  # the sum of 2^(score - peak) so far
 _RANGE = _PEAK + 2  # int64: the first key and the end; for a bias, also the position and the head
 _TASK_ROWS = 96
 TOKENS_PER_STORE = 64
+_SPLIT_BLOCKS = 32  # in a wider table, the context is long enough to repay a second launch
+_SPLIT_CHANNELS = 32  # of 16-bit values, a cache line
+
+_Span = tuple[int, int]
 
 
 class Cache(NamedTuple):
@@ -43,6 +53,7 @@ class Cache(NamedTuple):
 class Plan(NamedTuple):
     arrays: list[Buffer]  # the first three of `_Pieces`
     words: tuple[int, ...]  # as `_Pieces`
+    parts: int  # into which each task would have to be split, to occupy every thread
 
 
 class _Pages(NamedTuple):
@@ -68,6 +79,12 @@ class _Bias(NamedTuple):
     positions: Ints
 
 
+class _Split(NamedTuple):
+    scores: Rows  # [rows * heads, keys], or null if tasks are whole
+    parts: int
+    is_scoring: int
+
+
 def padded(head_dim: int) -> int:
     return -(-head_dim // PANEL) * PANEL
 
@@ -76,7 +93,10 @@ def plan(memory: Memory, visibility: Visibility, heads: int, kv_heads: int, thre
     """Heads that share keys go in one task, unless that would leave threads idle."""
     starts, group = visibility.query_starts.tolist(), heads // kv_heads
     sizes = [size for size in range(min(group, _TASK_ROWS), 0, -1) if group % size == 0]
-    per_task = next((s for s in sizes if starts[-1] * heads // s >= threads), 1)
+    sequences, blocks = visibility.block_tables.shape
+    per_task, parts = next((s for s in sizes if starts[-1] * heads // s >= threads), 1), 1
+    if blocks >= _SPLIT_BLOCKS and per_task < sizes[0] and starts[-1]:
+        per_task, parts = sizes[0], -(-threads * sizes[0] // (starts[-1] * heads))
     tokens = max(1, min(_TASK_ROWS // per_task, starts[-1] * heads // per_task // (2 * threads)))
     pieces = [
         (sequence, row, min(tokens, stop - row))
@@ -85,14 +105,34 @@ def plan(memory: Memory, visibility: Visibility, heads: int, kv_heads: int, thre
     ]
     ranges = np.empty((starts[-1], 2), np.int64)
     ranges[:, 0], ranges[:, 1] = visibility.first_keys, visibility.end_keys
-    sequences, blocks = visibility.block_tables.shape
     # With room to grow, since a recorded pass fits only tables of its own width.
     tables = np.zeros((sequences, 1 << (blocks | 15).bit_length()), np.int64)
     tables[:, :blocks] = visibility.block_tables
     ordered = np.array(pieces[::-1], np.int64)  # the longest tend to be last
     arrays = [memory.holding(each) for each in (ordered, ranges, tables)]
     counts = (tables.shape[1], heads, per_task, len(pieces) * heads // per_task)
-    return Plan(arrays, (*(each.address for each in arrays), *counts))
+    return Plan(arrays, (*(each.address for each in arrays), *counts), parts)
+
+
+def launch(
+    launcher: Launcher,
+    memory: Memory,
+    queries: Tensor,
+    cache: Cache,
+    plan: Plan,
+    bias: Sequence[int],
+) -> Tensor:
+    out, kernel = memory.empty(queries.rows, queries.width), attend[cache.format]
+    *_, table_width, heads, _, tasks = plan.words
+    arguments = (*out.words, *queries.words, *cache.words, *plan.words, *bias)
+    if plan.parts == 1:
+        launcher.launch(kernel, tasks, *arguments, 0, 0, 1, 0)
+        return out
+    scores = memory.empty(queries.rows * heads, table_width * BLOCK_SIZE)
+    slices = min(plan.parts, -(-cache.words[2] // _SPLIT_CHANNELS))
+    launcher.launch(kernel, tasks * plan.parts, *arguments, *scores.words, plan.parts, 1)
+    launcher.launch(kernel, tasks * slices, *arguments, *scores.words, slices, 0)
+    return out
 
 
 @Kernel
@@ -114,9 +154,20 @@ def store_keys(
 
 @Kernel
 def attend(
-    task: int, scratch: Floats, out: Rows, queries: Rows, stored: _Pages, work: _Pieces, bias: _Bias
+    task: int,
+    scratch: Floats,
+    out: Rows,
+    queries: Rows,
+    stored: _Pages,
+    work: _Pieces,
+    bias: _Bias,
+    split: _Split,
 ) -> None:
     cache, kv_heads, head_dim, value_dim = stored
+    task, part = divmod(task, split.parts)
+    lines = -(-value_dim // _SPLIT_CHANNELS)
+    low = lines * part // split.parts * _SPLIT_CHANNELS
+    channels = low, min(lines * (part + 1) // split.parts * _SPLIT_CHANNELS, value_dim)
     pieces, ranges, tables, table_width, heads, heads_per_task, tasks = work
     count = tasks * heads_per_task // heads  # pieces; one head's are adjacent, to reuse its keys
     piece, first_head = pieces + 3 * (task % count), task // count * heads_per_task
@@ -140,14 +191,28 @@ def attend(
 
     first, _, _, end = _extent(scratch, rows, 0, 1 << 62)
     for base in range(first // PARTITION * PARTITION, end, PARTITION):
+        if split.is_scoring and base // PARTITION % split.parts != part:
+            continue
         for top in range(0, rows, TILE_ROWS):
             tile, height = scratch + top * STRIDE, min(TILE_ROWS, rows - top)
-            _fold_partition(tile, height, base, pages, table, bias)
+            if split.is_scoring or not address_of(split.scores.start):
+                _score(tile, height, base, pages, table)
+            for row in range(top, top + height if address_of(split.scores.start) else 0):
+                token, head = first_token + row // heads_per_task, first_head + row % heads_per_task
+                own, kept = (
+                    scratch + row * STRIDE + _SCORES,
+                    row_of(split.scores, token * heads + head) + base,
+                )
+                copy_vectors(
+                    kept if split.is_scoring else own, own if split.is_scoring else kept, PARTITION
+                )
+            if not split.is_scoring:
+                _fold_partition(tile, height, base, pages, table, bias, channels)
 
-    for row in range(rows):
+    for row in range(0 if split.is_scoring else rows):
         token, head = first_token + row // heads_per_task, first_head + row % heads_per_task
         state, result = scratch + row * STRIDE, row_of(out, token) + head * head_dim
-        for channel in range(0, head_dim, LANES):
+        for channel in range(channels[0], min(channels[1], head_dim), LANES):
             mean = load(state + _OUTPUT + channel) / state[_MASS]
             functions.store_first(result + channel, mean, head_dim - channel)
 
@@ -170,12 +235,10 @@ def _extent(states: Floats, rows: int, low: int, high: int) -> tuple[int, int, i
 
 
 @inline
-def _fold_partition(
-    tile: Floats, rows: int, base: int, of_head: _Pages, table: Ints, bias: _Bias
-) -> None:
+def _score(tile: Floats, rows: int, base: int, of_head: _Pages, table: Ints) -> None:
     pages, kv_heads, head_dim, value_dim = of_head
     block_stride = kv_heads * BLOCK_SIZE * (head_dim + value_dim)
-    start, shared_start, shared_end, end = _extent(tile, rows, base, base + PARTITION)
+    start, _, _, end = _extent(tile, rows, base, base + PARTITION)
     if start >= end:
         return
     key_step = address_of(pages + BLOCK_SIZE) - address_of(pages)
@@ -188,12 +251,20 @@ def _fold_partition(
         scores, ahead = tile + _SCORES + (key - base), address_of(following)
         multiply(rows, scores, tile + _QUERY, keys, BLOCK_SIZE, head_dim, False, ahead, key_step)
 
+
+@inline
+def _fold_partition(
+    tile: Floats, rows: int, base: int, of_head: _Pages, table: Ints, bias: _Bias, channels: _Span
+) -> None:
+    start, shared_start, shared_end, end = _extent(tile, rows, base, base + PARTITION)
+    if start >= end:
+        return
     for row in range(rows):
         first, last = _keys_within(tile + row * STRIDE, base, base + PARTITION)
         if address_of(bias.table.start):
             _add_bias(tile + row * STRIDE, base, first, last, bias)
         if first < last:
-            _fold_scores(tile + row * STRIDE, first - base, last - base, value_dim)
+            _fold_scores(tile + row * STRIDE, first - base, last - base, of_head.value_dim)
 
     # A weight of 0 would not silence a NaN, so no row may touch a value outside its own range.
     # Keys that all rows see are mixed as a tile, and the ragged edges row by row, still ascending.
@@ -201,12 +272,12 @@ def _fold_partition(
     for row in range(rows if start < shared_start else 0):
         own = tile + row * STRIDE
         first, last = _keys_within(own, base, shared_start)
-        _mix_values(own, 1, base, first, last, of_head, table)
-    _mix_values(tile, rows, base, shared_start, shared_end, of_head, table)
+        _mix_values(own, 1, base, first, last, of_head, table, channels)
+    _mix_values(tile, rows, base, shared_start, shared_end, of_head, table, channels)
     for row in range(rows if shared_end < end else 0):
         own = tile + row * STRIDE
         first, last = _keys_within(own, shared_end, end)
-        _mix_values(own, 1, base, first, last, of_head, table)
+        _mix_values(own, 1, base, first, last, of_head, table, channels)
 
 
 @routine
@@ -243,7 +314,14 @@ def _fold_scores(state: Floats, first: int, end: int, value_dim: int) -> None:
 
 @routine
 def _mix_values(
-    tile: Floats, rows: int, base: int, key: int, end: int, of_head: _Pages, table: Ints
+    tile: Floats,
+    rows: int,
+    base: int,
+    key: int,
+    end: int,
+    of_head: _Pages,
+    table: Ints,
+    channels: _Span,
 ) -> None:
     pages, kv_heads, head_dim, value_dim = of_head
     values = pages + BLOCK_SIZE * head_dim
@@ -254,7 +332,7 @@ def _mix_values(
         depth = min(BLOCK_SIZE - slot, end - key)
         own = values + table[block] * block_stride + slot * value_dim
         following = values + table[block + 1 if key + depth < end else block] * block_stride
-        for channel in range(0, value_dim, PANEL):
+        for channel in range(channels[0], channels[1], PANEL):
             sums, weights = tile + _OUTPUT + channel, tile + _SCORES + (key - base)
             ahead = address_of(following + channel * BLOCK_SIZE)
             multiply(rows, sums, weights, own + channel, value_dim, depth, True, ahead, line)

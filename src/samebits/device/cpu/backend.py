@@ -226,11 +226,8 @@ class CpuBackend:
         plan: attention.Plan,
         bias: protocol.ScoreBias | None = None,
     ) -> Tensor:
-        out = self._empty(queries.rows, queries.width)
         added = (*bias[0].words, bias[0].width // 2, bias[1].address) if bias else (0, 0, 0, 0)
-        arguments = (*out.words, *queries.words, *cache.words, *plan.words, *added)
-        self._launcher.launch(attention.attend[cache.format], plan.words[-1], *arguments)
-        return out
+        return attention.launch(self._launcher, self._memory, queries, cache, plan, added)
 
     # Recurrence
 
