@@ -7,7 +7,7 @@ of many columns, and a word of codes holds four consecutive weights, as dot inst
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from llvmlite import ir
 from numba import types
@@ -61,6 +61,14 @@ class Block:
 
     def __init__(self, builder: Any, kind: Format, start: Value, column: int) -> None:
         self._b, self._kind, self._start, self._column = builder, kind, start, column
+        self._factors: dict[int, Value] = {}
+
+    def with_factors(self) -> Self:
+        """Read d and m here, once for all its groups."""
+        self._factors = {
+            at: self._float(at) for at in (self._kind.d, self._kind.m) if at is not None
+        }
+        return self
 
     def codes(self, first: int) -> Value:
         """Four consecutive codes, in the bytes of each lane."""
@@ -168,6 +176,8 @@ class Block:
         return b.sitofp(b.sub(number, each(zero)), FLOATS)
 
     def _float(self, byte: int) -> Value:
+        if byte in self._factors:
+            return self._factors[byte]
         b, (word, start) = self._b, self._word(byte)
         word = b.lshr(word, each(start))
         if self._kind.d_type == "float16":

@@ -12,7 +12,7 @@ from llvmlite import ir
 from samebits.device.cpu.blocks import BYTES, EACH_BYTE, I16, WORDS, Block, Value, each
 from samebits.device.cpu.native import call_intrinsic
 from samebits.device.cpu.target import FEATURES, IS_X86, REGISTER_LANES
-from samebits.device.quantised.formats import NARROW, Format
+from samebits.device.quantised.formats import NARROW, RUN, Format
 
 _WIDE = REGISTER_LANES == 16
 _HAS_VNNI = ("avx512vnni" if _WIDE else "avxvnni") in FEATURES
@@ -30,6 +30,15 @@ def pair_sums(builder: Any, word: Value, four: Value) -> Value:
 def word_sums(builder: Any, shorts: Value, factor: int = 1) -> Value:
     name = "llvm.x86.avx512.pmaddw.d.512" if _WIDE else "llvm.x86.avx2.pmadd.wd"
     return call_intrinsic(builder, name, WORDS, shorts, each(factor, SHORTS))
+
+
+def short_span(kind: Format) -> int:
+    """How many adjacent weights' products add up within two 16-bit sums, or 0 if not even 16 do.
+    Only x86 without VNNI has a use for that."""
+    if not ADDS_SHORTS or kind.table or (kind.bits == 8 and kind is not NARROW):
+        return 0
+    largest = max(kind.zero, (1 << kind.bits) - 1 - kind.zero)
+    return min(kind.group, RUN if RUN // 2 * largest * kind.largest_input <= 0x7FFF else RUN // 2)
 
 
 def _moves_signs(kind: Format) -> bool:
@@ -50,7 +59,8 @@ def bias(kind: Format) -> int:
 
 
 class Weights:
-    """A group's levels as bytes, unpacked into registers once for all rows."""
+    """A group's levels as bytes, unpacked into registers once for all rows. Not for formats that
+    have a `short_span`."""
 
     def __init__(self, builder: Any, kind: Format, block: Block, group: int) -> None:
         self._b = b = builder
@@ -59,11 +69,11 @@ class Weights:
             words = [block.look_up([v + bias(kind) for v in kind.table], word) for word in words]
         elif bias(kind) != kind.zero:
             words = [b.xor(word, each(0x80 * EACH_BYTE)) for word in words]
-        self._words, self._largest = words, 255 if kind.table else (1 << kind.bits) - 1
+        self._words = words
         self._signed: list[Value] = []
         if _moves_signs(kind):
             self._signed, self._words = words, [self._times_sign(word, word) for word in words]
-        elif ADDS_SHORTS and self._largest == 255:
+        elif ADDS_SHORTS:
             mask = each(0x0F * EACH_BYTE)
             self._words = [b.and_(word, mask) for word in words]
             self._high_nibbles = [b.and_(b.lshr(word, each(4)), mask) for word in words]
@@ -77,10 +87,8 @@ class Weights:
         if self._signed:
             inputs = [self._times_sign(*pair) for pair in zip(inputs, self._signed, strict=True)]
             return self._add_by_pairs(total, self._words, inputs, 128, 1)
-        if self._largest == 255:
-            total = self._add_by_pairs(total, self._high_nibbles, inputs, 15, 16)
-            return self._add_by_pairs(total, self._words, inputs, 15, 1)
-        return self._add_by_pairs(total, self._words, inputs, self._largest, 1)
+        total = self._add_by_pairs(total, self._high_nibbles, inputs, 15, 16)
+        return self._add_by_pairs(total, self._words, inputs, 15, 1)
 
     def _times_sign(self, word: Value, of: Value) -> Value:
         operands = [self._b.bitcast(value, BYTES) for value in (word, of)]

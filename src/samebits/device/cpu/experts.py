@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from samebits.device.cpu import matmul
-from samebits.device.cpu.block_loops import RECORD
 from samebits.device.cpu.compiler import Kernel
 from samebits.device.cpu.functions import PLAIN, SILU, Rows, copy_vectors, row_of
 from samebits.device.cpu.launcher import Launcher
@@ -20,6 +19,7 @@ from samebits.device.cpu.matmul import BLOCK_ROWS, GATED, MAX_GROUPS, Tiling, ow
 from samebits.device.cpu.memory import GROUP, Buffer, Memory, Tensor
 from samebits.device.cpu.native import Floats, Ints, address_of, as_ints, call_kernel, like
 from samebits.device.cpu.quantised import Coding, quantise_run
+from samebits.device.cpu.records import RECORD
 from samebits.device.cpu.routing import BLOCK, EXPERT, HEIGHT, TOP, Routes
 from samebits.device.cpu.simd import LANES, load, store
 from samebits.device.cpu.tile import FEW_ROWS, STRIDE
@@ -27,8 +27,8 @@ from samebits.device.cpu.weights import Joined, Matrix
 from samebits.device.quantised.formats import RUN, Format
 
 # The table has one entry for each product of an expert: two, if its gate and up differ in format.
-_KERNEL, _PANELS, _GROUPS, _BIAS, _ACTIVATION, _ORDER, _RUNS, _GROUP, _ZERO, _LARGEST = range(10)
-_ENTRY = _LARGEST + 1
+_KERNEL, _PANELS, _GROUPS, _BIAS, _ACTIVATION, _ORDER, _RUNS, _CODING = range(8)
+_ENTRY = _CODING + len(Coding._fields)
 
 # Scratch beyond what the called kernel uses: a tile of each product's results, and the arguments.
 _RESULTS = matmul.SCRATCH_BYTES // 4
@@ -116,6 +116,7 @@ def _lay_out(
     for product in range(products if height else 0):
         entry = table + (block[EXPERT] * products + product) * _ENTRY
         own, runs = laid_out + (top * products + product * height) * room, entry[_RUNS]
+        coding = Coding(entry[_CODING], entry[_CODING + 1], entry[_CODING + 2], entry[_CODING + 3])
         for row in range(height if entry[_KERNEL] else 0):
             choice = order[top + row]
             source, values = row_of(x, choice // sharing), scratch if runs else own + row * room
@@ -128,12 +129,7 @@ def _lay_out(
                 store(values + at, load(values + at) * weights[choice])
             for run in range(runs):
                 record, start = own + (run * height + row) * RECORD, run * RUN
-                quantise_run(
-                    record,
-                    values + start,
-                    inputs - start,
-                    Coding(entry[_GROUP], entry[_ZERO], entry[_LARGEST]),
-                )
+                quantise_run(record, values + start, inputs - start, coding)
 
 
 @Kernel

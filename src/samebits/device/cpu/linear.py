@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from samebits.device.cpu import dots, matmul, quantised, rowwise
-from samebits.device.cpu.block_loops import RECORD
 from samebits.device.cpu.compiler import Compiled
 from samebits.device.cpu.corrections import Table
 from samebits.device.cpu.functions import PLAIN, SILU
 from samebits.device.cpu.launcher import Launcher
 from samebits.device.cpu.memory import GROUP, Buffer, Memory, Tensor
+from samebits.device.cpu.records import RECORD
 from samebits.device.cpu.weights import Joined, Matrix
 from samebits.device.quantised.formats import RUN, Format
 
@@ -23,7 +23,7 @@ class Product(NamedTuple):
     """One of the kernels that take `matmul`'s arguments."""
 
     kernel: Compiled
-    records: tuple[int, int, int, int] | None = None  # in integers: the runs, and their `Coding`
+    records: tuple[int, ...] | None = None  # in integers: the runs, and their `Coding`
 
 
 def product_of(matrix: Matrix, full_precision: bool) -> Product:
@@ -32,9 +32,10 @@ def product_of(matrix: Matrix, full_precision: bool) -> Product:
     if kind.floats or full_precision:
         return Product(quantised.widening_matmul[kind])
     runs = -(-matrix.inputs // kind.weights) * kind.weights // RUN
-    return Product(
-        quantised.integer_matmul[kind], (runs, kind.group, dots.bias(kind), kind.largest_input)
+    coding = quantised.Coding(
+        kind.group, dots.bias(kind), kind.largest_input, dots.short_span(kind)
     )
+    return Product(quantised.integer_matmul[kind], (runs, *coding))
 
 
 class Linear:

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from samebits.device.cpu import block_loops, dots
-from samebits.device.cpu.block_loops import RECORD
 from samebits.device.cpu.compiler import Kernel, inline, routine
 from samebits.device.cpu.functions import Rows, first_lanes, lane_max, lane_sum, larger, row_of
 from samebits.device.cpu.matmul import BLOCK_ROWS, Ending, Tiling, finish, own_rows, own_tile, stage
 from samebits.device.cpu.native import Floats, Ints, Stored, address_of, as_shorts, as_words
+from samebits.device.cpu.records import RECORD, SCALE, START, TOTAL
 from samebits.device.cpu.simd import (
     LANES,
     Vector,
@@ -20,10 +20,9 @@ from samebits.device.cpu.simd import (
 )
 from samebits.device.cpu.target import PANEL, TILE_ROWS
 from samebits.device.cpu.tile import ROW, STRIDE, multiply
-from samebits.device.quantised.formats import NARROW, RUN, SMALLEST_PEAK
+from samebits.device.quantised.formats import RUN, SMALLEST_PEAK
 
 _ROUNDER = float(3 << 22)  # added to a float32, it leaves the nearest integer in the lowest bits
-_NARROW_INPUT = NARROW.largest_input
 _WIDENED_AT_ONCE = 256  # inputs of a panel, which then stay in the first-level cache
 
 
@@ -33,6 +32,7 @@ class Coding(NamedTuple):
     group: int
     bias: int
     largest: int
+    short_span: int
 
 
 @Kernel
@@ -43,8 +43,8 @@ def quantise_rows(
     blocks, slices, (records, runs), rows, _groups = tiling
     top, height = own_rows(task % blocks, blocks, rows)
     first, end = runs * (task // blocks) // slices, runs * (task // blocks + 1) // slices
-    for run in range(first, end):
-        for row in range(height):
+    for row in range(height):
+        for run in range(first, end):
             source, count = row_of(x, top + row) + run * RUN, inputs - run * RUN
             record = records + (top * runs + run * height + row) * RECORD
             quantise_run(record, source, count, coding)
@@ -53,7 +53,7 @@ def quantise_rows(
 @inline
 def quantise_run(record: Floats, source: Floats, count: int, coding: Coding) -> None:
     """Inputs from `count` on are padding."""
-    group, bias, largest = coding
+    group, bias, largest, short_span = coding
     low = first_lanes(load(source), count, 0.0) if count > 0 else splat(0.0)
     high = first_lanes(load(source + LANES), count - LANES, 0.0) if count > LANES else splat(0.0)
     peak = splat(lane_max(larger(larger(low, 0.0 - low), larger(high, 0.0 - high))))
@@ -63,33 +63,30 @@ def quantise_run(record: Floats, source: Floats, count: int, coding: Coding) -> 
     store_low_bytes(record + LANES // 4, high)
     low, high = low - _ROUNDER, high - _ROUNDER
     # A NaN or an infinity among the inputs is a NaN in their total, and so in the scale.
-    if dots.ADDS_SHORTS and largest == _NARROW_INPUT:
-        total = _start_shorts(record + block_loops.START, low) + _start_shorts(
-            record + block_loops.START + 1, high
-        )
-        record[block_loops.SCALE] = lane(peak / largest + splat(total) * 0.0, 0)
-        return
     if group == RUN:
         totals = (lane_sum(low + high), lane_sum(splat(0.0)))
     else:
         totals = (lane_sum(low), lane_sum(high))
     scale = lane(peak / largest + splat(totals[0] + totals[1]) * 0.0, 0)
-    record[block_loops.SCALE] = scale
+    record[SCALE] = scale
     for half in range(2):
-        as_words(record)[block_loops.START + half] = -bias * int(totals[half])
-        record[block_loops.TOTAL + half] = totals[half] * scale
+        as_words(record)[START + half] = -bias * int(totals[half])
+        record[TOTAL + half] = totals[half] * scale
+    if dots.ADDS_SHORTS and short_span and bias:
+        _start_shorts(record + START, low + high if short_span == RUN else low, bias)
+        _start_shorts(record + START + 1, high, bias)
 
 
 @inline
-def _start_shorts(word: Floats, codes: Vector) -> float:
-    """Write where the two 16-bit sums of half a run start. Returns the total of its codes."""
+def _start_shorts(word: Floats, codes: Vector, bias: int) -> None:
+    """Write where a span's two 16-bit sums start."""
     codes = codes + swap_lanes(codes, 8)
     codes = codes + swap_lanes(codes, 4)
     codes = codes + swap_lanes(codes, 1)
-    first, second = lane(codes, 0), lane(codes, 2)
-    as_shorts(word)[0], as_shorts(word)[1] = -128 * int(first), -128 * int(second)
-    total: float = first + second
-    return total
+    as_shorts(word)[0], as_shorts(word)[1] = (
+        -bias * int(lane(codes, 0)),
+        -bias * int(lane(codes, 2)),
+    )
 
 
 @Kernel
@@ -99,9 +96,10 @@ def integer_matmul(
     """As `matmul`, on the records that `quantise_rows` made. Their stride counts runs."""
     top, height, left, width = tile = own_tile(task, tiling)
     count = x.stride * RUN // block_loops.block_weights(panels)
+    records, spare = row_of(x, top * RECORD), scratch + BLOCK_ROWS * STRIDE
     for column in range(0, width, PANEL):
         panel = panels + (left + column) // PANEL * count * block_loops.block_bytes(panels)
-        block_loops.multiply_panel(scratch + column, row_of(x, top * RECORD), height, panel, count)
+        block_loops.multiply_panel(scratch + column, records, height, panel, count, spare)
     finish(scratch, tile, tiling.out, ending)
 
 
