@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from rich.console import Console
-
 from samebits.chat.prompts.images import Picture
 from samebits.chat.templates.renderer import ChatOptions
 from samebits.cli.options import EFFORT_HELP
@@ -36,6 +34,8 @@ class ChatFlags:
 
 def show_thinking(text: str) -> None:
     """On standard error, so that a pipe gets only the answer."""
+    from rich.console import Console  # slow to import, and most answers have no thinking
+
     Console(stderr=True).out(text, style="dim", end="", highlight=False)
 
 

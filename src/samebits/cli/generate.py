@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.text import Text
 
 from samebits.chat.prompts.images import open_picture
 from samebits.cli.conversation import ChatFlags, show_thinking, summary, user_message
@@ -61,7 +59,6 @@ def generate(
 
 
 def _show(prompts: Sequence[str], results: Sequence[RequestOutput | None], as_json: bool) -> None:
-    console = Console(soft_wrap=True, highlight=False)
     for prompt, result in zip(prompts, results, strict=False):
         if result is None:
             continue
@@ -75,12 +72,19 @@ def _show(prompts: Sequence[str], results: Sequence[RequestOutput | None], as_js
             progress.note(summary(result, 0))
         else:
             for output in result.outputs:
-                console.print(Text(f"> {prompt}", style="bold"))
+                _print_styled(f"> {prompt}", "bold")
                 _show_thought(output)
                 print(output.text.strip())
-                console.print(Text(f"[{summary(result, output.index)}]\n", style="dim"))
+                _print_styled(f"[{summary(result, output.index)}]\n", "dim")
     for warning in dict.fromkeys(each for r in results if r for each in r.warnings):
         progress.note(warning)
+
+
+def _print_styled(text: str, style: str) -> None:
+    from rich.console import Console  # slow to import, and a bare answer needs none
+    from rich.text import Text
+
+    Console(soft_wrap=True, highlight=False).print(Text(text, style=style))
 
 
 def _show_thought(output: CompletionOutput) -> None:

@@ -6,8 +6,9 @@ give the same bits. Everything on a `Variant` is thread-safe.
 
 import contextlib
 import datetime
+import gc
 import os
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from numbers import Integral
@@ -60,6 +61,19 @@ _WAYS = {
 }
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A vocabulary is a million objects and no garbage. Searching them is a sixth of a start."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def load_variant(
     name: str | os.PathLike[str], settings: EngineSettings, seed: int | None = None
 ) -> "Variant":

@@ -131,15 +131,16 @@ class _Reader(GGUFReader):
         return end - orig_offs, [items], [0], [GGUFValueType.ARRAY]
 
     def _strings(self, offset: int, count: int) -> tuple[Any, int]:
-        strings, header = np.empty(count, object), self.data.data[:_MOST_HEADER_BYTES]
-        for index in range(count):
-            start = offset = offset + _LENGTH.size
-            if start <= len(header):
-                offset += _LENGTH.unpack_from(header, start - _LENGTH.size)[0]
-            if offset > len(header):
+        strings, header = [], self.data.data[:_MOST_HEADER_BYTES]
+        size, length_at = len(header), _LENGTH.unpack_from
+        for _ in range(count):
+            start = offset = offset + 8
+            if start <= size:
+                offset += length_at(header, start - 8)[0]
+            if offset > size:
                 self._check_end(offset)
-            strings[index] = str(header[start:offset], "utf-8", "replace")
-        return strings, offset
+            strings.append(str(header[start:offset], "utf-8", "replace"))
+        return np.array(strings, object), offset
 
     def _check_end(self, end: int) -> None:
         if end > len(self.data):
