@@ -29,15 +29,16 @@ from samebits import LLM, Device
 from samebits.device.cpu import launcher
 from samebits.device.cpu.compiler import Kernel
 from samebits.device.cpu.memory import huge_pages, start_of
-from samebits.device.cpu.native import Floats
+from samebits.device.cpu.native import Floats, pause
 from samebits.util import machine
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 
 
 @Kernel
-def _nothing(task: int, scratch: Floats) -> None:
-    pass
+def _idle(task: int, scratch: Floats, pauses: int) -> None:
+    for _ in range(pauses):
+        pause()
 
 
 @dataclass
@@ -84,11 +85,11 @@ def _commands(program: Any) -> Iterator[tuple[int, int, int, int]]:
 
 
 def measure_costs() -> Costs:
-    def seconds(workers: launcher.Workers, launches: int, tasks: int) -> float:
+    def seconds(workers: launcher.Workers, launches: int, tasks: int, pauses: int = 0) -> float:
         queue, times = launcher.Launcher(workers, 64), []
         for _ in range(31):
             for _ in range(launches):
-                queue.launch(_nothing.plain, tasks)
+                queue.launch(_idle.plain, tasks, pauses)
             start = time.perf_counter()
             queue.flush()
             times.append(time.perf_counter() - start)
@@ -96,11 +97,12 @@ def measure_costs() -> Costs:
         return statistics.median(times)
 
     seconds(timed := TimedWorkers(1), 1, 1000)
-    two = launcher.Workers(2)
+    one, two = launcher.Workers(1), launcher.Workers(2)
     return Costs(
         call=statistics.median(timed.programs[-1][0]),
         task=2 * seconds(two, 1, 100_000) / 100_000,
-        barrier=seconds(two, 20_000, 2) / 20_000,
+        # Tasks must last, or one thread would take both.
+        barrier=max(seconds(two, 5000, 2, 100) - seconds(one, 5000, 1, 100), 0) / 5000,
         waking=_waking_seconds(),
     )
 
