@@ -44,7 +44,7 @@ os._exit(0)
 
 
 def peers(file: Path, shape: Shape, ik: Path | None) -> dict[str, Callable[[], float]]:
-    """Each at its fastest setting in a trial. `ik` is the folder of ik_llama.cpp's programs."""
+    """Each at its fastest setting in a smaller trial. `ik` is the folder of ik_llama.cpp's programs."""
     threads, (requests, prompt, new) = machine.usable_cores(), shape
     settings = [llama_cpp.Setting(file.stem, flash) for flash in ("on", "off")]
     engines = [{f"llama.cpp, {s}": functools.partial(llama_cpp.run, file, s) for s in settings}]
@@ -53,7 +53,7 @@ def peers(file: Path, shape: Shape, ik: Path | None) -> dict[str, Callable[[], f
         engines.append(
             {f"ik_llama.cpp, {s}": functools.partial(run, s) for s in ik_llama_cpp.SETTINGS}
         )
-    trial, chosen = (threads, min(requests, 16), prompt, min(new, 32)), {}
+    trial, chosen = (threads, min(requests, 8), min(prompt, 1024), min(new, 16)), {}
     for runs in engines:
         trials = alternate({name: functools.partial(runs[name], *trial) for name in runs}, rounds=1)
         best = min(trials, key=trials.__getitem__)
