@@ -44,7 +44,7 @@ os._exit(0)
 
 
 def peers(file: Path, shape: Shape, ik: Path | None) -> dict[str, Callable[[], float]]:
-    """Each at its fastest setting in a smaller trial. `ik` is the folder of ik_llama.cpp's programs."""
+    """Each at its fastest setting in a smaller trial. `ik` has ik_llama.cpp's programs."""
     threads, (requests, prompt, new) = machine.usable_cores(), shape
     settings = [llama_cpp.Setting(file.stem, flash) for flash in ("on", "off")]
     engines = [{f"llama.cpp, {s}": functools.partial(llama_cpp.run, file, s) for s in settings}]

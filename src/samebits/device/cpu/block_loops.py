@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -30,7 +29,6 @@ from samebits.device.quantised.formats import RUN, Format
 _COLUMNS_AT_ONCE = REGISTER_LANES * (REGISTERS // 16)  # a run of them takes half the registers
 # Two rows' chains of dot instructions hide one another's latency. Plain AVX2 is faster with one.
 _ROWS_AT_ONCE = 1 if dots.IS_PLAIN_AVX2 else 2
-_ZEROS = each(0.0, ir.VectorType(ir.FloatType(), PANEL))
 
 
 def _constant(of: Callable[[Format], int]) -> Any:
@@ -63,7 +61,7 @@ def widen_block(_: Any, out: Any, block: Any) -> Any:
 def multiply_panel(
     _: Any, sums: Any, records: Any, rows: Any, panel: Any, count: Any, spare: Any
 ) -> Any:
-    """sums[rows, PANEL] = records[runs, rows] times the panel's `count` blocks.
+    """sums[rows, PANEL] += records[runs, rows] times `count` blocks, from `panel` on.
 
     A run of weights is unpacked once, into registers or `spare`, and every row streams past it. So
     the same code serves any number of rows, and a row's roundings cannot depend on that number.
@@ -75,9 +73,6 @@ def multiply_panel(
         sums, records, rows, panel, count, spare = values
 
         def multiply(rows: Value) -> None:
-            with cgutils.for_range(b, rows) as row:
-                place = at(b, sums, b.mul(row.index, I64(STRIDE)), 0, _ZEROS.type)
-                b.store(_ZEROS, place, align=4)
             with cgutils.for_range(b, count) as loop:
                 start = b.gep(panel, [b.mul(loop.index, I64(kind.size * PANEL))])
                 own = b.gep(records, [b.mul(b.mul(loop.index, rows), I64(runs * RECORD))])

@@ -15,6 +15,7 @@ from samebits.device.cpu.simd import (
     lane,
     load,
     splat,
+    store,
     store_low_bytes,
     swap_lanes,
 )
@@ -95,11 +96,24 @@ def integer_matmul(
 ) -> None:
     """As `matmul`, on the records that `quantise_rows` made. Their stride counts runs."""
     top, height, left, width = tile = own_tile(task, tiling)
-    count = x.stride * RUN // block_loops.block_weights(panels)
-    records, spare = row_of(x, top * RECORD), scratch + BLOCK_ROWS * STRIDE
-    for column in range(0, width, PANEL):
-        panel = panels + (left + column) // PANEL * count * block_loops.block_bytes(panels)
-        block_loops.multiply_panel(scratch + column, records, height, panel, count, spare)
+    each, size = block_loops.block_weights(panels), block_loops.block_bytes(panels)
+    count, records = x.stride * RUN // each, row_of(x, top * RECORD)
+    for row in range(height):
+        for column in range(0, width, LANES):
+            store(scratch + row * STRIDE + column, splat(0.0))
+    # One row waits for memory. Zen 3, unlike Zen 4, reads it faster from two panels in short turns.
+    takes_turns = dots.IS_PLAIN_AVX2 and height == 1 and each == RUN
+    apart, at_once = (width // 2, 1) if takes_turns else (width, count)
+    spare = scratch + BLOCK_ROWS * STRIDE
+    for first in range(0, apart, PANEL):
+        block = 0
+        while block < count:
+            own, column = records + block * (each // RUN) * RECORD, first
+            while column < width:
+                start = panels + ((left + column) // PANEL * count + block) * size
+                block_loops.multiply_panel(scratch + column, own, height, start, at_once, spare)
+                column += apart
+            block += at_once
     finish(scratch, tile, tiling.out, ending)
 
 

@@ -102,7 +102,8 @@ class DraftModel:
 
     def _catch_up_with(self, running: Sequence[Choice]) -> None:
         """Learn from the last guesses, and drop the followers that can be of no more use."""
-        kept = {id(choice.tokens) for choice in running if self._can_follow(choice)}
+        followed = (choice for choice in running if id(choice.tokens) in self._followers)
+        kept = {id(choice.tokens) for choice in followed if self._can_follow(choice)}
         for key, follower in list(self._followers.items()):
             right = self._judge(follower)
             if key not in kept:
