@@ -3,11 +3,12 @@
     python -m benchmarks.projection [REQUESTS PROMPT NEW] [--model FILE] [--threads 16] [--rounds 3]
 
 The engine cuts its work as it would for that many threads, and one thread runs and times each task.
-A simulation then hands the tasks to whichever thread is free, with the measured costs of taking a
-task, of a barrier and of waking a thread. Python's time stays serial. Memory is taken to keep up,
-and a thread to be as fast as one alone, so a real machine will fall somewhat short.
+A simulation then hands the tasks to whichever thread is free. It adds the measured delay of waking
+each thread, and assumed costs of a task and a barrier. Python's time stays serial. Memory is taken
+to keep up, and a thread to be as fast as one alone, so a real machine will fall somewhat short.
 
-As a check, it is compared with the real times on one thread and on all the cores here.
+As a check, it also projects to one thread and to the cores here. A shared machine's speed changes
+by the second, so each program of launches is timed in both ways by turns.
 """
 
 import argparse
@@ -15,11 +16,11 @@ import ctypes
 import heapq
 import statistics
 import time
-from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from benchmarks import llama_cpp
 from benchmarks.common import random_prompts
@@ -27,43 +28,43 @@ from benchmarks.quantised import MODEL
 from benchmarks.workloads import fixed, folder
 from samebits import LLM, Device
 from samebits.device.cpu import launcher
-from samebits.device.cpu.compiler import Kernel
 from samebits.device.cpu.memory import huge_pages, start_of
-from samebits.device.cpu.native import Floats, pause
 from samebits.util import machine
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
+_TASK_SECONDS, _BARRIER_SECONDS = 1e-7, 2e-6  # a cache line between cores, and one to all of them
+
+Stages = list[list[float]]
+"""The seconds of a program's tasks, between one barrier and the next."""
 
 
-@Kernel
-def _idle(task: int, scratch: Floats, pauses: int) -> None:
-    for _ in range(pauses):
-        pause()
-
-
-@dataclass
-class Costs:
-    """In seconds."""
-
-    call: float  # of timing a task from Python
-    task: float
-    barrier: float
-    waking: float  # of each further thread, at each program
-
-
-@dataclass(eq=False)
 class TimedWorkers(launcher.Workers):
-    """They run every task on the caller's thread. A stage is the tasks between two barriers."""
+    """They run every program several times, which leaves the same results."""
 
-    threads: int
-    programs: list[list[list[float]]] = field(default_factory=list)
-    seconds: float = 0.0
+    def __init__(self, threads: int, rounds: int) -> None:
+        self.threads, self._rounds, self._own_scratch = threads, rounds, huge_pages(1 << 24)
+        self._real = launcher.Workers(threads) if threads <= machine.usable_cores() else None
+        self.reset()
 
-    def __post_init__(self) -> None:
-        self._scratch = huge_pages(1 << 24)
+    def reset(self) -> None:
+        self.programs: list[Stages] = []
+        self.real_seconds = self.own_seconds = 0.0
 
     def run(self, program: Any, scratch_bytes: int) -> None:
-        began, clock, scratch = time.perf_counter(), time.perf_counter, start_of(self._scratch)
+        began, timed, real = time.perf_counter(), [], []
+        for _ in range(self._rounds):
+            timed.append(self._time_tasks(program))
+            if self._real:
+                start = time.perf_counter()
+                self._real.run(program.copy(), scratch_bytes)
+                real.append(time.perf_counter() - start)
+        stages = zip(*timed, strict=True)
+        self.programs.append([np.median(rounds, axis=0).tolist() for rounds in stages])
+        self.real_seconds += statistics.median(real or [0])
+        self.own_seconds += time.perf_counter() - began
+
+    def _time_tasks(self, program: Any) -> Stages:
+        clock, scratch = time.perf_counter, start_of(self._own_scratch)
         stages: dict[int, list[float]] = {}
         for kernel, tasks, waits_for, arguments in _commands(program):
             entry, stage = _Entry(kernel), stages.setdefault(waits_for, [])
@@ -71,8 +72,7 @@ class TimedWorkers(launcher.Workers):
                 start = clock()
                 entry(task, scratch, arguments)
                 stage.append(clock() - start)
-        self.programs.append(list(stages.values()))
-        self.seconds += clock() - began
+        return list(stages.values())
 
 
 def _commands(program: Any) -> Iterator[tuple[int, int, int, int]]:
@@ -82,29 +82,6 @@ def _commands(program: Any) -> Iterator[tuple[int, int, int, int]]:
         kernel, tasks, waits_for, words = program[at : at + launcher._ARGUMENTS].tolist()
         yield kernel, tasks, waits_for, start_of(program) + 8 * (at + launcher._ARGUMENTS)
         at += words
-
-
-def measure_costs() -> Costs:
-    def seconds(workers: launcher.Workers, launches: int, tasks: int, pauses: int = 0) -> float:
-        queue, times = launcher.Launcher(workers, 64), []
-        for _ in range(31):
-            for _ in range(launches):
-                queue.launch(_idle.plain, tasks, pauses)
-            start = time.perf_counter()
-            queue.flush()
-            times.append(time.perf_counter() - start)
-            time.sleep(0.001)
-        return statistics.median(times)
-
-    seconds(timed := TimedWorkers(1), 1, 1000)
-    one, two = launcher.Workers(1), launcher.Workers(2)
-    return Costs(
-        call=statistics.median(timed.programs[-1][0]),
-        task=2 * seconds(two, 1, 100_000) / 100_000,
-        # Tasks must last, or one thread would take both.
-        barrier=max(seconds(two, 5000, 2, 100) - seconds(one, 5000, 1, 100), 0) / 5000,
-        waking=_waking_seconds(),
-    )
 
 
 def _waking_seconds() -> float:
@@ -118,23 +95,17 @@ def _waking_seconds() -> float:
     return statistics.median(delays)
 
 
-def simulate(workers: TimedWorkers, costs: Costs) -> Counter[str]:
-    """Seconds on `workers.threads` threads, by cause."""
-    spent, threads = Counter[str](), workers.threads
-    for stages in workers.programs:
-        woken = min(threads, sum(map(len, stages)))
-        free_at, now = [costs.waking * thread for thread in range(woken)], 0.0
-        for stage in stages:
-            free_at, work, ends = sorted(max(each, now) for each in free_at), 0.0, []
-            for seconds in stage:
-                work += (own := max(seconds - costs.call, 0))
-                ends.append(free_at[0] + own + costs.task * (threads > 1))
-                heapq.heapreplace(free_at, ends[-1])
-            end = max(ends, default=now) + costs.barrier * (threads > 1)
-            spent["tasks"] += work / threads
-            spent["waiting"] += end - now - work / threads
-            now = end
-    return spent
+def simulate(stages: Stages, threads: int, waking: float) -> float:
+    """The seconds of one program."""
+    woken, now = min(threads, sum(map(len, stages))), 0.0
+    free_at = [waking * thread for thread in range(woken)]
+    for stage in filter(None, stages):
+        free_at, ends = sorted(max(each, now) for each in free_at), []
+        for seconds in stage:
+            ends.append(free_at[0] + seconds + _TASK_SECONDS * (threads > 1))
+            heapq.heapreplace(free_at, ends[-1])
+        now = max(ends) + _BARRIER_SECONDS * (threads > 1)
+    return now
 
 
 def main() -> None:
@@ -146,41 +117,26 @@ def main() -> None:
     arguments = parser.parse_args()
     model = arguments.model or llama_cpp.quantised(folder(MODEL), "SmolLM2-1.7B", "Q4_K_M")
     requests, prompt, new = arguments.shape
-    prompts, costs = random_prompts([prompt] * requests), measure_costs()
-    print(", ".join(f"{name} {1e6 * each:.2f} µs" for name, each in vars(costs).items()))
-
-    def run(threads: int, workers: TimedWorkers | None) -> Counter[str]:
-        device = Device("cpu", threads=threads)
-        device._workers = lambda: workers
+    prompts, waking = random_prompts([prompt] * requests), _waking_seconds()
+    for threads in dict.fromkeys([1, machine.usable_cores(), arguments.threads]):
+        device, workers = Device("cpu", threads=threads), TimedWorkers(threads, arguments.rounds)
+        device._workers = lambda own=workers: own
         with LLM(model, device=device, enable_prefix_caching=False, speculative_tokens=0) as llm:
-            llm.generate(prompts[:1], fixed(2))
-            if workers:
-                workers.programs, workers.seconds = [], 0.0
+            llm.generate(random_prompts([1] * requests), fixed(3), use_tqdm=False)
+            workers.reset()
             start = time.perf_counter()
             llm.generate(prompts, fixed(new), use_tqdm=False)
-            seconds = time.perf_counter() - start
-        if not workers:
-            return Counter(all=seconds)
-        return simulate(workers, costs) + Counter(Python=seconds - workers.seconds)
-
-    def median(runs: list[Counter[str]]) -> Counter[str]:
-        return sorted(runs, key=Counter.total)[len(runs) // 2]
-
-    real = {threads: [] for threads in (1, machine.usable_cores())}
-    projected = {threads: [] for threads in (*real, arguments.threads)}
-    for _ in range(arguments.rounds):
-        for threads, runs in projected.items():
-            runs.append(run(threads, TimedWorkers(threads)))
-            if threads in real:
-                real[threads].append(run(threads, None))
-    alone = median(projected[1]).total()
-    for threads, runs in projected.items():
-        seconds = (parts := median(runs)).total()
-        causes = ", ".join(f"{cause} {each / seconds:.1%}" for cause, each in parts.items())
-        print(f"{threads} threads, projected: {seconds:.2f} s ({causes})", end="")
-        print(f", efficiency {alone / threads / seconds:.0%}", end="")
-        measured = median(real[threads]).total() if threads in real else 0
-        print(f"; measured {measured:.2f} s, {seconds / measured - 1:+.0%}" if measured else "")
+            python = time.perf_counter() - start - workers.own_seconds
+        tasks = sum(sum(map(sum, stages)) for stages in workers.programs)
+        seconds = python + sum(simulate(each, threads, waking) for each in workers.programs)
+        waiting = seconds - python - tasks / threads
+        line = f"{threads} threads, projected: {seconds:.2f} s, efficiency "
+        line += f"{(tasks + python) / threads / seconds:.0%} (waiting {waiting / seconds:.0%}, "
+        line += f"Python {python / seconds:.0%})"
+        if workers.real_seconds:
+            measured = python + workers.real_seconds
+            line += f"; measured {measured:.2f} s, {seconds / measured - 1:+.1%}"
+        print(line, flush=True)
 
 
 if __name__ == "__main__":
