@@ -132,7 +132,7 @@ def test_an_unsupported_key_is_named(model, tmp_path, key, value):
     [
         (NORM, None, f"lacks the tensor {NORM}"),
         (NORM, (np.ones(70, np.float32), "F32"), r"shape \[70\], but .* imply \[72\]"),
-        (NORM, (np.ones(66, np.uint8), "IQ2_XXS"), f"{NORM}' has type IQ2_XXS, which is not"),
+        (NORM, (np.ones(50, np.uint8), "IQ1_S"), f"{NORM}' has type IQ1_S, which is not"),
         ("blk.0.attn_q_norm.weight", (np.ones(24, np.float32), "F32"), "attn_q_norm.* not use"),
         ("rope_freqs.weight", (np.zeros(12, np.float32), "F32"), "must be positive"),
     ],

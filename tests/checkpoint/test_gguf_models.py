@@ -69,7 +69,9 @@ def mixed(tmp_path_factory):
     root, kinds = tmp_path_factory.mktemp("mixed"), itertools.cycle([*GGUF, "F16", "BF16", "F32"])
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 64}
     model = convert(
-        make_checkpoint("llama", root / "a", **sizes), lambda _: next(kinds), root / "b"
+        make_checkpoint("llama", root / "a", num_hidden_layers=3, **sizes),
+        lambda _: next(kinds),
+        root / "b",
     )
     assert {kind for _, kind in model.tensors.values()} == {*GGUF, "F16", "BF16", "F32"}
     return model.write(root / "mixed.gguf"), root / "b"

@@ -388,7 +388,7 @@ def test_download_dir_replaces_the_cache(hub, folder, tmp_path, monkeypatch):
     [
         ({"general.architecture": "phi3"}, {}, "general.architecture is 'phi3'"),
         ({"llama.logit_scale": 2.0}, {}, "llama.logit_scale is 2.0"),
-        ({}, {"blk.1.odd": (np.ones(66, np.uint8), "IQ2_XXS")}, "has type IQ2_XXS"),
+        ({}, {"blk.1.odd": (np.ones(50, np.uint8), "IQ1_S")}, "has type IQ1_S"),
     ],
 )
 def test_a_gguf_header_is_judged_before_the_download(

@@ -103,3 +103,10 @@ def test_the_largest_narrow_sums_stay_within_16_bits(backend):
     assert 500 < levels.sum(axis=(1, 3)).max() <= 511
     x = np.vstack([np.sign(flat), -np.sign(flat)]).astype(np.float32)
     assert_same_bits(product(backend, x, stored), integer_product(x, stored))
+
+
+def test_the_smallest_exponents_are_read_exactly(backend):
+    stored = random_weight(GGUF["MXFP4"], 4, 32)
+    stored.blocks[:, 0] = 0, 1, 2, 200
+    embedded = backend.embed(backend.load_matrix([stored]), backend.indices(np.arange(4)))
+    assert_same_bits(backend.to_host(embedded), stored.dequantise())

@@ -40,7 +40,7 @@ TILE_SETTINGS = {"ROWS", "COLUMNS", "STAGES", "num_warps", "num_stages"}
 FORMATS = {
     80: [formats.GGUF["Q6_K"], formats.NARROW],
     89: [formats.GGUF["IQ4_XS"], formats.nf4("bfloat16")],
-    90: [formats.GGUF["Q4_K"]],
+    90: [formats.GGUF["Q4_K"], formats.GGUF["IQ2_XS"]],
 }
 # Arithmetic that names its rounding, which ptxas may then not fuse, and what involves no rounding.
 EXACT = re.compile(

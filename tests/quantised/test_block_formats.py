@@ -22,3 +22,10 @@ def test_int8_on_loading_is_llama_cpps_q8_0(dtype):
     expected = gguf.quantize(stored.astype(np.float32), gguf.GGMLQuantizationType.Q8_0)
     np.testing.assert_array_equal(to_int8(stored).blocks, expected)
     np.testing.assert_array_equal(to_int8(stored[:, :70]).blocks[:, :68], expected[:, :68])
+
+
+def test_every_exponent_of_mxfp4_is_that_of_the_gguf_package():
+    stored = random_weight(GGUF["MXFP4"], 252, 32)  # the largest four overflow
+    stored.blocks[:, 0] = np.arange(252)
+    expected = gguf.dequantize(stored.blocks, gguf.GGMLQuantizationType.MXFP4)
+    assert_same_bits(stored.dequantise(), expected)

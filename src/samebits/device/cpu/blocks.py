@@ -11,11 +11,12 @@ from typing import Any, Self
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import models, register_model
 
 from samebits.device.cpu.native import call_intrinsic
 from samebits.device.cpu.target import IS_X86, PANEL, REGISTER_LANES
-from samebits.device.quantised.formats import Bits, Field, Format
+from samebits.device.quantised.formats import Bits, Field, Format, Grid
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 BYTES = ir.VectorType(I8, 4 * REGISTER_LANES)
@@ -48,7 +49,9 @@ def units(kind: Format) -> list[range]:
     """The bytes of a block that move together: words, and `d` alone if it would be left over."""
     found: list[range] = []
     while (start := found[-1].stop if found else 0) < kind.size:
-        found.append(range(start, start + (2 if start == kind.d and kind.size % 4 else 4)))
+        found.append(
+            range(start, start + (kind.size % 4 if start == kind.d and kind.size % 4 else 4))
+        )
     return found
 
 
@@ -72,6 +75,8 @@ class Block:
 
     def codes(self, first: int) -> Value:
         """Four consecutive codes, in the bytes of each lane."""
+        if self._kind.grid:
+            return self._grid_codes(self._kind.grid, first)
         b, pieces, place = self._b, [], 0
         for bits, following in zip(self._kind.code(first), self._kind.code(first + 1), strict=True):
             if following.byte == bits.byte:  # a product spreads four adjacent bits over the bytes
@@ -81,6 +86,30 @@ class Block:
                 pieces.append(self._piece(bits, place, EACH_BYTE))
             place += bits.width
         return functools.reduce(b.or_, pieces)
+
+    def _grid_codes(self, grid: Grid, first: int) -> Value:
+        """LLVM merges the readings that two halves of a row share."""
+        b, signs = self._b, self._bits(grid.signs(first // 8))
+        if first % 8 and sum(piece.width for piece in grid.signs(0)) == 7:
+            parity = signs
+            for distance in (4, 2, 1):
+                parity = b.xor(parity, b.shl(parity, each(distance)))
+            signs = b.or_(signs, b.and_(parity, each(0x80)))
+        four = b.and_(b.lshr(signs, each(first % 8)), each(15))
+        spread = b.and_(b.mul(four, each(0x204081 << 3)), each(EACH_BYTE << 3))
+        row = b.lshr(self._grid_row(self._bits(self._kind.code(first))), each(first % grid.width))
+        return b.or_(b.and_(row, each(7 * EACH_BYTE)), spread)
+
+    def _grid_row(self, index: Value) -> Value:
+        b, rows, name = self._b, self._kind.grid_rows, f"grid_{self._kind.name}"
+        if name not in b.module.globals:
+            content = ir.Constant(ir.ArrayType(I32, len(rows)), rows.tolist())
+            cgutils.global_constant(b, name, content)
+        found = ir.Constant(WORDS, None)
+        for lane in map(I32, range(REGISTER_LANES)):
+            place = b.gep(b.module.globals[name], [I32(0), b.extract_element(index, lane)])
+            found = b.insert_element(found, b.load(place), lane)
+        return found
 
     def look_up(self, table: Sequence[int], codes: Value) -> Value:
         """Each byte of `codes` picks one of 16 bytes."""
@@ -95,6 +124,9 @@ class Block:
         if kind.scale is None:
             return d
         scale = self._number(kind.scale, group, kind.scale_is_signed, kind.scale_zero)
+        if kind.odd_unit:
+            scale = self._b.fmul(scale, each(2 * kind.odd_unit, FLOATS))
+            scale = self._b.fadd(scale, each(kind.odd_unit, FLOATS))
         return self._b.fmul(d, scale)
 
     def offset(self, group: int) -> Value | None:
@@ -154,7 +186,7 @@ class Block:
         b, unit = self._b, next(unit for unit in units(self._kind) if byte in unit)
         place = b.gep(self._start, [I64(unit.start * PANEL + self._column * len(unit))])
         stored = ir.VectorType(ir.IntType(8 * len(unit)), REGISTER_LANES)
-        word = b.load(b.bitcast(place, stored.as_pointer()), align=4)
+        word = b.load(b.bitcast(place, stored.as_pointer()), align=len(unit))
         return b.zext(word, WORDS), 8 * (byte - unit.start)
 
     def _piece(self, bits: Bits, place: int, copies: int) -> Value:
@@ -165,10 +197,13 @@ class Block:
         return b.and_(moved, each((((1 << bits.width) - 1) << place) * copies))
 
     def _number(self, field: Field, index: int, is_signed: bool, zero: int) -> Value:
+        return self._as_float(self._bits(field(index)), is_signed, zero)
+
+    def _bits(self, pieces: Sequence[Bits]) -> Value:
         number, place = each(0), 0
-        for bits in field(index):
+        for bits in pieces:
             number, place = self._b.or_(number, self._piece(bits, place, 1)), place + bits.width
-        return self._as_float(number, is_signed, zero)
+        return number
 
     def _as_float(self, byte: Value, is_signed: bool, zero: int) -> Value:
         b = self._b
@@ -180,6 +215,12 @@ class Block:
             return self._factors[byte]
         b, (word, start) = self._b, self._word(byte)
         word = b.lshr(word, each(start))
+        if self._kind.d_type == "exponent":  # the two lowest are subnormal
+            normal = b.shl(b.sub(word, each(1)), each(23))
+            is_low = b.icmp_unsigned("<", word, each(2))
+            return b.bitcast(
+                b.select(is_low, b.shl(b.add(word, each(1)), each(21)), normal), FLOATS
+            )
         if self._kind.d_type == "float16":
             return self._widened(word)
         return b.bitcast(b.shl(word, each(16 * (self._kind.d_type == "bfloat16"))), FLOATS)

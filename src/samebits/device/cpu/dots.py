@@ -35,10 +35,18 @@ def word_sums(builder: Any, shorts: Value, factor: int = 1) -> Value:
 def short_span(kind: Format) -> int:
     """How many adjacent weights' products add up within two 16-bit sums, or 0 if not even 16 do.
     Only x86 without VNNI has a use for that."""
-    if not ADDS_SHORTS or kind.table or (kind.bits == 8 and kind is not NARROW):
-        return 0
-    largest = max(kind.zero, (1 << kind.bits) - 1 - kind.zero)
-    return min(kind.group, RUN if RUN // 2 * largest * kind.largest_input <= 0x7FFF else RUN // 2)
+    products = 0x7FFF // (_largest_level(kind) * kind.largest_input)
+    if kind is NARROW:
+        products = 8
+    return (
+        min(kind.group, RUN if products >= 16 else RUN // 2) if ADDS_SHORTS and products >= 8 else 0
+    )
+
+
+def _largest_level(kind: Format) -> int:
+    if kind.table:
+        return max(map(abs, kind.table))
+    return max(kind.zero, (1 << kind.bits) - 1 - kind.zero)
 
 
 def _moves_signs(kind: Format) -> bool:
@@ -47,15 +55,25 @@ def _moves_signs(kind: Format) -> bool:
     So AVX2 multiplies a full byte's magnitude, and gives its sign to the input, which is never
     -128. AVX-512 has no instruction for that, and multiplies each half of the byte.
     """
-    return IS_PLAIN_AVX2 and kind is not NARROW and (kind.bits == 8 or bool(kind.table))
+    return IS_PLAIN_AVX2 and not short_span(kind)
 
 
 def bias(kind: Format) -> int:
     """What a weight's byte has over its level. x86 multiplies unsigned weights, and ARM signed."""
     is_unsigned = IS_X86 and not _moves_signs(kind)
+    if kind.table and short_span(kind):
+        return _largest_level(kind)
     if kind.signed or kind.table:
         return 128 * is_unsigned
     return kind.zero - 128 * (kind.bits == 8 and not is_unsigned)
+
+
+def biased_levels(builder: Any, kind: Format, block: Block, first: int) -> Value:
+    """Of four consecutive weights, in the bytes of each lane."""
+    codes = block.codes(first)
+    if kind.table:
+        return block.look_up([level + bias(kind) for level in kind.table], codes)
+    return codes if bias(kind) == kind.zero else builder.xor(codes, each(0x80 * EACH_BYTE))
 
 
 class Weights:
@@ -64,11 +82,8 @@ class Weights:
 
     def __init__(self, builder: Any, kind: Format, block: Block, group: int) -> None:
         self._b = b = builder
-        words = [block.codes(group * kind.group + k) for k in range(0, kind.group, 4)]
-        if kind.table:
-            words = [block.look_up([v + bias(kind) for v in kind.table], word) for word in words]
-        elif bias(kind) != kind.zero:
-            words = [b.xor(word, each(0x80 * EACH_BYTE)) for word in words]
+        firsts = range(group * kind.group, (group + 1) * kind.group, 4)
+        words = [biased_levels(b, kind, block, first) for first in firsts]
         self._words = words
         self._signed: list[Value] = []
         if _moves_signs(kind):

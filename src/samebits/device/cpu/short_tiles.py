@@ -70,7 +70,8 @@ class _Unpacked:
                 self._b.store(value, place, align=4)
 
         for word in range(RUN // 4):
-            store(word, [block.codes(run * RUN + 4 * word) for block in blocks])
+            first = run * RUN + 4 * word
+            store(word, [dots.biased_levels(self._b, self._kind, each, first) for each in blocks])
         for half in range(groups := RUN // self._kind.group):
             store(8 + half, [block.step(run * groups + half) for block in blocks])
             if self._kind.m is not None:

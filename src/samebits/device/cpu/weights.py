@@ -67,21 +67,24 @@ def embed_rows(row: int, _: Floats, out: Rows, panels: Stored, inputs: int, ids:
 
 @Kernel
 def pack_blocks(
-    panel: int, _: Floats, out: Stored, sources: Ints, count: int, size: int, half: int
+    panel: int, _: Floats, out: Stored, sources: Ints, count: int, size: int, odd: int
 ) -> None:
-    """`sources` has each column's first block. `half` is the byte of a two-byte unit, or -1."""
+    """`sources` has each column's first block. `odd` is the byte of a shorter unit, or -1."""
     columns, out = sources + panel * PANEL, as_bytes(out)
     for index in range(count):
         block, byte = out + (panel * count + index) * size * PANEL, 0
         while byte < size:
             unit, at = block + byte * PANEL, index * size + byte
-            if byte == half:
+            if byte == odd and size % 2:
+                for column in range(PANEL):
+                    unit[column] = like(out, columns[column] + at)[0]
+            elif byte == odd:
                 for column in range(PANEL):
                     as_shorts(unit)[column] = as_shorts(like(out, columns[column] + at))[0]
             else:
                 for column in range(PANEL):
                     as_words(unit)[column] = as_words(like(out, columns[column] + at))[0]
-            byte += 2 if byte == half else 4
+            byte += size % 4 if byte == odd else 4
 
 
 class Packer:
@@ -140,9 +143,9 @@ class Packer:
         kind, row_bytes = parts[0].format, parts[0].blocks.shape[1]
         zeros = np.zeros((1, row_bytes), np.uint8)
         sources = _row_addresses([*(part.blocks for part in parts), zeros])[order]
-        half = next((unit.start for unit in units(kind) if len(unit) == 2), -1)
+        odd = next((unit.start for unit in units(kind) if len(unit) < 4), -1)
         panels = self._memory.lasting(len(order) * row_bytes)
-        arguments = (panels.address, sources.ctypes.data, row_bytes // kind.size, kind.size, half)
+        arguments = (panels.address, sources.ctypes.data, row_bytes // kind.size, kind.size, odd)
         self._launcher.launch(pack_blocks.plain, len(order) // PANEL, *arguments)
         self._launcher.flush()
         return panels

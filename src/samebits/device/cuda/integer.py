@@ -93,7 +93,7 @@ def _levels(quads, SCHEME: tl.constexpr):
 
 @triton.jit
 def multiply_rows(
-    codes, scales, sums, row, is_row, firsts, is_column, stride, inputs,
+    codes, scales, sums, row, is_row, firsts, is_column, stride, table, inputs,
     SCHEME: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """[rows, columns], from what `quantise` made.
@@ -111,7 +111,7 @@ def multiply_rows(
     )
     total = tl.full((COLUMNS, row.shape[0]), 0.0, tl.float32)
     for run in tl.range(runs, num_stages=STAGES):  # which makes every load run ahead
-        quads = read_quads(firsts, is_column, stride, run * _RUN, inputs, SCHEME, _RUN)
+        quads = read_quads(firsts, is_column, stride, table, run * _RUN, inputs, SCHEME, _RUN)
         levels = _levels(quads, SCHEME)
         own = tl.load(codes + run * _RUN, is_row, 0)
         scale = tl.load(scales + run, is_row, 0.0)
@@ -135,7 +135,7 @@ def multiply_rows(
 
 @triton.jit
 def multiply_row(
-    x, firsts, is_column, stride, inputs,
+    x, firsts, is_column, stride, table, inputs,
     SCHEME: tl.constexpr, K: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """[1, columns], for the row at `x`. Quantising it here saves a launch."""
@@ -147,7 +147,7 @@ def multiply_row(
     total = tl.full((COLUMNS,), 0.0, tl.float32)
     for start in tl.range(0, inputs, K, num_stages=STAGES):
         values = tl.load(x[:, None] + start + k, k < inputs - start, 0.0)
-        quads = read_quads(firsts, is_column, stride, start, inputs, SCHEME, K)
+        quads = read_quads(firsts, is_column, stride, table, start, inputs, SCHEME, K)
         step, offset = read_factors(firsts, is_column, stride, start, inputs, SCHEME, GROUPS)
 
         codes, scale, code_sums = _round(values, SCHEME.group, SCHEME.largest_input)

@@ -150,11 +150,11 @@ def multiply_tile(
     is_column, firsts = column < columns, weight + column
     if scales is not None:
         total = multiply_rows(
-            x, scales, sums, row, is_row, firsts, is_column, columns, inputs, SCHEME, STAGES
+            x, scales, sums, row, is_row, firsts, is_column, columns, levels, inputs, SCHEME, STAGES
         )
     elif INTEGER:
         total = multiply_row(
-            x + row * inputs, firsts, is_column, columns, inputs, SCHEME, K, STAGES
+            x + row * inputs, firsts, is_column, columns, levels, inputs, SCHEME, K, STAGES
         )
     else:
         total, k = tl.full((row.shape[0], COLUMNS), 0.0, tl.float32), tl.arange(0, K)

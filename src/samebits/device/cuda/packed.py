@@ -5,7 +5,8 @@ two, so that kernels find it by arithmetic. The planes of a row lie end to end i
 the rows are transposed, as [words of a row, columns of the product].
 
 A quad is four consecutive codes, in the bytes of a word. In a plane of codes, a run takes `width`
-words, and its quad q is in word `q % width`, from bit `q // width * width` of each byte.
+words, and its quad q is in word `q % width`, from bit `q // width * width` of each byte. A
+format with a grid has planes of its rows' indices and of signs instead.
 """
 
 import functools
@@ -18,7 +19,7 @@ import triton.language as tl
 
 from samebits.device.cuda.device_io import blocks, empty, launch, upload
 from samebits.device.quantised.formats import RUN, Field, FloatType, Format
-from samebits.device.quantised.weight import Quantised
+from samebits.device.quantised.weight import FLOAT_TYPES, Quantised
 from samebits.util.arrays import IntArray
 
 _RUN = tl.constexpr(RUN)
@@ -41,6 +42,9 @@ class Scheme:
     group: int
     codes: Plane
     high_codes: Plane | None
+    signs: Plane | None  # with a grid: four or eight of each eight, then two more, then one
+    high_signs: Plane | None
+    top_signs: Plane | None
     factors: Plane  # d, and above it m, unless that is d
     scales: Plane | None  # a scale, and above it a minimum
     high_scales: Plane | None
@@ -56,6 +60,7 @@ class Scheme:
     scale_bits: int
     scale_zero: int
     scale_is_signed: bool
+    odd_unit: float | None
     has_minimum: bool
     rounded_to: FloatType
 
@@ -65,13 +70,15 @@ class Packing:
     format: Format
     scheme: Scheme
     inputs: int
-    levels: torch.Tensor | None  # the format's table
+    levels: torch.Tensor | None  # the format's table, then the rows of its grid
     input_order: torch.Tensor | None
 
 
 def load_packing(weight: Quantised, device: torch.device) -> Packing:
     kind, order = weight.format, weight.input_order
     levels = np.array(kind.table or kind.floats or (), np.float32 if kind.floats else np.int32)
+    if kind.grid:
+        levels = np.append(levels, kind.grid_rows.view(np.int32))
     return Packing(
         kind,
         _describe(kind)[0],
@@ -84,7 +91,7 @@ def load_packing(weight: Quantised, device: torch.device) -> Packing:
 @functools.cache
 def _describe(kind: Format) -> tuple[Scheme, list[IntArray]]:
     """Also, for each plane, where in a block each of its bits comes from."""
-    groups, d_bits = kind.weights // kind.group, 32 if kind.d_type == "float32" else 16
+    groups, d_bits = kind.weights // kind.group, 8 * np.dtype(FLOAT_TYPES[kind.d_type]).itemsize
     starts = dict.fromkeys(byte for byte in (kind.d, kind.m) if byte is not None)
     factors = np.array([[8 * byte + bit for byte in starts for bit in range(d_bits)]])
     scales = _bits_of(kind.scale, groups)
@@ -94,13 +101,15 @@ def _describe(kind: Format) -> tuple[Scheme, list[IntArray]]:
     planes: list[Plane | None] = []
     sources: list[IntArray] = []
     # Widths fall after the codes, so no entry straddles two words.
-    for bits in [*_split(_bits_of(kind.code, kind.weights)), factors, *_split(both)]:
+    stored = _bits_of(kind.code, kind.weights)[:: kind.grid.width if kind.grid else 1]
+    low_signs, others = _split(_bits_of(kind.grid and kind.grid.signs, kind.weights // 8))
+    for bits in [*_split(stored), low_signs, *_split(others), factors, *_split(both)]:
         (entries, width), before = bits.shape, sum(map(len, sources))
         planes.append(Plane(width, kind.weights // entries, before) if width else None)
         if width and entries == kind.weights:  # [run, quad // width, quad % width, byte, bit]
             bits = bits.reshape(-1, 8 // width, width, 4, width).transpose(0, 2, 3, 1, 4)
         sources.append(bits.ravel())
-    codes, high_codes, factor_plane, scale_plane, high_scales = planes
+    codes, high_codes, signs, high_signs, top_signs, factor_plane, scale_plane, high_scales = planes
     assert codes and factor_plane
     has_table = bool(kind.table or kind.floats)
     low_table, high_table = np.array(kind.table or [0] * 16, np.int8).view("<i8").tolist()
@@ -109,6 +118,9 @@ def _describe(kind: Format) -> tuple[Scheme, list[IntArray]]:
         group=kind.group,
         codes=codes,
         high_codes=high_codes,
+        signs=signs,
+        high_signs=high_signs,
+        top_signs=top_signs,
         factors=factor_plane,
         scales=scale_plane,
         high_scales=high_scales,
@@ -124,6 +136,7 @@ def _describe(kind: Format) -> tuple[Scheme, list[IntArray]]:
         scale_bits=scales.shape[1],
         scale_zero=kind.scale_zero,
         scale_is_signed=kind.scale_is_signed,
+        odd_unit=kind.odd_unit,
         has_minimum=kind.minimum is not None,
         rounded_to=kind.rounded_to,
     )
@@ -138,7 +151,7 @@ def _bits_of(field: Field | None, count: int) -> IntArray:
 
 
 def _split(bits: IntArray) -> list[IntArray]:
-    """Any number that a format has takes two powers of two, or fewer."""
+    """The largest power of two of its bits, and the rest."""
     return np.hsplit(bits, [1 << bits.shape[1].bit_length() >> 1])
 
 
@@ -215,7 +228,7 @@ def dequantise(
     """[K, columns] exact weights from `start` on."""
     COLUMNS: tl.constexpr = firsts.shape[0]
     GROUPS: tl.constexpr = K // SCHEME.group
-    quads = read_quads(firsts, is_column, stride, start, inputs, SCHEME, K)
+    quads = read_quads(firsts, is_column, stride, levels, start, inputs, SCHEME, K)
     codes = tl.permute(bytes_of(quads), (1, 0, 3, 2))
     codes = tl.reshape(codes, (GROUPS, SCHEME.group, COLUMNS)).to(tl.int32)
     if not SCHEME.signed:
@@ -242,18 +255,48 @@ def bytes_of(words):
 
 
 @triton.jit
-def read_quads(firsts, is_column, stride, start, inputs, SCHEME: tl.constexpr, K: tl.constexpr):
+def read_quads(
+    firsts, is_column, stride, levels, start, inputs, SCHEME: tl.constexpr, K: tl.constexpr
+):
     """[quad, run, column]: the codes of `K` weights from `start` on."""
     CODES: tl.constexpr = SCHEME.codes
     HIGH_CODES: tl.constexpr = SCHEME.high_codes
     run = start // _RUN + tl.arange(0, K // _RUN)[:, None]
     inside = (run * _RUN < inputs) & is_column[None, :]
     row_blocks = tl.cdiv(inputs, SCHEME.weights)
-    quads = _plane_of_quads(firsts, inside, stride, row_blocks, run, CODES)
-    if SCHEME.high_codes is not None:
-        high = _plane_of_quads(firsts, inside, stride, row_blocks, run, HIGH_CODES)
-        quads |= high << SCHEME.codes.width
+    if SCHEME.signs is not None:
+        k = start + 4 * tl.arange(0, K // 4)[:, None]
+        within = (k // _RUN * _RUN < inputs) & is_column[None, :]
+        quads = _grid_quads(firsts, within, stride, row_blocks, k, levels + 16, SCHEME)
+        quads = tl.permute(tl.reshape(quads, (K // _RUN, 8, firsts.shape[0])), (1, 0, 2))
+    else:
+        quads = _plane_of_quads(firsts, inside, stride, row_blocks, run, CODES)
+        if SCHEME.high_codes is not None:
+            high = _plane_of_quads(firsts, inside, stride, row_blocks, run, HIGH_CODES)
+            quads |= high << SCHEME.codes.width
     return quads
+
+
+@triton.jit
+def _grid_quads(firsts, inside, stride, row_blocks, k, grid, SCHEME: tl.constexpr):
+    """[quad, column], for the quads that start at the weights `k`."""
+    INDICES: tl.constexpr = SCHEME.codes
+    HIGH_INDICES: tl.constexpr = SCHEME.high_codes
+    SIGNS: tl.constexpr = SCHEME.signs
+    HIGH_SIGNS: tl.constexpr = SCHEME.high_signs
+    TOP_SIGNS: tl.constexpr = SCHEME.top_signs
+    index = _entry(firsts, inside, stride, row_blocks, k, INDICES)
+    if SCHEME.high_codes is not None:
+        index |= _entry(firsts, inside, stride, row_blocks, k, HIGH_INDICES) << 8
+    signs = _entry(firsts, inside, stride, row_blocks, k, SIGNS)
+    if SCHEME.high_signs is not None:
+        signs |= _entry(firsts, inside, stride, row_blocks, k, HIGH_SIGNS) << 4
+        signs |= _entry(firsts, inside, stride, row_blocks, k, TOP_SIGNS) << 6
+        parity = signs ^ signs << 4
+        parity ^= parity << 2
+        signs |= (parity ^ parity << 1) & 0x80
+    spread = (signs >> k % 8 & 15) * (0x204081 << 3) & 0x08080808
+    return tl.load(grid + index) >> k % SCHEME.codes.span & 0x07070707 | spread
 
 
 @triton.jit
@@ -293,7 +336,10 @@ def read_factors(
             scale = both & (1 << SCHEME.scale_bits) - 1
             if SCHEME.scale_is_signed:
                 scale = scale << 24 >> 24
-            step *= (scale - SCHEME.scale_zero).to(tl.float32)
+            if SCHEME.odd_unit is not None:
+                step *= (2 * scale + 1).to(tl.float32) * SCHEME.odd_unit
+            else:
+                step *= (scale - SCHEME.scale_zero).to(tl.float32)
         if SCHEME.has_minimum:  # Triton's negation would lose the sign of a zero
             offset *= (both >> SCHEME.scale_bits).to(tl.float32) * -1.0
     return step, offset
@@ -314,6 +360,8 @@ def _float(bits, TYPE: tl.constexpr):
         value = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     elif TYPE == "bfloat16":
         value = (bits << 16).to(tl.float32, bitcast=True)
+    elif TYPE == "exponent":  # the two lowest are subnormal
+        value = tl.where(bits < 2, (bits + 1) << 21, (bits - 1) << 23).to(tl.float32, bitcast=True)
     else:
         value = bits.to(tl.float32, bitcast=True)
     return value

@@ -15,6 +15,7 @@ from typing import Any, Literal, NamedTuple
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 RUN = 32
 """Every block is a whole number of runs of this many weights, which is one group or two."""
@@ -22,7 +23,8 @@ RUN = 32
 SMALLEST_PEAK = 2.0**-100
 """A run of inputs that are all smaller has codes of 0, since 127 over its peak could overflow."""
 
-FloatType = Literal["float16", "bfloat16", "float32"]
+FloatType = Literal["float16", "bfloat16", "float32", "exponent"]
+"""An exponent is a byte e that stands for 2^(e - 128)."""
 
 
 class Bits(NamedTuple):
@@ -35,6 +37,14 @@ Field = Callable[[int], Sequence[Bits]]
 """Where the number with this index lies, in pieces, the lowest bits first."""
 
 
+class Grid(NamedTuple):
+    """Codes that are not stored one by one. A stored code names a row of `Format.grid_rows`, which
+    has the three low bits of several weights' codes, and a sign is each one's fourth bit."""
+
+    width: int  # weights in a row: 4 or 8
+    signs: Field  # of each eight weights. If it has seven bits, the eighth makes their count even
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Format:
     """Codes 4j to 4j + 3 lie at one shift in consecutive bytes, or are adjacent bits of a byte."""
@@ -45,6 +55,7 @@ class Format:
     group: int = RUN  # weights that share a step: 16 or 32
 
     code: Field
+    grid: Grid | None = None
     zero: int = 0  # a level is its code less this,
     signed: bool = False  # or its code as an int8,
     table: tuple[int, ...] | None = None  # or this entry, an int8,
@@ -55,6 +66,7 @@ class Format:
     scale: Field | None = None
     scale_zero: int = 0
     scale_is_signed: bool = False
+    odd_unit: float | None = None  # if given, a scale s stands for 2s + 1 times this
     m: int | None = None  # its byte
     minimum: Field | None = None
     rounded_to: FloatType = "float32"  # each weight, in the end; only with `floats`
@@ -63,6 +75,19 @@ class Format:
     @property
     def bits(self) -> int:
         return sum(piece.width for piece in self.code(0))
+
+    @functools.cached_property
+    def grid_rows(self) -> NDArray[np.uint32]:
+        """The codes of a row's first four weights are the low halves of its bytes."""
+        import gguf.quants  # slow to import, and only its files have grids
+
+        assert self.grid and self.table
+        (known := getattr(gguf.quants, self.name)).init_grid()
+        magnitudes = known.grid.reshape(-1, self.grid.width // 4, 4, 1)
+        codes = (magnitudes == np.array(self.table[:8])).argmax(axis=3)
+        shifts = np.arange(0, self.grid.width, 4)[:, None] + np.arange(0, 32, 8)
+        rows: NDArray[np.uint32] = (codes << shifts).sum(axis=(1, 2)).astype(np.uint32)
+        return rows
 
     def __repr__(self) -> str:
         return self.name
@@ -107,6 +132,28 @@ def _joined(low: Field, high: Field) -> Field:
     return lambda i: [*low(i), *high(i)]
 
 
+def _bits_at(bit: int, width: int) -> list[Bits]:
+    """From this bit of a block on, in one byte or two."""
+    byte, shift = divmod(bit, 8)
+    pieces = [Bits(byte, shift, min(width, 8 - shift)), Bits(byte + 1, 0, shift + width - 8)]
+    return [piece for piece in pieces if piece.width > 0]
+
+
+def _row(start: int, width: int) -> Field:
+    """Numbers that lie end to end."""
+    return lambda i: _bits_at(8 * start + width * i, width)
+
+
+def _with_signs(*magnitudes: int) -> tuple[int, ...]:
+    padded = (*magnitudes, *magnitudes[-1:] * (8 - len(magnitudes)))
+    return (*padded, *(-each for each in padded))
+
+
+def _gridded(*, width: int, index: Field, signs: Field, **others: Any) -> Format:
+    return Format(weights=256, code=lambda i: index(i // width), grid=Grid(width, signs), **others)
+
+
+_IQ2_LEVELS = _with_signs(8, 25, 43)
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _short = functools.partial(Format, weights=32)
 _long = functools.partial(Format, weights=256)
@@ -158,6 +205,65 @@ _GGUF_FORMATS = (
         table=_IQ4_LEVELS,
         scale=lambda g: [Bits(4 + g // 2, g % 2 * 4, 4), Bits(2 + g // 4, g % 4 * 2, 2)],
         scale_zero=32,
+    ),
+    _gridded(
+        name="IQ2_XXS",
+        size=66,
+        width=8,
+        index=lambda i: [Bits(2 + i // 4 * 8 + i % 4, 0, 8)],
+        signs=lambda i: _row(6 + i // 4 * 8, 7)(i % 4),
+        table=_IQ2_LEVELS,
+        scale=lambda g: [Bits(9 + 8 * g, 4, 4)],
+        odd_unit=1 / 8,
+    ),
+    _gridded(
+        name="IQ2_XS",
+        size=74,
+        group=16,
+        width=8,
+        index=lambda i: _bits_at(16 + 16 * i, 9),
+        signs=lambda i: _bits_at(25 + 16 * i, 7),
+        table=_IQ2_LEVELS,
+        scale=_row(66, 4),
+        odd_unit=1 / 8,
+    ),
+    _gridded(
+        name="IQ2_S",
+        size=82,
+        group=16,
+        width=8,
+        index=_joined(_bytes(2), _row(66, 2)),
+        signs=_bytes(34),
+        table=_IQ2_LEVELS,
+        scale=_row(74, 4),
+        odd_unit=1 / 8,
+    ),
+    _gridded(
+        name="IQ3_XXS",
+        size=98,
+        width=4,
+        index=_bytes(2),
+        signs=lambda i: _row(66 + i // 4 * 4, 7)(i % 4),
+        table=_with_signs(4, 12, 20, 28, 36, 44, 52, 62),
+        scale=lambda g: [Bits(69 + 4 * g, 4, 4)],
+        odd_unit=1 / 4,
+    ),
+    _gridded(
+        name="IQ3_S",
+        size=110,
+        width=4,
+        index=_joined(_bytes(2), _row(66, 1)),
+        signs=_bytes(74),
+        table=_with_signs(*range(1, 16, 2)),
+        scale=_row(106, 4),
+        odd_unit=1.0,
+    ),
+    _short(
+        name="MXFP4",
+        size=17,
+        code=_nibbles(1),
+        table=_with_signs(0, 1, 2, 3, 4, 6, 8, 12),
+        d_type="exponent",
     ),
 )
 GGUF = {each.name: each for each in _GGUF_FORMATS}

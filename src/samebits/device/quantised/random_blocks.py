@@ -19,6 +19,8 @@ def write_factors(
     kind: Format, blocks: NDArray[np.uint8], byte: int, factors: NDArray[Any]
 ) -> None:
     """Write `factors`, [outputs, blocks, 1], as the d or m that lies at this byte of each block."""
+    if kind.d_type == "exponent":  # which has no sign
+        factors = np.frexp(factors)[1] + 127
     stored = factors.astype(FLOAT_TYPES[kind.d_type]).view(np.uint8)
     blocks[..., byte : byte + stored.shape[-1]] = stored
 

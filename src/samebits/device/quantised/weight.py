@@ -16,6 +16,7 @@ FLOAT_TYPES: dict[FloatType, Any] = {
     "float16": np.float16,
     "bfloat16": ml_dtypes.bfloat16,
     "float32": np.float32,
+    "exponent": np.uint8,
 }
 
 
@@ -50,24 +51,34 @@ class Quantised:
         groups = kind.weights // kind.group
 
         def numbers(field: Field, count: int, is_signed: bool = False) -> NDArray[np.int16]:
-            pieces, place = np.zeros((len(blocks), count), np.uint8), np.zeros(count, np.uint8)
+            pieces, place = np.zeros((len(blocks), count), np.int16), np.zeros(count, np.int16)
             places = [[*field(index), (0, 0, 0)][:2] for index in range(count)]
             for byte, shift, width in np.array(places, np.int64).transpose(1, 2, 0):
                 mask = ((1 << width) - 1).astype(np.uint8)
                 pieces |= (blocks[:, byte] >> shift.astype(np.uint8) & mask) << place
-                place += width.astype(np.uint8)
-            return (pieces.view(np.int8) if is_signed else pieces).astype(np.int16)
+                place += width.astype(np.int16)
+            return pieces.astype(np.int8).astype(np.int16) if is_signed else pieces
 
         def per_group(byte: int) -> FloatArray:
             dtype = np.dtype(FLOAT_TYPES[kind.d_type])
             stored = blocks[:, byte : byte + dtype.itemsize].copy().view(dtype)
+            if kind.d_type == "exponent":
+                stored = np.ldexp(1.0, stored.astype(np.int32) - 128)
             return np.repeat(np.asarray(stored, np.float32), groups, axis=1)
 
         levels: NDArray[Any] = numbers(kind.code, kind.weights, kind.signed) - kind.zero
+        if grid := kind.grid:
+            at, signs = np.arange(kind.weights), numbers(grid.signs, kind.weights // 8)
+            if sum(piece.width for piece in grid.signs(0)) == 7:
+                signs |= (np.bitwise_count(signs) & 1) << 7
+            levels = kind.grid_rows[levels] >> at % 4 * 8 + at % grid.width // 4 * 4 & 7
+            levels |= (signs[:, at // 8] >> at % 8 & 1) << 3
         if table := kind.table or kind.floats:
             levels = np.array(table, np.int16 if kind.table else np.float32)[levels]
         steps, offsets = per_group(kind.d), None if kind.m is None else per_group(kind.m)
-        if kind.scale:
+        if kind.scale and kind.odd_unit:
+            steps *= (2 * numbers(kind.scale, groups) + 1) * np.float32(kind.odd_unit)
+        elif kind.scale:
             steps *= numbers(kind.scale, groups, kind.scale_is_signed) - kind.scale_zero
         if kind.minimum and offsets is not None:
             offsets = -(offsets * numbers(kind.minimum, groups))
