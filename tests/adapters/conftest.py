@@ -37,6 +37,7 @@ KINDS = {
     "cross-attention": ("mllama", {}),
     "projector saved": ("mllama", {"modules_to_save": ["multi_modal_projector"], "r": 3}),
     "tower": ("idefics3", {"use_dora": True}),
+    "merged patches": ("mistral3", {"use_dora": True}),
 }
 
 

@@ -12,8 +12,8 @@ from samebits.chat.prompts.images import Picture
 from samebits.chat.templates.renderer import ChatOptions
 from samebits.checkpoint.config import Config
 from samebits.device.protocol import NO_SLOT
-from samebits.families.qwen3_vl import tower
 from samebits.families.qwen3_vl.tiler import QwenTiler
+from samebits.layers import bands
 from tests.support import conformance
 from tests.support.checkpoints import drop_tensors, edit_tensors, edited_copy
 from tests.support.pictures import noise, user
@@ -135,7 +135,7 @@ def test_an_image_is_encoded_in_bands_whose_size_changes_no_bit(tiny, llms, monk
             return ops.to_host(end.value), work
 
     whole, large_pieces = encode()
-    monkeypatch.setattr(tower, "TILES_IN_A_BAND", 7)
+    monkeypatch.setattr(bands, "TILES_IN_A_BAND", 7)
     banded, small_pieces = encode()
     assert banded.tobytes() == whole.tobytes()
     assert banded.nbytes == encoder.encoded_bytes(span.images)
@@ -146,7 +146,7 @@ def test_an_image_is_encoded_in_bands_whose_size_changes_no_bit(tiny, llms, monk
 def test_an_image_of_several_bands_matches_the_reference(tiny):
     settings, chat = {"max_pixels": 20_000}, [user(noise(190, 110), "What?")]
     with LLM(tiny("qwen3_vl"), device="cpu", dtype="float32", mm_processor_kwargs=settings) as llm:
-        assert len(llm.chat(chat, GREEDY)[0].prompt_token_ids) > tower.TILES_IN_A_BAND + 30
+        assert len(llm.chat(chat, GREEDY)[0].prompt_token_ids) > bands.TILES_IN_A_BAND + 30
         reference = Reference(tiny("qwen3_vl"), **settings)
         assert conformance.largest_error(llm, reference, [chat], 4) < 1e-3
 

@@ -1,7 +1,9 @@
 """transformers in float32, one unpadded row at a time, corrected where it departs from Meta."""
 
 import functools
+import importlib
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -94,6 +96,8 @@ class Reference:
                 self.tokenizer,
                 image_seq_length=self.model.config.mm_tokens_per_image,
             )
+        if self.kind == "mistral3":
+            return self._pixtral_processor()
         if self.kind.startswith("qwen3"):
             from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import (
                 Qwen2VLImageProcessorPil,
@@ -114,6 +118,22 @@ class Reference:
         return transformers.Idefics3Processor(
             images, self.tokenizer, image_seq_len=self.model.model.image_seq_len
         )
+
+    def _pixtral_processor(self):
+        """Its module imports one function from torchvision's twin of the Pillow module."""
+        package, config = "transformers.models.pixtral", self.model.config
+        with_pillow = importlib.import_module(f"{package}.image_processing_pil_pixtral")
+        sys.modules.setdefault(f"{package}.image_processing_pixtral", with_pillow)
+
+        class WithPillow(importlib.import_module(f"{package}.processing_pixtral").PixtralProcessor):
+            def check_argument_for_proper_class(self, *_):
+                pass
+
+        images = with_pillow.PixtralImageProcessorPil.from_pretrained(
+            self._checkpoint, **self._image_settings
+        )
+        patch, merged = config.vision_config.patch_size, config.spatial_merge_size
+        return WithPillow(images, self.tokenizer, patch_size=patch, spatial_merge_size=merged)
 
     def _llama4_inputs(self, text, images):
         """transformers' own geometry and token layout. Its pixels need torchvision and are

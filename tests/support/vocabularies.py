@@ -176,6 +176,11 @@ _MISTRAL_TOKENS = (
     "[TOOL_CALLS] [ARGS]"
 )
 MISTRAL = Vocabulary(_MISTRAL_TOKENS.split(), _INSTRUCTIONS, eos="</s>", bos="<s>", adds_bos=True)
+MISTRAL3 = replace(
+    MISTRAL,
+    special=[*MISTRAL.special, "[IMG]", "[IMG_BREAK]", "[IMG_END]"],
+    template=_INSTRUCTIONS.replace("IMAGE", "[IMG]"),
+)
 IDEFICS3 = Vocabulary(
     [
         *_named("endoftext im_start im_end"),

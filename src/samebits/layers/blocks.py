@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from samebits.checkpoint.config import Config
-from samebits.device.protocol import Backend, Cache, Recurrence, Tensor
+from samebits.device.protocol import Activation, Backend, Cache, Recurrence, Tensor
 from samebits.layers.decoder import RmsNorm, TextShape
 from samebits.layers.footprint import Keys
 from samebits.layers.linear import Slots
@@ -37,13 +37,19 @@ class FeedForward(Protocol):
 
 class GatedMlp:
     def __init__(
-        self, weights: Weights, width: int, inner: int, *, bias: bool = False, gelu: bool = False
+        self,
+        weights: Weights,
+        width: int,
+        inner: int,
+        *,
+        bias: bool = False,
+        activation: Activation | None = None,
     ) -> None:
-        """The gate's activation is silu, or else `gelu` in its tanh form."""
+        """The gate's `activation` is silu, unless another is named."""
         gate_and_up = {"gate_proj": inner, "up_proj": inner}
         self._gate_up = weights.linear(gate_and_up, width, bias=bias, gated=True)
         self._down = weights.linear({"down_proj": width}, inner, bias=bias)
-        self._activation = "gelu_tanh" if gelu else None
+        self._activation = activation
 
     def __call__(self, x: Tensor, residual: Tensor, adapters: Slots, scale: float = 1.0) -> Tensor:
         inner = self._gate_up(x, adapters, activation=self._activation)

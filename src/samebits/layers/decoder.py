@@ -88,11 +88,19 @@ class Tables(NamedTuple):
     shared: str | None
 
 
+class NormShape(NamedTuple):
+    """For a norm outside the text model."""
+
+    width: int
+    eps: float
+    norm_offset: float = 0.0
+
+
 class RmsNorm:
     """Over the whole width, unless `factors` are given: then over each run of as many columns."""
 
     def __init__(
-        self, weights: Weights, shape: TextShape, factors: FloatArray | None = None
+        self, weights: Weights, shape: TextShape | NormShape, factors: FloatArray | None = None
     ) -> None:
         if factors is None:
             factors = self.factors(weights, shape, shape.width)
@@ -100,7 +108,7 @@ class RmsNorm:
         self._factors = weights.backend.tensor(factors[None], weights.depth)
 
     @staticmethod
-    def factors(weights: Weights, shape: TextShape, width: int) -> FloatArray:
+    def factors(weights: Weights, shape: TextShape | NormShape, width: int) -> FloatArray:
         stored = weights.floats("weight", width)
         factors = stored + np.float32(shape.norm_offset) if shape.norm_offset else stored
         if not factors.any():

@@ -41,6 +41,9 @@ class Tiler(ABC):
     cross_attends: ClassVar[bool] = False
     both_ways: ClassVar[bool] = False
     """Whether each run of slots attends to all of itself."""
+    optional: ClassVar[bool] = False
+    """Whether the model is a text model first. It then needs no image settings, loads without a
+    tower that can run, and has a text model's template and messages wherever there is no image."""
     adjustable: ClassVar[tuple[str, ...]] = ()
     """The settings that `mm_processor_kwargs` may change."""
     resample = Image.Resampling.BILINEAR
@@ -59,6 +62,11 @@ class Tiler(ABC):
     @classmethod
     def overridden(cls, stored: Config, overrides: Config) -> Mapping[str, Any]:
         return {**stored.values, **overrides.values}
+
+    @property
+    def identity(self) -> object:
+        """What the fingerprint covers of the settings."""
+        return self.settings.values
 
     def read_side(self, tower: Config) -> int:
         """A tile's side, in pixels."""
@@ -162,7 +170,7 @@ def open_tiler(
     )
     stored = source.read_json("processor_config.json").get("image_processor")
     stored = stored or source.read_json("preprocessor_config.json")
-    if not stored:
+    if not stored and not kind.optional:
         raise CheckpointError(f"{source.name} has no preprocessor_config.json")
     tiler = kind(config, Config(stored, "preprocessor_config.json"))
     if not overrides:

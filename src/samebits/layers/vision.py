@@ -10,8 +10,8 @@ import numpy as np
 from samebits.checkpoint.config import FEW, Config
 from samebits.device.protocol import Activation, Backend, Tensor, Visibility, blocks_for
 from samebits.layers.batch import TiledImage
-from samebits.layers.blocks import LayerNorm, split_columns
-from samebits.layers.decoder import InPieces
+from samebits.layers.blocks import GatedMlp, LayerNorm, split_columns
+from samebits.layers.decoder import InPieces, NormShape, RmsNorm
 from samebits.layers.linear import Linear
 from samebits.layers.weights import Weights
 from samebits.util.arrays import FloatArray, IntArray
@@ -27,7 +27,7 @@ class VisionShape:
     patch: int  # pixels along a patch's side
     side: int  # patches along a tile's side
     eps: float
-    activation: Activation
+    activation: Activation | None  # None for the silu of a gated MLP
 
     @property
     def head_dim(self) -> int:
@@ -38,13 +38,25 @@ class VisionShape:
         return self.side * self.side
 
 
+def read_activation(config: Config, key: str, usual: str, gated: bool = False) -> Activation | None:
+    name, known = config.text(key, usual), [*["silu"] * gated, *_ACTIVATIONS]
+    if name not in known:
+        raise config.fault(key, f"only {', '.join(known[:-1])} and {known[-1]} are supported")
+    return _ACTIVATIONS.get(name)
+
+
 def read_vision_shape(
-    config: Config, *, heads: int, eps: float, activation: str, side: int | None = None
+    config: Config,
+    *,
+    heads: int,
+    eps: float,
+    activation: str,
+    side: int | None = None,
+    gated: bool = False,
 ) -> VisionShape:
-    """`activation` is the architecture's default. `side` is for one that has no `image_size`."""
-    activation = config.text("hidden_act", activation)
-    if activation not in _ACTIVATIONS:
-        raise config.fault("hidden_act", f"only {' and '.join(_ACTIVATIONS)} are supported")
+    """`activation` is the architecture's default. `side` is for one that has no `image_size`, and
+    `gated` for one of `GatedEncoderLayer`s."""
+    function = read_activation(config, "hidden_act", activation, gated)
     patch, width = config.few("patch_size"), config.size("hidden_size")
     if width % heads:
         raise config.fault("hidden_size", f"the {heads} heads must divide it")
@@ -55,7 +67,7 @@ def read_vision_shape(
         patch=patch,
         side=side or config.size("image_size", most=FEW * patch) // patch,
         eps=eps,
-        activation=_ACTIVATIONS[activation],
+        activation=function,
     )
 
 
@@ -124,13 +136,20 @@ class LayerNames(NamedTuple):
     attention: str = "self_attn"
     qkv: Sequence[str] = ("q_proj", "k_proj", "v_proj")  # or one name, if they are stored fused
     output: str = "o_proj"
-    mlp: Sequence[str] = ("fc1", "fc2")
+    mlp: Sequence[str] = ("fc1", "fc2")  # unless it is gated
+    feed_forward: str = "mlp"
 
 
 _USUAL = LayerNames()
 
 
+_Mlp = Callable[[Tensor, Tensor, int, float], Tensor]
+"""From its input, the residual, the adapter, and the scale of what it adds."""
+
+
 class EncoderLayer:
+    _mlp_matrices = 2
+
     def __init__(
         self,
         weights: Weights,
@@ -141,16 +160,16 @@ class EncoderLayer:
         adjacent_pairs: bool = False,
         gated: bool = False,
     ) -> None:
-        """`bias` is the attention's."""
-        width, attention, mlp = shape.width, weights[names.attention], weights["mlp"]
+        """`bias` is the attention's, and a gated MLP's. A plain MLP always has one."""
+        width, attention = shape.width, weights[names.attention]
+        self.mlp_work = self._mlp_matrices * width * shape.inner  # for one row
         self._backend, self._shape = weights.backend, shape
-        self._norms = [LayerNorm(weights[name], width, shape.eps) for name in names.norms]
+        self._norms = [self._load_norm(weights[name]) for name in names.norms]
         widths = dict.fromkeys(names.qkv, 3 * width // len(names.qkv))
         paired = dict.fromkeys(names.qkv[:2], shape.head_dim) if adjacent_pairs else None
         self._qkv = attention.linear(widths, width, bias=bias, adjacent_pairs=paired)
         self._output = attention.linear({names.output: width}, width, bias=bias)
-        self._up = mlp.linear({names.mlp[0]: shape.inner}, width, bias=True)
-        self._down = mlp.linear({names.mlp[1]: width}, shape.inner, bias=True)
+        self._mlp = self._load_mlp(weights[names.feed_forward], names, bias)
         self._gates = [weights.gate(name) if gated else 1.0 for name in ("gate_attn", "gate_ffn")]
 
     def __call__(
@@ -158,7 +177,7 @@ class EncoderLayer:
     ) -> InPieces[Tensor]:
         width, rows = self._shape.width, attend.patches
         x = self.finish(x, attend(*self.project(x, adapter, rotation)), adapter)
-        yield 2 * rows * width * (2 * width + rows + self._shape.inner)
+        yield rows * (2 * width * (2 * width + rows) + self.mlp_work)
         return x
 
     def project(self, x: Tensor, adapter: int, rotation: Tensor) -> list[Tensor]:
@@ -169,8 +188,34 @@ class EncoderLayer:
 
     def finish(self, x: Tensor, mixed: Tensor, adapter: int) -> Tensor:
         x = self._output(mixed, adapter, residual=x, scale=self._gates[0])
-        inner = self._up(self._norms[1](x), adapter, activation=self._shape.activation)
-        return self._down(inner, adapter, residual=x, scale=self._gates[1])
+        return self._mlp(self._norms[1](x), x, adapter, self._gates[1])
+
+    def _load_norm(self, weights: Weights) -> Callable[[Tensor], Tensor]:
+        return LayerNorm(weights, self._shape.width, self._shape.eps)
+
+    def _load_mlp(self, weights: Weights, names: LayerNames, bias: bool) -> _Mlp:
+        shape = self._shape
+        up = weights.linear({names.mlp[0]: shape.inner}, shape.width, bias=True)
+        down = weights.linear({names.mlp[1]: shape.width}, shape.inner, bias=True)
+
+        def mlp(x: Tensor, residual: Tensor, adapter: int, scale: float) -> Tensor:
+            inner = up(x, adapter, activation=shape.activation)
+            return down(inner, adapter, residual=residual, scale=scale)
+
+        return mlp
+
+
+class GatedEncoderLayer(EncoderLayer):
+    """With a text model's RMS norms and gated MLP."""
+
+    _mlp_matrices = 3
+
+    def _load_norm(self, weights: Weights) -> Callable[[Tensor], Tensor]:
+        return RmsNorm(weights, NormShape(self._shape.width, self._shape.eps))
+
+    def _load_mlp(self, weights: Weights, names: LayerNames, bias: bool) -> _Mlp:
+        shape = self._shape
+        return GatedMlp(weights, shape.width, shape.inner, bias=bias, activation=shape.activation)
 
 
 @dataclass(frozen=True)

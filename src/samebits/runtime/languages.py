@@ -33,10 +33,11 @@ class Languages:
         self, model: Source, settings: EngineSettings, kind: Architecture, lowers: bool
     ) -> None:
         self._kind, self._is_replaced = kind, settings.tokenizer is not None
+        self._prefers_processor = kind.tiler is not None and not kind.tiler.optional
         finder = Finder(GGUF, settings.download_dir)
         source = model if settings.tokenizer is None else finder.tokenizer(settings.tokenizer)
         tokenizer = Tokenizer(source, kind, lowers)
-        templates = find_templates(source, tokenizer.settings, bool(kind.tiler))
+        templates = find_templates(source, tokenizer.settings, self._prefers_processor)
         self.base = Language(tokenizer, templates or self._templates_of(model))
         # Most adapters come with a copy of the same tokenizer, which is large.
         self._known = weakref.WeakValueDictionary({hash_content(self.base.parts): self.base})
@@ -52,4 +53,4 @@ class Languages:
 
     def _templates_of(self, source: Source) -> dict[str, str]:
         settings = source.read_json("tokenizer_config.json")
-        return find_templates(source, settings, bool(self._kind.tiler))
+        return find_templates(source, settings, self._prefers_processor)

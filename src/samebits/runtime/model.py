@@ -64,7 +64,11 @@ class Model:
         _check_stored_method(self.config, settings)
         self.max_model_len = _context_limit(self.architecture.context(self.text_config), settings)
         image_settings = settings.mm_processor_kwargs or {}
-        self.tiler = open_tiler(self.architecture.tiler, source, self.config, image_settings)
+        self.why_no_images = ""  # if its architecture takes them
+        try:
+            self.tiler = open_tiler(self.architecture.tiler, source, self.config, image_settings)
+        except CheckpointError as error:
+            self._do_without_images(error)
         self.languages = Languages(
             source, settings, self.architecture, bool(pipeline and pipeline.lowers)
         )
@@ -89,7 +93,7 @@ class Model:
             raise
         self.fingerprint_parts = {
             "config": hash_content([self.config.values, self.generation.values]),
-            "image_settings": hash_content(self.tiler and self.tiler.settings.values),
+            "image_settings": hash_content(self.tiler and self.tiler.identity),
             "dtype": "float32" if self.settings.full_precision else "auto",
             "max_model_len": str(self.max_model_len),
             **({"quantization": "int8"} if self._makes_int8 else {}),
@@ -122,6 +126,9 @@ class Model:
         digest = hash_weights(files)
         with cached(weights, files, digest, self.config, settings.weight_cache_bytes) as weights:
             version = WeightsVersion(load, self.config, weights, {"": digest}, settings.max_loras)
+        if self.tiler and version.decoder.vision is None:
+            cause = "the checkpoint lacks the weights of its image tower or projector"
+            self._do_without_images(CheckpointError(cause))
         drafter = None
         if self._drafter:
             drafter = self._drafter.load(share, version.decoder, self.max_model_len)
@@ -129,6 +136,12 @@ class Model:
         limits = Limits.choose(settings, version.decoder, self.max_model_len, share.free_memory())
         share.cache_bytes += limits.cache_bytes(version.decoder) + limits.image_bytes
         return Engine(version, limits, share, draft_model=drafter)
+
+    def _do_without_images(self, cause: CheckpointError) -> None:
+        kind = self.architecture.tiler
+        if self.settings.mm_processor_kwargs or not (kind and kind.optional):
+            raise cause
+        self.tiler, self.why_no_images = None, str(cause)
 
     def load_weights(self, pairs: Pairs) -> None:
         engine = self.engine

@@ -126,7 +126,9 @@ class Variant:
             model.generation, ends, size, self.max_model_len, model.seed, tokenizer.special_ids
         )
         rows = decoder.embedding_rows + size - base_size
-        self.prompts = PromptBuilder(tokenizer, language.templates, model.tiler, rows)
+        self.prompts = PromptBuilder(
+            tokenizer, language.templates, model.tiler, rows, model.why_no_images
+        )
         constrainer = Constrainer(tokenizer, size, self.defaults.end_tokens)
         self.constrainer = language.constrainers.setdefault(size, constrainer)
         self._chats = Chats(self.prompts.renderer, tokenizer, self.constrainer)

@@ -1,4 +1,4 @@
-"""Gemma 3, Qwen3-VL and Qwen3.5 with images."""
+"""Gemma 3, Mistral 3 and the Qwens, with images."""
 
 import torch
 
@@ -54,6 +54,30 @@ def _gemma3(text, token_id):
     return config, _COLOURS | crops | {"size": {"height": 40, "width": 40}}
 
 
+def _mistral3(text, token_id):
+    """Some of the tests' images are shrunk, and the longest edge is not whole tiles."""
+    config = {
+        "model_type": "mistral3",
+        "image_token_index": token_id("[IMG]"),
+        "spatial_merge_size": 2,
+        "tie_word_embeddings": text["tie_word_embeddings"],
+        "text_config": text | {"model_type": "mistral", "head_dim": 20, "sliding_window": None},
+        "vision_config": {
+            "model_type": "pixtral",
+            "hidden_size": 40,
+            "intermediate_size": 56,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 2,
+            "head_dim": 20,
+            "hidden_act": "silu",
+            "patch_size": 4,
+            "image_size": 48,
+            "rope_theta": 100.0,
+        },
+    }
+    return config, _COLOURS | {"patch_size": 4, "size": {"longest_edge": 44}}
+
+
 def _qwen(model_type, text, token_id, taps=(), bounds=None):
     """Images take 4 to 32 tokens, so that the tests' own are enlarged, kept and shrunk."""
     tower = {"out_hidden_size": text["hidden_size"], "deepstack_visual_indexes": list(taps)}
@@ -99,6 +123,7 @@ def _qwen3_5_moe(text, token_id):
 
 RECIPES = {
     "gemma3": (_gemma3, vocabularies.GEMMA3, torch.bfloat16),
+    "mistral3": (_mistral3, vocabularies.MISTRAL3, torch.bfloat16),
     "qwen3_5": (_qwen3_5, vocabularies.QWEN3_5, torch.bfloat16),
     "qwen3_5_moe": (_qwen3_5_moe, vocabularies.QWEN3_5, torch.bfloat16),
     "qwen3_vl": (_qwen3_vl, vocabularies.QWEN3, torch.bfloat16),

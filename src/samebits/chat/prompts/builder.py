@@ -26,13 +26,20 @@ class PromptBuilder:
     """Given a `context`, it gives up on a prompt as soon as that is known not to fit."""
 
     def __init__(
-        self, tokenizer: Tokenizer, templates: Mapping[str, str], tiler: Tiler | None, num_ids: int
+        self,
+        tokenizer: Tokenizer,
+        templates: Mapping[str, str],
+        tiler: Tiler | None,
+        num_ids: int,
+        why_no_images: str = "",
     ) -> None:
         image_in_chat = tiler.placeholder.join(tiler.fences) if tiler else None
-        self.renderer = ChatRenderer(tokenizer, templates, image_in_chat)
+        text_first = tiler is not None and tiler.optional
+        self.renderer = ChatRenderer(tokenizer, templates, image_in_chat, text_first)
         self._tokenizer = tokenizer
         self._tiler = tiler
         self._num_ids = num_ids
+        self._why_no_images = why_no_images
         self.ending: Sequence[int] = ()  # of every text, where the model only reads
 
     def from_chat(
@@ -93,9 +100,10 @@ class PromptBuilder:
         slots = 0
         for source in sources:
             if (tiler := self._tiler) is None:
+                advice = "Use a vision model, such as HuggingFaceTB/SmolVLM-256M-Instruct"
                 raise InvalidRequestError(
-                    "this model reads only text, but the request has an image. Use a vision model, "
-                    "such as HuggingFaceTB/SmolVLM-256M-Instruct",
+                    "this model reads only text, but the request has an image. "
+                    + (f"The cause: {self._why_no_images}" if self._why_no_images else advice),
                     param="image",
                 )
             fewest = slots + len(sources) - len(images)  # each one still to open needs a token

@@ -85,8 +85,14 @@ class ChatRenderer:
     """What it remembers is found from a template alone, never from what a request says."""
 
     def __init__(
-        self, tokenizer: Tokenizer, templates: Mapping[str, str], image_placeholder: str | None
+        self,
+        tokenizer: Tokenizer,
+        templates: Mapping[str, str],
+        image_placeholder: str | None,
+        text_first: bool = False,
     ) -> None:
+        """If `text_first`, the texts of a message with no image are joined as a text model's."""
+        self._text_first = text_first or image_placeholder is None
         self._tokenizer = tokenizer
         self._templates = templates
         self._placeholder = image_placeholder
@@ -202,7 +208,7 @@ class ChatRenderer:
             return "text" if isinstance(part, str) else "image"
 
         # Adjacent texts are joined first, so that two halves cannot make a special token.
-        separator = "\n" if self._placeholder is None else ""
+        separator = "\n" if self._text_first and not message.images else ""
         parts: list[dict[str, Any]] = []
         for kind, run in itertools.groupby(message.parts, kind_of):
             if kind == "image":

@@ -90,7 +90,7 @@ class _Layer:
         norms = RmsNorm(own, shape, query), RmsNorm(own, shape, key)
         self._attention = SelfAttention(own, shape, reach, bias=bias, head_norms=norms)
         inner = config.size("intermediate_size")
-        self._mlp = GatedMlp(weights["mlp"], shape.width, inner, gelu=True)
+        self._mlp = GatedMlp(weights["mlp"], shape.width, inner, activation="gelu_tanh")
         self._before_attention = RmsNorm(weights["input_layernorm"], shape)
         self._after_attention = RmsNorm(weights["post_attention_layernorm"], shape)
         self._before_mlp = RmsNorm(weights["pre_feedforward_layernorm"], shape)

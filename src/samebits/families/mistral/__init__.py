@@ -1,4 +1,4 @@
-"""Mistral, Ministral, and the text of Mistral 3."""
+"""Mistral, Ministral, and Mistral 3 with its images."""
 
 from collections.abc import Collection
 
@@ -7,7 +7,9 @@ from samebits.checkpoint.gguf.layout import Layout
 from samebits.checkpoint.splitting import LEAD, SPACES, by_case, pre_tokenizer
 from samebits.families.family import Architecture, CallFormat, Family, Published
 from samebits.families.mistral.templates import NAMED_TEMPLATES
-from samebits.families.mistral.text import TEXT_TYPES, Mistral, text_of_mistral3
+from samebits.families.mistral.text import TEXT_TYPES, Mistral
+from samebits.families.mistral.tiler import PixtralTiler
+from samebits.families.mistral.tower import Mistral3
 from samebits.util.validation import Json
 
 _LISTED_CALLS = CallFormat("arguments", "[TOOL_CALLS]", needs_marks=True, style="list", id_length=9)
@@ -39,7 +41,7 @@ class Mistral3Layout(Layout):
 FAMILY = Family(
     architectures={
         **dict.fromkeys(TEXT_TYPES, Architecture(Mistral, tokenizer_class=_TOKENIZER)),
-        "mistral3": Architecture(text_of_mistral3, tokenizer_class=_TOKENIZER),
+        "mistral3": Architecture(Mistral3, PixtralTiler, tokenizer_class=_TOKENIZER),
     },
     gguf_layouts={"mistral3": Mistral3Layout},
     gguf_splittings=[Splitting("tekken", (by_case(1, ""),), True, "mistral3", "[INST]")],

@@ -3,7 +3,7 @@
 from samebits.checkpoint.config import Config
 from samebits.layers.attention import SelfAttention
 from samebits.layers.blocks import DecoderLayer, dense_layer
-from samebits.layers.decoder import Decoder, TextShape, text_section
+from samebits.layers.decoder import Decoder, TextShape
 from samebits.layers.rope import QueryGrowth, original_length
 from samebits.layers.sliding import reaches
 from samebits.layers.weights import Weights
@@ -31,8 +31,3 @@ class Mistral(Decoder):
         body = weights.first_of("language_model.model", "model.language_model", "model", "")
         head = weights.first_of("lm_head", "language_model.lm_head")
         super().__init__(shape, body, head, load_layer)
-
-
-def text_of_mistral3(config: Config, weights: Weights) -> Mistral:
-    """Its image tower is not loaded."""
-    return Mistral(text_section(config, tied=True), weights)

@@ -1,0 +1,115 @@
+"""The work of a tower that takes an image at its own size. Each tile becomes one token.
+
+An image may have 65,536 patches. So it is worked on in bands of whole tiles, and only its states
+and one layer's queries, keys and values exist in full.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from samebits.checkpoint.config import Config
+from samebits.device.protocol import AttentionPlan, Backend, Indices, Tensor, blocks_for
+from samebits.layers import rope, vision
+from samebits.layers.batch import TiledImage
+from samebits.layers.decoder import InPieces
+from samebits.util.arrays import FloatArray, IntArray
+
+TILES_IN_A_BAND = 256
+
+
+def frequencies(tower: Config, channels: int) -> FloatArray:
+    theta = tower.number("rope_theta", 10_000.0)
+    theta = tower.section("rope_parameters").number("rope_theta", theta)
+    settings = rope.rope_settings(Config({"rope_theta": theta}, tower.where), theta)
+    return rope.frequencies(settings, channels)
+
+
+class Patches(NamedTuple):
+    """Those of one band, a tile after a tile."""
+
+    pixels: Tensor  # [patches, 3 * frames * patch * patch]
+    rows: IntArray  # in the image, counted in patches
+    columns: IntArray
+
+
+@dataclass
+class _Band:
+    x: Tensor  # [patches, width]
+    tiles: IntArray  # their numbers in the image
+    rotation: Tensor
+    slots: Indices
+    plan: AttentionPlan
+
+
+class Bands:
+    """One image, which is embedded, goes through layers, and is merged into tokens."""
+
+    def __init__(
+        self, backend: Backend, shape: vision.VisionShape, image: TiledImage, adapter: int
+    ) -> None:
+        self.adapter = adapter
+        self._backend, self._shape, self._image = backend, shape, image
+        self._patches = image.num_tiles * shape.patches
+        self._cache = backend.new_cache(blocks_for(self._patches), shape.heads, shape.head_dim)
+        self._bands: list[_Band] = []
+
+    def embed(
+        self,
+        pixels: FloatArray,
+        to_states: Callable[[Patches], Tensor],
+        turns: FloatArray,
+        frames: int = 1,
+    ) -> InPieces[None]:
+        """Half of a head's pairs turn by the row, and half by the column. `turns` has the
+        frequencies of both halves, or a row for each. The image is given as equal `frames`."""
+        ops, shape, image = self._backend, self._shape, self._image
+        for first in range(0, image.num_tiles, TILES_IN_A_BAND):
+            tiles = np.arange(first, min(first + TILES_IN_A_BAND, image.num_tiles))
+            slots = np.arange(len(tiles) * shape.patches) + first * shape.patches
+            tile, inside = tiles.repeat(shape.patches), slots % shape.patches
+            rows = tile // image.grid[1] * shape.side + inside // shape.side
+            columns = tile % image.grid[1] * shape.side + inside % shape.side
+
+            channels = vision.cut_patches(pixels[tiles], shape).reshape(len(slots), 3, 1, -1)
+            still = np.repeat(channels, frames, axis=2).reshape(len(slots), -1)
+            x = to_states(Patches(ops.tensor(still), rows, columns))
+
+            steps = np.stack([rows, columns], axis=1)[..., None].astype(np.float32)
+            rotation = ops.tensor(rope.rotations((steps * turns).reshape(len(slots), -1)))
+            sees_all = vision.keys_in_order(self._patches, np.full(len(slots), self._patches))
+            plan = ops.plan_attention(sees_all, shape.heads, shape.heads)
+            self._bands.append(_Band(x, tiles, rotation, ops.indices(slots), plan))
+            yield still.size * shape.width
+
+    def through(self, layer: vision.EncoderLayer) -> InPieces[None]:
+        """Every band's keys are stored before any band attends."""
+        ops, width, waiting = self._backend, self._shape.width, []
+        for band in self._bands:
+            queries, keys, values = layer.project(band.x, self.adapter, band.rotation)
+            ops.store(self._cache, keys, values, band.slots)
+            waiting.append(queries)
+            yield 3 * len(band.x) * width * width
+        for band in self._bands:
+            mixed = ops.attend(waiting.pop(0), self._cache, band.plan)
+            band.x = layer.finish(band.x, mixed, self.adapter)
+            yield len(band.x) * (width * (width + 2 * self._patches) + layer.mlp_work)
+
+    def merge(
+        self, to_tokens: Callable[[Tensor], Tensor], width: int, work: int
+    ) -> InPieces[Tensor]:
+        """[tiles, width], row-major. `work` is the multiply-adds for one token."""
+        ops = self._backend
+        features = ops.zeros(self._image.num_tiles, width)
+        for band in self._bands:
+            features = ops.put_rows(features, ops.indices(band.tiles), to_tokens(band.x))
+            yield len(band.tiles) * work
+        return features
+
+    def join(self, x: Tensor) -> Tensor:
+        """Each tile's patches side by side, row-major."""
+        ops = self._backend
+        members = np.arange(len(x)).reshape(-1, self._shape.patches).T
+        return ops.join_columns([ops.take_rows(x, ops.indices(rows)) for rows in members])
