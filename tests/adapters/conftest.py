@@ -38,6 +38,7 @@ KINDS = {
     "projector saved": ("mllama", {"modules_to_save": ["multi_modal_projector"], "r": 3}),
     "tower": ("idefics3", {"use_dora": True}),
     "merged patches": ("mistral3", {"use_dora": True}),
+    "windowed tower": ("qwen2_5_vl", {}),
 }
 
 

@@ -69,7 +69,8 @@ def make_checkpoint(name, folder, **changes):
 @torch.no_grad()
 def _randomise(model, dtype):
     generator = torch.Generator().manual_seed(0)
-    tied = model.config.get_text_config().tie_word_embeddings
+    text, key = model.config.get_text_config(), "tie_word_embeddings"
+    tied = getattr(text if hasattr(text, key) else model.config, key)
     for name, tensor in sorted(model.named_parameters()):
         noise = torch.randn(tensor.shape, generator=generator)
         if tensor.numel() == 1:  # a gate

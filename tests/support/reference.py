@@ -98,12 +98,14 @@ class Reference:
             )
         if self.kind == "mistral3":
             return self._pixtral_processor()
-        if self.kind.startswith("qwen3"):
+        if self.kind.startswith("qwen"):
             from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import (
                 Qwen2VLImageProcessorPil,
             )
 
-            class WithoutVideo(transformers.Qwen3VLProcessor):  # which needs torchvision
+            name = "Qwen2_5_VLProcessor" if self.kind == "qwen2_5_vl" else "Qwen3VLProcessor"
+
+            class WithoutVideo(getattr(transformers, name)):  # which needs torchvision
                 def check_argument_for_proper_class(self, *_):
                     pass
 

@@ -33,14 +33,13 @@ _CHATML = (
     "</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-_THINKING_CHATML = (
-    _CONTENT.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>")
-    + _CHATML.replace("{{ m.content }}", "{{ body(m) }}")
-    + "{% if add_generation_prompt and enable_thinking is false %}"
-    "<think>\n\n</think>\n\n{% endif %}"
+_FENCED_IMAGES = _CONTENT.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>")
+_SEEING_CHATML = _FENCED_IMAGES + _CHATML.replace("{{ m.content }}", "{{ body(m) }}")
+_THINKING_CHATML = _SEEING_CHATML + (
+    "{% if add_generation_prompt and enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
 )
 # Like Qwen3.5's, this one opens the thinking itself, and writes calls as nested tags.
-_TAGGED_CHATML = _CONTENT.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>") + (
+_TAGGED_CHATML = _FENCED_IMAGES + (
     "{% if tools %}<|im_start|>system\nCall these as <tool_call><function=NAME>: "
     "{{ tools | tojson }}<|im_end|>\n{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ body(m) }}"
@@ -157,6 +156,7 @@ QWEN3 = Vocabulary(
     eos="<|im_end|>",
     plain_added=("<tool_call>", "</tool_call>", "<think>", "</think>"),
 )
+QWEN2_5_VL = replace(QWEN2, special=QWEN3.special, template=_SEEING_CHATML)
 QWEN3_5 = replace(QWEN3, template=_TAGGED_CHATML)
 _GEMMA_IMAGE = (
     ("boi_token", "<start_of_image>"),

@@ -5,7 +5,7 @@ and one layer's queries, keys and values exist in full.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -35,26 +35,43 @@ class Patches(NamedTuple):
     columns: IntArray
 
 
+class _Sight(NamedTuple):
+    plan: AttentionPlan
+    scores: int  # of one head
+
+
 @dataclass
 class _Band:
     x: Tensor  # [patches, width]
     tiles: IntArray  # their numbers in the image
     rotation: Tensor
     slots: Indices
-    plan: AttentionPlan
+    whole: _Sight
+    windows: _Sight
 
 
 class Bands:
     """One image, which is embedded, goes through layers, and is merged into tokens."""
 
     def __init__(
-        self, backend: Backend, shape: vision.VisionShape, image: TiledImage, adapter: int
+        self,
+        backend: Backend,
+        shape: vision.VisionShape,
+        image: TiledImage,
+        adapter: int,
+        window: int | None = None,
     ) -> None:
+        """Squares of `window` tiles a side are laid from the top left, and cut off by the edges.
+        Tiles are taken a window after a window, so that each one's keys are a range."""
         self.adapter = adapter
         self._backend, self._shape, self._image = backend, shape, image
         self._patches = image.num_tiles * shape.patches
         self._cache = backend.new_cache(blocks_for(self._patches), shape.heads, shape.head_dim)
         self._bands: list[_Band] = []
+        rows, columns = np.indices(image.grid).reshape(2, -1) // (window or max(image.grid))
+        windows = rows * image.grid[1] + columns
+        self._order = np.argsort(windows, kind="stable")
+        self._windows = windows[self._order].repeat(shape.patches)  # of each slot, ascending
 
     def embed(
         self,
@@ -67,7 +84,7 @@ class Bands:
         frequencies of both halves, or a row for each. The image is given as equal `frames`."""
         ops, shape, image = self._backend, self._shape, self._image
         for first in range(0, image.num_tiles, TILES_IN_A_BAND):
-            tiles = np.arange(first, min(first + TILES_IN_A_BAND, image.num_tiles))
+            tiles = self._order[first : first + TILES_IN_A_BAND]
             slots = np.arange(len(tiles) * shape.patches) + first * shape.patches
             tile, inside = tiles.repeat(shape.patches), slots % shape.patches
             rows = tile // image.grid[1] * shape.side + inside // shape.side
@@ -79,12 +96,10 @@ class Bands:
 
             steps = np.stack([rows, columns], axis=1)[..., None].astype(np.float32)
             rotation = ops.tensor(rope.rotations((steps * turns).reshape(len(slots), -1)))
-            sees_all = vision.keys_in_order(self._patches, np.full(len(slots), self._patches))
-            plan = ops.plan_attention(sees_all, shape.heads, shape.heads)
-            self._bands.append(_Band(x, tiles, rotation, ops.indices(slots), plan))
+            self._bands.append(_Band(x, tiles, rotation, ops.indices(slots), *self._sights(slots)))
             yield still.size * shape.width
 
-    def through(self, layer: vision.EncoderLayer) -> InPieces[None]:
+    def through(self, layer: vision.EncoderLayer, in_windows: bool = False) -> InPieces[None]:
         """Every band's keys are stored before any band attends."""
         ops, width, waiting = self._backend, self._shape.width, []
         for band in self._bands:
@@ -93,9 +108,10 @@ class Bands:
             waiting.append(queries)
             yield 3 * len(band.x) * width * width
         for band in self._bands:
-            mixed = ops.attend(waiting.pop(0), self._cache, band.plan)
+            sight = band.windows if in_windows else band.whole
+            mixed = ops.attend(waiting.pop(0), self._cache, sight.plan)
             band.x = layer.finish(band.x, mixed, self.adapter)
-            yield len(band.x) * (width * (width + 2 * self._patches) + layer.mlp_work)
+            yield len(band.x) * (width * width + layer.mlp_work) + 2 * width * sight.scores
 
     def merge(
         self, to_tokens: Callable[[Tensor], Tensor], width: int, work: int
@@ -113,3 +129,18 @@ class Bands:
         ops = self._backend
         members = np.arange(len(x)).reshape(-1, self._shape.patches).T
         return ops.join_columns([ops.take_rows(x, ops.indices(rows)) for rows in members])
+
+    def _sights(self, slots: IntArray) -> tuple[_Sight, _Sight]:
+        """What these patches attend to: the whole image, and their own windows."""
+
+        def sight(firsts: IntArray, ends: IntArray) -> _Sight:
+            seen = replace(vision.keys_in_order(self._patches, ends), first_keys=firsts)
+            plan = self._backend.plan_attention(seen, self._shape.heads, self._shape.heads)
+            return _Sight(plan, int((ends - firsts).sum()))
+
+        whole = sight(np.zeros_like(slots), np.full(len(slots), self._patches))
+        if not self._windows[-1]:  # there is only one
+            return whole, whole
+        own = self._windows[slots]
+        firsts, ends = self._windows.searchsorted(own), self._windows.searchsorted(own, "right")
+        return whole, sight(firsts, ends)

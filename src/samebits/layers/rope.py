@@ -27,12 +27,13 @@ def rope_settings(
     layer_type: str | None = None,
     partial: float | None = None,
     sections: Sequence[int] | None = None,
+    interleaved: bool = True,
 ) -> Config:
     """The published layout (`rope_theta`, `rope_scaling`) or transformers 5's, as the latter.
 
     A family asks for what it implements. `layer_type` picks one of the ropes that a config keeps
     by type of layer; `partial` and `sections` are its defaults for `partial_rotary_factor` and
-    `mrope_section`.
+    `mrope_section`. The three axes take a head's pairs in turn if `interleaved`, or else in runs.
     """
     given, theta_key = _given(config, layer_type)
     settings = Config(
@@ -46,9 +47,13 @@ def rope_settings(
         },
         given.where,
     )
+    if not interleaved:
+        settings = settings.with_defaults({"mrope_interleaved": False})
+        if settings.text("rope_type") == "mrope":  # as the first such models name the default
+            settings = settings.with_values(rope_type="default")
     settings.choice("rope_type", _TYPES)
     settings.choice("extrapolation_factor", [1])
-    settings.choice("mrope_interleaved", [True])
+    settings.choice("mrope_interleaved", [interleaved])
     config.choice("rope_interleaved", [False])
     for key in given.values:
         if key in given and key not in _KNOWN_KEYS.split():
@@ -180,6 +185,19 @@ def rotations(angles: FloatArray) -> FloatArray:
     return np.concatenate(portable_math.cos_sin(angles), axis=1)
 
 
+def _axes(settings: Config, pairs: int) -> IntArray:
+    """Whether each pair of channels turns by time (0), row (1) or column (2)."""
+    sections = settings.items("mrope_section", [])
+    if not settings.flag("mrope_interleaved", True):
+        if min(sections) < 0 or sum(sections) != pairs:
+            raise settings.fault("mrope_section", f"must share out a head's {pairs} pairs")
+        return np.repeat(np.arange(3), sections)
+    axes = np.zeros(pairs, np.int64)
+    for axis, count in enumerate(sections):
+        axes[axis : 3 * count : 3] = axis
+    return axes
+
+
 class RopeTable:
     """Rotations by position. It grows with use, since a context limit may be ten million.
 
@@ -193,10 +211,7 @@ class RopeTable:
         self._frequencies = np.pad(turning, still)
         magnitudes = np.full(len(turning), _magnitude(settings), np.float32)
         self._magnitudes = np.tile(np.pad(magnitudes, still, constant_values=1), 2)
-        axes = np.zeros(head_dim // 2, np.int64)  # pairs take time, row and column in turn
-        for axis, pairs in enumerate(settings.items("mrope_section", [])):
-            axes[axis : 3 * pairs : 3] = axis
-        self._axes = np.tile(axes, 2)
+        self._axes = np.tile(_axes(settings, head_dim // 2), 2)
         self._table = np.empty((0, head_dim), np.float32)
 
     def __getitem__(self, positions: IntArray) -> FloatArray:

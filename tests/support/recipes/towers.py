@@ -94,6 +94,16 @@ def _qwen(model_type, text, token_id, taps=(), bounds=None):
     return config, _PIXELS | (bounds or {"size": {"shortest_edge": 256, "longest_edge": 2048}})
 
 
+def _qwen2_5_vl(text, token_id):
+    """As published, with no text section. The edges of the tests' images cut its windows."""
+    config, pixels = _qwen("qwen2_5_vl", text, token_id)
+    tower = config["vision_config"]
+    del config["text_config"], tower["num_position_embeddings"], tower["deepstack_visual_indexes"]
+    tower |= {"hidden_act": "silu", "window_size": 24, "fullatt_block_indexes": [1]}
+    rope = {"rope_theta": 100.0, "rope_scaling": {"type": "mrope", "mrope_section": [1, 3, 2]}}
+    return text | rope | config, pixels
+
+
 def _qwen3_vl(text, token_id):
     own = _AXES | {"model_type": "qwen3_vl_text", "num_hidden_layers": 3, "attention_bias": True}
     return _qwen("qwen3_vl", text | own, token_id, taps=[0, 1])
@@ -124,6 +134,7 @@ def _qwen3_5_moe(text, token_id):
 RECIPES = {
     "gemma3": (_gemma3, vocabularies.GEMMA3, torch.bfloat16),
     "mistral3": (_mistral3, vocabularies.MISTRAL3, torch.bfloat16),
+    "qwen2_5_vl": (_qwen2_5_vl, vocabularies.QWEN2_5_VL, torch.bfloat16),
     "qwen3_5": (_qwen3_5, vocabularies.QWEN3_5, torch.bfloat16),
     "qwen3_5_moe": (_qwen3_5_moe, vocabularies.QWEN3_5, torch.bfloat16),
     "qwen3_vl": (_qwen3_vl, vocabularies.QWEN3, torch.bfloat16),

@@ -12,6 +12,7 @@ from samebits.errors import InvalidRequestError
 from samebits.families.qwen3_vl.tower import read_shape
 from samebits.layers.batch import TiledImage
 from samebits.layers.tiling import Grid, Size, Tiler
+from samebits.layers.vision import VisionShape
 from samebits.util.arrays import IntArray
 
 MAX_IMAGE_TOKENS = 16_384  # what the published max_pixels allows
@@ -36,7 +37,7 @@ class QwenTiler(Tiler):
     def __init__(self, config: Config, settings: Config) -> None:
         super().__init__(config, settings)
         self._require_every_stage()
-        shape = read_shape(config.section("vision_config"))
+        shape = self.read_tower(config.section("vision_config"))
         settings.choice("patch_size", [shape.patch])
         settings.choice("merge_size", [shape.side])
         bounds = _bounds(settings)
@@ -53,8 +54,11 @@ class QwenTiler(Tiler):
             raise overrides.fault("size", "it takes only shortest_edge and longest_edge")
         return {**stored.values, **_bounds(overrides)}
 
+    def read_tower(self, tower: Config) -> VisionShape:
+        return read_shape(tower)
+
     def read_side(self, tower: Config) -> int:
-        shape = read_shape(tower)
+        shape = self.read_tower(tower)
         return shape.side * shape.patch
 
     def grid(self, size: Size) -> Grid:

@@ -21,7 +21,7 @@ _NAMES = vision.LayerNames(
 )
 
 
-def read_shape(config: Config) -> vision.VisionShape:
+def read_shape(config: Config, gated: bool = False) -> vision.VisionShape:
     """A tile is the square of patches that is merged into one token."""
     config.section("rope_parameters").choice("rope_type", ["axial", "default"])
     config.choice("in_channels", [3])
@@ -29,8 +29,9 @@ def read_shape(config: Config) -> vision.VisionShape:
         config,
         heads=config.size("num_heads", 16),
         eps=1e-6,
-        activation="gelu_pytorch_tanh",
+        activation="silu" if gated else "gelu_pytorch_tanh",
         side=config.few("spatial_merge_size", 2),
+        gated=gated,
     )
     if shape.width % (4 * shape.heads):
         raise config.fault("num_heads", "rope on two axes needs a head size that 4 divides")

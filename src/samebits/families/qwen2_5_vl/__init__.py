@@ -1,0 +1,12 @@
+"""Qwen2.5-VL. Its end tokens and calls are Qwen2's."""
+
+from samebits.families.family import Architecture, Family, Published
+from samebits.families.qwen2_5_vl.text import Qwen25Vl
+from samebits.families.qwen2_5_vl.tower import Qwen25Tiler
+
+_INSTRUCT = {"temperature": 0.1, "top_p": 0.001, "top_k": 1, "repetition_penalty": 1.05}
+
+FAMILY = Family(
+    architectures={"qwen2_5_vl": Architecture(Qwen25Vl, Qwen25Tiler)},
+    sampling=[Published("qwen2_5_vl", "<|im_start|>", _INSTRUCT)],
+)
