@@ -21,6 +21,7 @@ from samebits.util.validation import (
 INSIDE_SAMPLING_PARAMS = {
     each.name: f"it goes inside SamplingParams({each.name}=...)" for each in fields(SamplingParams)
 }
+NO_MMPROJ = "none"
 _DTYPES = {"half": "float16", "float": "float32"}
 _ROUND_COUNT = re.compile(r"(\d{1,15}(?:\.\d{1,9})?)([kKmMgG]?)")
 _UNITS = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2, "g": 1000**3, "G": 1024**3}
@@ -45,6 +46,10 @@ class ModelSettings:
     revision: str | None = setting("A hub branch, tag or commit; `main` by default.")
     tokenizer: str | None = setting(
         "A hub name or folder whose tokenizer and chat template replace the model's."
+    )
+    mmproj: str | None = setting(
+        "A GGUF model's vision file: a path, `owner/repo:FILE.gguf`, or `none`. By default it is "
+        "the model's own, from beside it."
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
         "On a CPU, `auto`, `bfloat16` and `float16` (or `half`) are all weights as stored, float32 "
@@ -114,7 +119,7 @@ class EngineSettings(ModelSettings):
 
     def __post_init__(self) -> None:
         values = vars(self)
-        for name in ("tokenizer", "draft_model", "download_dir"):
+        for name in ("tokenizer", "mmproj", "draft_model", "download_dir"):
             if isinstance(values[name], os.PathLike):  # a manifest holds only JSON
                 values[name] = os.fspath(values[name])
         values.update({name: round_count(values[name]) for name in ROUND_COUNTS})

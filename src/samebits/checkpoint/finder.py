@@ -1,14 +1,18 @@
-"""From what a user calls a model, a tokenizer or an adapter, to its files."""
+"""From what a user calls a model, a tokenizer, an adapter or a projector, to its files."""
 
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from samebits.checkpoint.gguf import names
 from samebits.checkpoint.gguf.conventions import Conventions
 from samebits.checkpoint.source import ADAPTER, CONFIG, HUB_NAME, MODELOPT, NAME_A_MODEL, Source
 from samebits.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from samebits.checkpoint.gguf.source import GgufSource
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,26 @@ class Finder:
             return Source(os.fspath(place), folder)
         return self._open(place, None, ADAPTER)
 
+    def projector(self, name: str, model: "GgufSource") -> Path:
+        """A path, owner/repo:FILE, or the name of a file that lies with the model."""
+        if (path := Path(name).expanduser()).is_file():
+            return path
+        repository, filename = found.groups() if (found := HUB_NAME.fullmatch(name)) else ("", "")
+        if filename and repository != model.repository:
+            from samebits.checkpoint.gguf.hub import GgufRepository
+
+            return GgufRepository(repository, None, self._cache).download(filename)
+        if not names.is_gguf(name) or path.is_absolute():
+            raise CheckpointError(
+                f"there is no file {name}. Give its path, or owner/repo:FILE.gguf",
+                code="model_not_found",
+            )
+        return model.fetch(filename or name)
+
+    @property
+    def _cache(self) -> Path | None:
+        return Path(self.download_dir).expanduser().resolve() if self.download_dir else None
+
     def _open(self, model: str | os.PathLike[str], revision: str | None, needed: str) -> Source:
         name = os.fspath(model)
         if source := self._local(name, needed):
@@ -75,8 +99,7 @@ class Finder:
     def _on_hub(self, name: re.Match[str], revision: str | None, needed: str) -> Source:
         from samebits.checkpoint.hub import HubSource
 
-        (repository, tag), failure = name.groups(), None
-        cache = Path(self.download_dir).expanduser().resolve() if self.download_dir else None
+        (repository, tag), failure, cache = name.groups(), None, self._cache
         if not tag and not re.search(r"[._-]gguf$", repository, re.I):
             try:
                 return HubSource(repository, revision, needed, cache)

@@ -27,6 +27,7 @@ NAMED_TEMPLATES = {n: text for family in _FAMILIES for n, text in family.gguf_te
 GGUF = Conventions(
     {name: each for family in _FAMILIES for name, each in family.gguf_layouts.items()},
     [each for family in _FAMILIES for each in family.gguf_splittings],
+    [each for family in _FAMILIES for each in family.gguf_projectors],
 )
 
 

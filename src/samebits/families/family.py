@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from samebits.checkpoint.config import Config
 from samebits.checkpoint.gguf.conventions import Splitting
 from samebits.checkpoint.gguf.layout import Layout
+from samebits.checkpoint.gguf.projector import Projector
 from samebits.checkpoint.source import Source
 from samebits.layers.decoder import Decoder
 from samebits.layers.rope import context_length
@@ -77,6 +78,7 @@ class Family:
 
     architectures: Mapping[str, Architecture]  # by `model_type`
     gguf_layouts: Mapping[str, type[Layout]] = field(default_factory=dict)
+    gguf_projectors: Sequence[type[Projector]] = ()
     gguf_splittings: Sequence[Splitting] = ()
     gguf_templates: Mapping[str, str] = field(default_factory=dict)  # which a file may only name
     mendings: Mapping[str, Mending] = field(default_factory=dict)  # by the tokenizer's class

@@ -34,7 +34,7 @@ class Pixels(Protocol):
 class Tiler(ABC):
     placeholder: ClassVar[str]
     """What stands for one image in a raw prompt or a rendered chat."""
-    slot_token: ClassVar[str]
+    slot_token: str
     """The token that binds to an image, once placeholders are expanded."""
     fences: ClassVar[tuple[str, str]] = ("", "")
     """What a chat template prints on either side of the placeholder."""

@@ -28,10 +28,11 @@ from samebits.errors import CapacityError, CheckpointError
 from samebits.families import find_architecture, generation_config, is_encoder
 from samebits.layers.decoder import Decoder
 from samebits.layers.readout import Readout, logit_gap, saved_dense
-from samebits.layers.tiling import open_tiler
+from samebits.layers.tiling import Tiler, open_tiler
 from samebits.layers.weights import Weights
 from samebits.runtime.draft_source import DraftSource
 from samebits.runtime.languages import Languages
+from samebits.runtime.mmproj import Mmproj, WithTower
 from samebits.runtime.weight_cache import cached
 from samebits.settings import EngineSettings
 from samebits.util.validation import field_error
@@ -49,6 +50,7 @@ class Model:
         )
         self._makes_int8 = settings.quantization == "int8"
         self._drafter: DraftSource | None = None
+        self.mmproj = Mmproj(settings)
         if not source.has_configs:  # they come with the weights, which must be known to fit
             # Until then, only a name tells if they are quantised.
             with contextlib.closing(self._open_share()) as share, self._downloading(share):
@@ -63,15 +65,16 @@ class Model:
         self.text_config = self.architecture.text_config(self.config)
         _check_stored_method(self.config, settings)
         self.max_model_len = _context_limit(self.architecture.context(self.text_config), settings)
-        image_settings = settings.mm_processor_kwargs or {}
-        self.why_no_images = ""  # if its architecture takes them
+        image_settings = {} if source.is_gguf else settings.mm_processor_kwargs or {}
+        self._why_no_tiler = ""  # if its architecture takes images
         try:
-            self.tiler = open_tiler(self.architecture.tiler, source, self.config, image_settings)
+            self._tiler = open_tiler(self.architecture.tiler, source, self.config, image_settings)
         except CheckpointError as error:
             self._do_without_images(error)
         self.languages = Languages(
             source, settings, self.architecture, bool(pipeline and pipeline.lowers)
         )
+        self.mmproj.open(source, self.languages.base.tokenizer)
         if pipeline and not settings.max_model_len:  # the length that it was trained on
             stated = pipeline.max_length or self.languages.base.tokenizer.settings.get(
                 "model_max_length"
@@ -84,7 +87,23 @@ class Model:
             tokenizer = self.languages.base.tokenizer
             self._drafter = DraftSource(settings.draft_model, settings, tokenizer)
 
+    @property
+    def tiler(self) -> Tiler | None:
+        return self.mmproj.whole.tiler if self.mmproj.whole else self._tiler
+
+    @property
+    def why_no_images(self) -> str:
+        return self._why_no_tiler or self.mmproj.why_absent
+
     def start(self) -> None:
+        try:
+            return self._start()
+        except (CapacityError, CheckpointError) as error:
+            if not self.mmproj.give_up(error):
+                raise
+        self._start()  # out here, where the error no longer holds what was loaded
+
+    def _start(self) -> None:
         share = self._open_share()
         try:
             self.engine = self._load(share)
@@ -94,6 +113,7 @@ class Model:
         self.fingerprint_parts = {
             "config": hash_content([self.config.values, self.generation.values]),
             "image_settings": hash_content(self.tiler and self.tiler.identity),
+            **({"mmproj": self.mmproj.whole.digest} if self.mmproj.whole else {}),
             "dtype": "float32" if self.settings.full_precision else "auto",
             "max_model_len": str(self.max_model_len),
             **({"quantization": "int8"} if self._makes_int8 else {}),
@@ -107,14 +127,16 @@ class Model:
         self.close = weakref.finalize(self, self.loop.close)
 
     def _load(self, share: Share) -> Engine:
-        source, settings = self.source, self.settings
+        source, settings, whole = self.source, self.settings, self.mmproj.whole
         with self._downloading(share):
             files = source.weight_files()
-        tensors = Overlay(source.open_tensors(), {file: file_state(file) for file in files})
+        loaded: Model | WithTower = whole or self
+        states = {file: file_state(file) for file in loaded.source.weight_files()}
+        tensors = Overlay(loaded.source.open_tensors(), states)
         weights = Weights(
             tensors, share.backend, self._makes_int8, settings.full_precision, self._has_head
         )
-        load = self.architecture.load
+        load, config = loaded.architecture.load, loaded.config
         if pipeline := self.pipeline:
             for stage in pipeline.dense:
                 if not source.obtain(stage.file):
@@ -123,9 +145,11 @@ class Model:
                     )
                 files.append(source.folder / stage.file)
             load = partial(_with_readout, load, pipeline, source.folder)
-        digest = hash_weights(files)
-        with cached(weights, files, digest, self.config, settings.weight_cache_bytes) as weights:
-            version = WeightsVersion(load, self.config, weights, {"": digest}, settings.max_loras)
+        digest = of_all = hash_weights(files)
+        if whole:
+            files, of_all = [*files, whole.file], digest + whole.digest
+        with cached(weights, files, of_all, config, settings.weight_cache_bytes) as weights:
+            version = WeightsVersion(load, config, weights, {"": digest}, settings.max_loras)
         if self.tiler and version.decoder.vision is None:
             cause = "the checkpoint lacks the weights of its image tower or projector"
             self._do_without_images(CheckpointError(cause))
@@ -141,7 +165,7 @@ class Model:
         kind = self.architecture.tiler
         if self.settings.mm_processor_kwargs or not (kind and kind.optional):
             raise cause
-        self.tiler, self.why_no_images = None, str(cause)
+        self._tiler, self._why_no_tiler = None, str(cause)
 
     def load_weights(self, pairs: Pairs) -> None:
         engine = self.engine
@@ -170,7 +194,8 @@ class Model:
     def _open_share(self) -> Share:
         source, int8 = self.source, self._makes_int8
         portable = is_portable(self.settings, int8 or source.is_quantised())
-        sources = [source, self._drafter.source] if self._drafter else [source]
+        main = self.mmproj.whole.source if self.mmproj.whole else source
+        sources = [main, self._drafter.source] if self._drafter else [main]
         try:
             return self._device.open(
                 self.settings,

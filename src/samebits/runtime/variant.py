@@ -127,7 +127,12 @@ class Variant:
         )
         rows = decoder.embedding_rows + size - base_size
         self.prompts = PromptBuilder(
-            tokenizer, language.templates, model.tiler, rows, model.why_no_images
+            tokenizer,
+            language.templates,
+            model.tiler,
+            rows,
+            model.why_no_images,
+            has_mmproj=model.mmproj.whole is not None,
         )
         constrainer = Constrainer(tokenizer, size, self.defaults.end_tokens)
         self.constrainer = language.constrainers.setdefault(size, constrainer)

@@ -1,7 +1,6 @@
 """What a request's `model` can name: the server's own model, and its adapters."""
 
 import os
-import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +12,7 @@ from samebits.openai_api.call import served_fingerprint
 from samebits.runtime.variant import Variant
 from samebits.server.observation import log
 from samebits.server.settings import ServerSettings
-from samebits.util.validation import Json, brief, field_error
-
-_FOLDERS_OF_A_PATH = re.compile(r"""(?<![^\s'"(])(?:[A-Za-z]:)?[/\\](?:[^\s/\\]+[/\\])+""")
+from samebits.util.validation import Json, brief, field_error, without_folders
 
 
 class LoadAdapterBody(Body):
@@ -45,7 +42,8 @@ class Models:
         name = settings.served_model_name or own_name(variant.name)
         self._base_names = (None, "", name, settings.served_model_name or variant.name)
         modules = read_modules(settings.lora_modules)
-        others = [variant.settings.tokenizer, variant.settings.draft_model, *modules.values()]
+        engine = variant.settings
+        others = [engine.tokenizer, engine.mmproj, engine.draft_model, *modules.values()]
         places = filter(None, [variant.name, *others])
         self._own_names = {
             str(Path(place).expanduser()): own_name(place)
@@ -108,7 +106,7 @@ class Models:
             variant = self.base.variant.with_adapter(folder)
         except (CheckpointError, OSError) as error:
             message = self.without_paths(str(error).replace(str(folder), root))
-            message = _FOLDERS_OF_A_PATH.sub("", message)  # such as the base that it records
+            message = without_folders(message)  # such as the base that it records
             raise InvalidRequestError(message, param="lora_path", code="invalid_adapter") from None
         return self._add(name, variant, root).card
 

@@ -9,6 +9,7 @@ import difflib
 import functools
 import inspect
 import math
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import Field, dataclass, field, fields
 from numbers import Integral, Real
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_FOLDERS_OF_A_PATH = re.compile(r"""(?<![^\s'"(])(?:[A-Za-z]:)?[/\\](?:[^\s/\\]+[/\\])+""")
 
 _RULES = {
     "bool_type": "must be true or false",
@@ -168,6 +170,11 @@ def brief(value: object) -> str:
     """A repr short enough for an error message."""
     text = repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
+
+
+def without_folders(message: str) -> str:
+    """Each absolute path in it is cut down to its last name."""
+    return _FOLDERS_OF_A_PATH.sub("", message)
 
 
 def field_error(where: str, problem: str) -> InvalidRequestError:

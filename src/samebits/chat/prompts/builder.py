@@ -32,9 +32,11 @@ class PromptBuilder:
         tiler: Tiler | None,
         num_ids: int,
         why_no_images: str = "",
+        has_mmproj: bool = False,
     ) -> None:
         image_in_chat = tiler.placeholder.join(tiler.fences) if tiler else None
-        text_first = tiler is not None and tiler.optional
+        # A model's answers to text must not change when an mmproj is put beside it.
+        text_first = has_mmproj or (tiler is not None and tiler.optional)
         self.renderer = ChatRenderer(tokenizer, templates, image_in_chat, text_first)
         self._tokenizer = tokenizer
         self._tiler = tiler

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from samebits.checkpoint.gguf.layout import Layout
+from samebits.checkpoint.gguf.projector import Projector
 
 
 class Splitting(NamedTuple):
@@ -20,3 +21,4 @@ class Splitting(NamedTuple):
 class Conventions(NamedTuple):
     layouts: Mapping[str, type[Layout]]  # by `general.architecture`
     splittings: Sequence[Splitting]
+    projectors: Sequence[type[Projector]]

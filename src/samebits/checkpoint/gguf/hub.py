@@ -14,7 +14,7 @@ from samebits.checkpoint.gguf import names
 from samebits.checkpoint.gguf.container import DamagedFileError, read_header
 from samebits.checkpoint.gguf.conventions import Conventions
 from samebits.checkpoint.gguf.source import GgufSource, read_model
-from samebits.checkpoint.gguf.tensors import ROPE_DIVISORS
+from samebits.checkpoint.gguf.tensors import ROPE_DIVISORS, Header
 from samebits.checkpoint.hub import Repository, status_of
 from samebits.checkpoint.source import CONFIG, Source, bytes_in_memory
 from samebits.device.quantised.formats import GGUF
@@ -26,13 +26,20 @@ _FIRST_HEAD_BYTES, _LATER_HEAD_BYTES = 1 << 24, 1 << 18
 
 
 class GgufRepository(Repository):
-    def listed_models(self) -> list[str] | None:
+    def listed_files(self) -> list[str] | None:
         """None if the hub does not list its files."""
         try:
             found = hub.list_repo_tree(self.repository, recursive=True, revision=self._revision)
-            return names.models_among(entry.path for entry in found)
+            return [entry.path for entry in found]
         except Exception:  # then a request for a file tells whether more is wrong
             return None
+
+    def listed_models(self) -> list[str] | None:
+        return None if (files := self.listed_files()) is None else names.models_among(files)
+
+    def download(self, filename: str) -> Path:
+        with self._explained(filename):
+            return Path(self._download(filename, self._revision))
 
     def cached_models(self) -> tuple[Path, list[str]]:
         """The revision's folder in the cache, and the models there."""
@@ -56,6 +63,7 @@ class HubGgufSource(GgufRepository, GgufSource):
         super().__init__(place.repository, place._revision, place._cache)
         self.name, self._known = name, known
         self._fetched: list[Path] = []
+        self._is_away = False
         try:
             with self._explained(tag or "a GGUF file"):
                 self._parts = names.parts_of(self._find(tag))
@@ -64,7 +72,8 @@ class HubGgufSource(GgufRepository, GgufSource):
             # The hub is away or refuses, rather than saying that it lacks the model.
             if error.__cause__ is None or not (cached := self._from_cache(tag)):
                 raise
-            self._fetched = cached
+            (self.folder, self._parts), self._is_away = cached, True
+            self._fetched = [self.folder / part for part in self._parts]
             return
         self._download_bytes = sum(each.size or 0 for each in found)
         commits = {each.commit_hash for each in found}
@@ -110,7 +119,32 @@ class HubGgufSource(GgufRepository, GgufSource):
             if len({file.parent for file in files}) > 1:
                 raise self._changed()
             self._fetched, self.has_configs = files, True
+            self.folder = files[0].parents[self.filename.count("/")]
         return self._fetched
+
+    def projector_names(self) -> list[str]:
+        if not self._is_away and (listed := self.listed_files()) is not None:
+            return names.projectors_among(listed, self.filename)
+        if (cached := super().projector_names()) or self._is_away:
+            return cached
+        with self._explained("the mmproj"):
+            found = next(filter(self._has, names.usual_projector_names(self.repository)), None)
+        return [found] if found else []
+
+    def fetch(self, filename: str) -> Path:
+        file = self.folder / filename
+        if not file.exists() and self.download(filename) != file:
+            raise self._changed()
+        return file
+
+    def peek(self, filename: str) -> Header:
+        if not (self.folder / filename).exists():
+            with tempfile.TemporaryDirectory() as folder, contextlib.suppress(DamagedFileError):
+                head = Path(folder, Path(filename).name)
+                with self._explained(filename):
+                    head.write_bytes(self._read_head(filename, _LATER_HEAD_BYTES))
+                return read_header([head], only_heads=True)
+        return read_header([self.fetch(filename)])
 
     def _check_heads(self) -> None:
         """Refuse what the headers show, before the download. A header that is longer than we read,
@@ -170,10 +204,11 @@ class HubGgufSource(GgufRepository, GgufSource):
                 raise self._missing(part) from None
             raise
 
-    def _from_cache(self, tag: str | None) -> list[Path] | None:
+    def _from_cache(self, tag: str | None) -> tuple[Path, list[str]] | None:
+        """Its folder there, and its parts."""
         folder, models = self.cached_models()
         try:
-            files = [folder / part for part in names.parts_of(names.choose_on_hub("", models, tag))]
+            parts = names.parts_of(names.choose_on_hub("", models, tag))
         except CheckpointError:
             return None
-        return files if all(file.exists() for file in files) else None
+        return (folder, parts) if all((folder / part).exists() for part in parts) else None

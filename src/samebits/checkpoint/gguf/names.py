@@ -1,4 +1,4 @@
-"""Which files make up a model, going by their names."""
+"""Which files make up a model, and which may be its projector, going by their names."""
 
 import re
 from collections.abc import Iterable
@@ -10,6 +10,11 @@ DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 _ENDING = re.compile(r"(-(?P<number>\d{5})-of-(?P<count>\d{5}))?\.gguf$", re.I)
 _NO_MODEL = re.compile(r"mmproj|^imatrix|^\.", re.I)  # vision towers, statistics, macOS's notes
 _COMPANION = re.compile(r"imatrix|(mtp|dflash|dspark|eagle3)-")  # statistics and drafters
+_PRECISION = re.compile(
+    r"(?<![a-z\d])(b?fp?(16|32)|[it]?q\d(_[a-z\d]{1,3}){0,3}|mxfp4(_moe)?)(?![a-z\d])"
+)
+_BEST_PRECISIONS = ("bf16", "f16", "fp16", "f32", "fp32")  # most models are trained in the first
+_FILLERS = ("mmproj", "model", "ggml", "ud", "i1")  # the last two are ways of quantising
 
 
 def is_gguf(filename: str) -> bool:
@@ -64,9 +69,45 @@ def choose(place: str, models: list[str], tag: str | None) -> str:
     raise CheckpointError(f"{place} has {problem}{advice * bool(models)}", code="model_not_found")
 
 
+def projectors_among(filenames: Iterable[str], model: str) -> list[str]:
+    """Those in the model's folder or above it, with the best precision first."""
+
+    def rank(filename: str) -> tuple[int, str]:
+        found = _PRECISION.search(PurePosixPath(filename).name.lower())
+        order = [*_BEST_PRECISIONS, precision := found[0] if found else ""]
+        return order.index(precision), filename
+
+    paths, folders = (
+        map(PurePosixPath, set(filter(is_gguf, filenames))),
+        PurePosixPath(model).parents,
+    )
+    near = (path for path in paths if path.parent in folders and not path.name.startswith("."))
+    return sorted((str(path) for path in near if "mmproj" in path.name.lower()), key=rank)
+
+
+def without_precision(filename: str) -> str:
+    return _PRECISION.sub("", _ENDING.sub("", filename).lower())
+
+
+def words_of(filename: str) -> list[str]:
+    """Those that tell which model it is of."""
+    words = re.findall(r"[^\W_]+", without_precision(PurePosixPath(filename).name))
+    return [word for word in words if word not in _FILLERS]
+
+
+def usual_projector_names(repository: str) -> list[str]:
+    """For a hub that lists no files."""
+    starts = (f"mmproj-{_stem(repository)}", "mmproj", "mmproj-model")
+    return [f"{start}-{tag}.gguf" for tag in ("BF16", "bf16", "F16", "f16") for start in starts]
+
+
+def _stem(repository: str) -> str:
+    return re.sub(r"[._-]gguf$", "", repository.partition("/")[2], flags=re.I)
+
+
 def usual_names(repository: str, tag: str) -> list[str]:
     """What publishers call the file, for a hub that lists none."""
-    stem = re.sub(r"[._-]gguf$", "", repository.partition("/")[2], flags=re.I)
+    stem = _stem(repository)
     spellings = [(stem, tag.upper()), (stem.lower(), tag.lower())]
     spellings += [(stem.lower(), tag.upper()), (stem, tag.lower())]
     return list(dict.fromkeys(f"{a}{joint}{b}.gguf" for a, b in spellings for joint in "-."))

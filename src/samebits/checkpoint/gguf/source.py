@@ -11,7 +11,7 @@ from samebits.checkpoint.gguf import vocabulary
 from samebits.checkpoint.gguf.container import read_header
 from samebits.checkpoint.gguf.conventions import Conventions
 from samebits.checkpoint.gguf.keys import OwnKeys
-from samebits.checkpoint.gguf.names import parts_of
+from samebits.checkpoint.gguf.names import parts_of, projectors_among
 from samebits.checkpoint.gguf.tensors import FLOAT_TYPES, GgufTensors, Header
 from samebits.checkpoint.source import Source
 from samebits.errors import CheckpointError
@@ -51,12 +51,7 @@ class GgufSource(Source):
         return []
 
     def weight_bytes(self, *, halved: bool = False, int8: bool = False) -> int:
-        return sum(
-            source.bytes_in_memory(each.size, 32 if each.type == "F32" else 16, halved, int8)
-            if each.type in FLOAT_TYPES and len(each.shape) > 1
-            else each.size
-            for each in self._header.tensors.values()
-        )
+        return size_in_memory(self._header, halved, int8)
 
     def is_quantised(self) -> bool:
         return any(each.type not in FLOAT_TYPES for each in self._header.tensors.values())
@@ -76,6 +71,32 @@ class GgufSource(Source):
     def open_tensors(self) -> GgufTensors:
         return self._model[1]
 
+    @property
+    def filename(self) -> str:
+        """Of its first part."""
+        return self._parts[0]
+
+    @property
+    def keys(self) -> Config:
+        return self._header.keys
+
+    def projector_names(self) -> list[str]:
+        """The mmproj files that lie with it, whichever models they are for."""
+        folders = [self.folder / each for each in Path(self.filename).parents]
+        files = (path for folder in folders for path in folder.glob("*"))
+        found = (path.relative_to(self.folder).as_posix() for path in files)
+        return projectors_among(found, self.filename)
+
+    def fetch(self, filename: str) -> Path:
+        """A file that lies with it."""
+        if not (file := self.folder / filename).exists():
+            raise CheckpointError(f"there is no file {filename}", code="model_not_found")
+        return file
+
+    def peek(self, filename: str) -> Header:
+        """The header of such a file, if possible without fetching the rest."""
+        return read_header([self.folder / filename])
+
     @functools.cached_property
     def _header(self) -> Header:
         return read_header(self.weight_files())
@@ -88,6 +109,15 @@ class GgufSource(Source):
         if len(self._parts) == 1:
             return CheckpointError(f"{self.name}: there is no file {shard}", code="model_not_found")
         return CheckpointError(f"{self.name} is in {len(self._parts)} parts, but lacks {shard}")
+
+
+def size_in_memory(header: Header, halved: bool, int8: bool) -> int:
+    return sum(
+        source.bytes_in_memory(each.size, 32 if each.type == "F32" else 16, halved, int8)
+        if each.type in FLOAT_TYPES and len(each.shape) > 1
+        else each.size
+        for each in header.tensors.values()
+    )
 
 
 def read_model(header: Header, known: Conventions) -> tuple[Json, GgufTensors]:

@@ -71,7 +71,7 @@ class GgufTensors:
             name, shape, first_row = _place(each, wanted, header)
             stored = require(header, name, shape)
             unused.discard(name)
-            if len(shape) == 1:
+            if len(shape) in (1, 4):  # a vector, or the kernel of a convolution
                 self._found[each.ours] = stored, each
                 continue
             row_bytes = stored.size // math.prod(shape[:-1])

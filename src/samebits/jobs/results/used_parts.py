@@ -7,7 +7,7 @@ from samebits.jobs.results.openai_lines import as_chat
 from samebits.openai_api import COMPLETIONS_URL
 from samebits.openai_api.bodies import ChatBody
 
-_FOR_IMAGES = {"pillow", "image_settings"}
+_FOR_IMAGES = {"pillow", "image_settings", "mmproj"}
 _FOR_GRAMMARS = {"llguidance"}
 _FOR_CHATS = {"chat_template"}
 _CONSTRAINTS = [name for name in ChatBody.model_fields if name.startswith(("guided", "structured"))]

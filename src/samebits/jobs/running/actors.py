@@ -24,7 +24,7 @@ from samebits.jobs.running.cluster import place
 from samebits.jobs.settings import JobSettings
 from samebits.runtime.streaming import POLL_SECONDS
 from samebits.runtime.variant import Variant, load_variant
-from samebits.settings import EngineSettings
+from samebits.settings import NO_MMPROJ, EngineSettings
 from samebits.util.machine import usable_cores
 
 _MAX_CALLS = 100_000  # at one actor; the driver sends no more than the engine has room for
@@ -61,6 +61,8 @@ class Actors:
         name = _from_anywhere(os.fspath(model))
         if settings.tokenizer:
             settings = replace(settings, tokenizer=_from_anywhere(settings.tokenizer))
+        if settings.mmproj and settings.mmproj != NO_MMPROJ:
+            settings = replace(settings, mmproj=_from_anywhere(settings.mmproj))
         if settings.draft_model:
             settings = replace(settings, draft_model=_from_anywhere(settings.draft_model))
         job, folder = dataset.settings, dataset.folder.absolute()

@@ -89,9 +89,10 @@ class Answerer:
             if error.code != "context_length_exceeded":
                 raise
         if settings.image_column and not self._variant.takes_images:
+            problem = f"{self._variant.name} reads only text, but the job has an image column"
+            cause = self._variant.model.why_no_images
             raise InvalidRequestError(
-                f"{self._variant.name} reads only text, but the job has an image column",
-                param="image_column",
+                f"{problem}. The cause: {cause}" if cause else problem, param="image_column"
             )
 
     def start(self, row: Row, deliver: Deliver) -> None:

@@ -1,0 +1,163 @@
+"""A tiny vision checkpoint as a GGUF model and an mmproj, as llama.cpp's converter lays them out.
+
+`python -m benchmarks.mmproj` makes the same files with the converter itself.
+"""
+
+import json
+import math
+import re
+
+import gguf
+import numpy as np
+from safetensors.torch import load_file
+
+from samebits import LLM, SamplingParams
+from tests.support import conformance
+from tests.support.checkpoints import edit_tensors, edited_copy, make_checkpoint, write_json
+from tests.support.gguf_files import GgufModel, convert
+
+_TOWER = re.compile(r"vision_|visual\.|projector|connector")
+_QWEN_PIXELS = {"min_pixels": 256, "max_pixels": 2048}
+_SCOUT = {"attention_chunk_size": 8192, "floor_scale": 8192, "attn_scale": 0.1}
+_CROPS = {"pan_and_scan_min_crop_size": 14, "pan_and_scan_max_num_crops": 2}
+
+# The projector's type, what a GGUF file cannot say otherwise, and image settings that it omits.
+FAMILIES = {
+    "idefics3": ("idefics3", {}, {}),
+    "gemma3": (
+        "gemma3",
+        {"query_pre_attn_scalar": 20, "num_hidden_layers": 6, "sliding_window_pattern": 6},
+        _CROPS | {"do_pan_and_scan": True, "pan_and_scan_min_ratio_to_activate": 1.1},
+    ),
+    "qwen3_vl": ("qwen3vl_merger", {}, _QWEN_PIXELS),
+    "qwen3_vl_moe": ("qwen3vl_merger", {"mlp_only_layers": []}, _QWEN_PIXELS),
+    "qwen3_5": ("qwen3vl_merger", {}, _QWEN_PIXELS),
+    "qwen3_5_moe": ("qwen3vl_merger", {}, _QWEN_PIXELS),
+    "llama4": ("llama4", _SCOUT | {"interleave_moe_layer_step": 1}, {"max_patches": 6}),
+}
+_QWEN_NAMES = {
+    "merger.norm": "v.post_ln",
+    "merger.linear_fc1": "mm.0",
+    "merger.linear_fc2": "mm.2",
+}
+
+
+def make_original(name, folder):
+    """With its tensors named and laid out as in the published checkpoints."""
+
+    def as_published(tensors):
+        for key in list(tensors):
+            if key.startswith("vision_tower."):
+                tensors[key.replace(".", ".vision_model.", 1)] = tensors.pop(key)
+            elif name == "qwen3_vl_moe" and ".experts." in key:
+                tensors[key] = tensors[key].transpose(1, 2).contiguous()
+            elif key.startswith("vision_model.model.layers.0."):
+                tensors[key.replace(".0.", ".2.")] = tensors[key].flip(0)
+
+    edit_tensors(make_checkpoint(name, folder, **FAMILIES[name][1]), as_published)
+    if name == "llama4":  # the converter knows the name fc2 only in a tower that has a layer 2
+        config = json.loads((folder / "config.json").read_bytes())
+        config["vision_config"]["num_hidden_layers"] = 3
+        write_json(folder / "config.json", config)
+    return folder
+
+
+def convert_both(original, title="Tiny Eye"):
+    """The model and its mmproj, in float32."""
+    config = json.loads((original / "config.json").read_bytes())
+    text, kind = config["text_config"], config["model_type"]
+    if kind.startswith("qwen3_vl"):
+        text = text | {"model_type": kind}
+
+    def text_alone(tensors):
+        for key in list(tensors):
+            tensor = tensors.pop(key)
+            if not _TOWER.search(key):
+                tensors[re.sub(r"(language|text)_model\.", "", key)] = tensor
+
+    folder = edited_copy(original, original.with_name(f"{original.name}-text"), config=text)
+    model, projector = convert(edit_tensors(folder, text_alone)), _projector(original, config)
+    if taps := config["vision_config"].get("deepstack_visual_indexes"):
+        model.keys[f"{model.keys['general.architecture']}.n_deepstack_layers"] = len(taps)
+    model.keys["general.name"] = projector.keys["general.name"] = title
+    return model, projector
+
+
+def _projector(original, config):
+    tower, kind = config["vision_config"], FAMILIES[config["model_type"]][0]
+    pixels = json.loads((original / "preprocessor_config.json").read_bytes())
+    layers, patch = tower.get("depth") or tower["num_hidden_layers"], tower["patch_size"]
+    size = tower.get("image_size") or patch * math.isqrt(tower["num_position_embeddings"])
+    taps = tower.get("deepstack_visual_indexes", [])
+    own = {
+        "projection_dim": config["text_config"]["hidden_size"],
+        "image_size": size,
+        "patch_size": patch,
+        "embedding_length": tower["hidden_size"],
+        "feed_forward_length": tower["intermediate_size"],
+        "block_count": layers,
+        "attention.head_count": tower.get("num_heads") or tower["num_attention_heads"],
+        "attention.layer_norm_epsilon": 1e-6 if kind in ("idefics3", "gemma3") else 1e-5,
+        "image_mean": pixels["image_mean"],
+        "image_std": pixels["image_std"],
+    }
+    if kind == "qwen3vl_merger":
+        own["spatial_merge_size"] = tower["spatial_merge_size"]
+        own["is_deepstack_layers"] = [layer in taps for layer in range(layers)]
+    else:
+        own["projector.scale_factor"] = 2
+    if kind == "idefics3":
+        own["preproc_image_size"] = pixels["size"]["longest_edge"]
+    keys = {"general.architecture": "clip", "general.type": "mmproj", "clip.projector_type": kind}
+    keys |= {"clip.has_vision_encoder": True, "clip.use_gelu": True}
+    keys |= {f"clip.vision.{key}": value for key, value in own.items()}
+
+    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, layers), {}
+    for name, tensor in load_file(original / "model.safetensors").items():
+        if _TOWER.search(name):
+            for theirs, values in _converted(name, tensor.float().numpy(), names, taps):
+                tensors[theirs] = np.ascontiguousarray(values), "F32"
+    return GgufModel(keys, tensors)
+
+
+def _converted(name, values, names, taps):
+    name = name.replace("model.visual.", "visual.").replace("_weight", ".weight")
+    module, _, suffix = name.removeprefix("visual.").rpartition(".")
+    if name == "visual.patch_embed.proj.weight":
+        yield "v.patch_embd.weight", values[:, :, 0]
+        yield "v.patch_embd.weight.1", values[:, :, 1]
+    elif tap := re.fullmatch(r"deepstack_merger_list\.(\d+)\.(?:linear_)?(\w+)", module):
+        yield f"v.deepstack.{taps[int(tap[1])]}.{tap[2]}.{suffix}", values
+    elif module in _QWEN_NAMES:
+        yield f"{_QWEN_NAMES[module]}.{suffix}", values
+    elif module == "multi_modal_projector.linear_1":
+        yield "mm.model.fc.weight", values
+    else:
+        name += ".weight" * name.endswith("positional_embedding_vlm")
+        theirs = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        yield theirs, values + 1 if "soft_emb_norm" in name else values
+
+
+def scored(model, chats=None, max_tokens=8, **settings):
+    """Greedy answers in float32, by default to chats with and without images."""
+    params = SamplingParams(
+        temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=5, prompt_logprobs=5
+    )
+    with LLM(model, device="cpu", dtype="float32", **settings) as llm:
+        return llm.chat(chats or conformance.conversations(True), params)
+
+
+def largest_gap(results, expected):
+    """In log-probability, over the prompts and for as long as the answers are the same."""
+    gaps = []
+    for ours, theirs in zip(results, expected, strict=True):
+        assert ours.prompt_token_ids == theirs.prompt_token_ids
+        (own,), (other,) = ours.outputs, theirs.outputs
+        rows = list(zip(ours.prompt_logprobs, theirs.prompt_logprobs, strict=True))
+        for place, pair in enumerate(zip(own.logprobs, other.logprobs, strict=True)):
+            if own.token_ids[:place] == other.token_ids[:place]:
+                rows.append(pair)
+        gaps += [
+            a[id_].logprob - b[id_].logprob for a, b in rows if a for id_ in a.keys() & b.keys()
+        ]
+    return np.abs(gaps).max()
