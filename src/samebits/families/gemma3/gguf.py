@@ -1,9 +1,10 @@
 """What Gemma 3's GGUF files hold."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from samebits.checkpoint.gguf.layout import NormsWithOne, WantedTensors
-from samebits.checkpoint.gguf.tensors import Header
+from samebits.checkpoint.gguf.projector import Projector
+from samebits.checkpoint.gguf.tensors import Header, Wanted
 
 
 class Gemma3Layout(NormsWithOne):
@@ -38,3 +39,28 @@ class Gemma3Layout(NormsWithOne):
         yield from super().norms()
         yield self.norm("pre_feedforward_layernorm", "ffn_norm", self.width)
         yield self.norm("post_feedforward_layernorm", "post_ffw_norm", self.width)
+
+
+class Gemma3Projector(Projector):
+    kind = "gemma3"
+    model_types: ClassVar = {"gemma3_text": "gemma3"}
+    needed_tokens = ("<start_of_image>", "<end_of_image>", "<pad>")
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "mm_tokens_per_image": (self.side // self.scale_factor(4)) ** 2,
+            "vision_config": self.tower_settings() | {"layer_norm_eps": self.eps},
+        }
+
+    def image_settings(self) -> dict[str, Any]:
+        """Many files end their vocabulary just before the token that holds a feature's place. Its
+        embedding is never used, so another serves as well."""
+        return {} if "<image_soft_token>" in self.text.control_tokens else {"slot_token": "<pad>"}
+
+    def tensors(self) -> WantedTensors:
+        yield from self.siglip("vision_tower")
+        ours, width = "multi_modal_projector.mm", self.width
+        norm = f"{ours}_soft_emb_norm.weight"
+        yield Wanted(norm, "mm.soft_emb_norm.weight", (width,), restore=lambda sums: sums - 1)
+        shape = (width, self.text_width)
+        yield Wanted(f"{ours}_input_projection_weight", "mm.input_projection.weight", shape)

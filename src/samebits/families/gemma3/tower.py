@@ -75,6 +75,7 @@ class Gemma3Tiler(Tiler):
         self._require_every_stage()
         for edge in ("height", "width"):
             settings.section("size").choice(edge, [self.side])
+        self.slot_token = settings.text("slot_token", self.slot_token)  # a GGUF file may lack it
         self._slots = _features_per_tile(config)
         self._pans = settings.flag("do_pan_and_scan", False)
         self._most_crops = settings.size("pan_and_scan_max_num_crops", 4)

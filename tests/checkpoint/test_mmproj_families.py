@@ -1,0 +1,71 @@
+"""Each family's mmproj gives the answers of the checkpoint that it was converted from."""
+
+import functools
+
+import pytest
+
+from samebits import LLM, SamplingParams
+from tests.support import conformance
+from tests.support.gguf_files import GgufModel
+from tests.support.mmproj_files import FAMILIES, convert_both, largest_gap, make_original, scored
+from tests.support.pictures import noise, user
+
+SHORT = SamplingParams(temperature=1, seed=1, max_tokens=4)
+PICTURE = [user(noise(30, 20), "What is this?")]
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    """`converted(name)` is the original's folder, the model and its mmproj."""
+
+    @functools.cache
+    def convert(name):
+        original = make_original(name, tmp_path_factory.mktemp(name) / "original")
+        return original, *convert_both(original)
+
+    return convert
+
+
+def write(folder, model, projector):
+    projector.write(folder / "mmproj-F32.gguf")
+    return model.write(folder / "tiny.gguf")
+
+
+def answers(file, chats, **settings):
+    with LLM(file, device="cpu", **settings) as llm:
+        return llm.chat(chats, SHORT)
+
+
+def check_agrees(converted, name, folder):
+    """With the original, and on text with the model alone."""
+    (original, *both), settings = converted(name), {"mm_processor_kwargs": FAMILIES[name][2]}
+    file = write(folder, *both)
+    assert largest_gap(scored(file, **settings), scored(original, **settings)) < 1e-3
+    texts = [*conformance.conversations(False), [user("Two", "parts")]]
+    alone = answers(file, texts, mmproj="none")
+    assert conformance.digests(answers(file, texts)) == conformance.digests(alone)
+
+
+def test_gemma3(converted, tmp_path):
+    check_agrees(converted, "gemma3", tmp_path)
+
+
+def test_gemma3_needs_no_token_for_its_features(converted, tmp_path):
+    """Google's vocabulary ends just before that token."""
+    _, model, projector = converted("gemma3")
+    keys, tensors = dict(model.keys), dict(model.tensors)
+    assert keys["tokenizer.ggml.tokens"][-1] == "<image_soft_token>"
+    table = tensors["token_embd.weight"][0]
+    for key in ("tokenizer.ggml.tokens", "tokenizer.ggml.token_type"):
+        keys[key] = keys[key][:-1]
+    tensors["token_embd.weight"] = table[:-1], "F32"
+    whole = write(tmp_path / "whole", model, projector)
+    cut = write(tmp_path / "cut", GgufModel(keys, tensors), projector)
+    (expected,), (found,) = (scored(file, [PICTURE], 1) for file in (whole, cut))
+    pad = keys["tokenizer.ggml.tokens"].index("<pad>")
+    ids = [pad if id_ == len(table) - 1 else id_ for id_ in expected.prompt_token_ids]
+    assert found.prompt_token_ids == ids and ids.count(pad) == 25
+    # Without its row every other token is likelier, by one amount.
+    ours, theirs = (result.outputs[0].logprobs[0] for result in (found, expected))
+    gains = [ours[id_].logprob - theirs[id_].logprob for id_ in ours.keys() & theirs.keys()]
+    assert len(gains) >= 4 and max(gains) - min(gains) < 1e-5
