@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from samebits import LLM, SamplingParams
+from samebits import LLM, CheckpointError, SamplingParams
 from tests.support import conformance
 from tests.support.gguf_files import GgufModel
 from tests.support.mmproj_files import FAMILIES, convert_both, largest_gap, make_original, scored
@@ -69,3 +69,21 @@ def test_gemma3_needs_no_token_for_its_features(converted, tmp_path):
     ours, theirs = (result.outputs[0].logprobs[0] for result in (found, expected))
     gains = [ours[id_].logprob - theirs[id_].logprob for id_ in ours.keys() & theirs.keys()]
     assert len(gains) >= 4 and max(gains) - min(gains) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"])
+def test_qwen(converted, tmp_path, name):
+    check_agrees(converted, name, tmp_path)
+
+
+def test_qwens_images_take_the_published_number_of_tokens(converted, tmp_path):
+    file = write(tmp_path, *converted("qwen3_5")[1:])
+    small, large = answers(file, [[user(noise(side, side))] for side in (16, 320)])
+    assert len(large.prompt_token_ids) - len(small.prompt_token_ids) == 40 * 40 - 64
+
+
+@pytest.mark.parametrize(("name", "other"), [("qwen3_vl", "qwen3_5"), ("qwen3_5", "qwen3_vl")])
+def test_one_qwen_refuses_the_others_mmproj(converted, tmp_path, name, other):
+    file = write(tmp_path, converted(name)[1], converted(other)[2])
+    with pytest.raises(CheckpointError, match=r"is_deepstack_layers.*another model's mmproj"):
+        LLM(file, device="cpu", mmproj="mmproj-F32.gguf")

@@ -3,7 +3,7 @@
 from samebits.checkpoint.gguf.conventions import Splitting
 from samebits.checkpoint.splitting import LEAD, SPACES, by_words, pre_tokenizer
 from samebits.families.family import Architecture, CallFormat, Family, Published
-from samebits.families.qwen3_5.gguf import Qwen35Layout, Qwen35MoeLayout
+from samebits.families.qwen3_5.gguf import Qwen35Layout, Qwen35MoeLayout, Qwen35Projector
 from samebits.families.qwen3_5.text import Qwen35, Qwen35Text
 from samebits.families.qwen3_vl.tiler import QwenTiler
 
@@ -22,6 +22,7 @@ FAMILY = Family(
     architectures=dict.fromkeys(["qwen3_5", "qwen3_5_moe"], _WITH_IMAGES)
     | dict.fromkeys(["qwen3_5_text", "qwen3_5_moe_text"], _TEXT),
     gguf_layouts={"qwen35": Qwen35Layout, "qwen35moe": Qwen35MoeLayout},
+    gguf_projectors=[Qwen35Projector],
     gguf_splittings=[Splitting("qwen35", (by_words(1, r"\p{M}"),), architecture="qwen35")],
     mendings={_TOKENIZER: lambda *_: _MENDED},
     call_formats={"<parameter=": _CALLS},

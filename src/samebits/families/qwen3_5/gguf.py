@@ -1,7 +1,7 @@
 """What Qwen3.5's GGUF files hold."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from samebits.checkpoint.config import FEW
 from samebits.checkpoint.gguf.keys import OwnKeys
 from samebits.checkpoint.gguf.layout import NormsWithOne, WantedTensors
 from samebits.checkpoint.gguf.tensors import Header, Wanted
+from samebits.families.qwen3_vl.mmproj import Qwen3VlProjector
 from samebits.util import portable_math
 from samebits.util.arrays import FloatArray, IntArray
 
@@ -92,6 +93,10 @@ class Qwen35MoeLayout(Qwen35Layout):
         yield from self.experts()
         yield from self.mlp("mlp.shared_expert", "_shexp", self.inner_width())
         yield Wanted("mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight", (self.width,))
+
+
+class Qwen35Projector(Qwen3VlProjector):
+    model_types: ClassVar = {"qwen3_5_text": "qwen3_5", "qwen3_5_moe_text": "qwen3_5_moe"}
 
 
 def _log_of_negated(rates: FloatArray) -> FloatArray:

@@ -5,6 +5,7 @@ from typing import Any
 
 from samebits.families.family import Architecture, Family
 from samebits.families.qwen3 import Qwen3Layout, Qwen3MoeLayout
+from samebits.families.qwen3_vl.mmproj import Qwen3VlProjector
 from samebits.families.qwen3_vl.text import Qwen3Vl
 from samebits.families.qwen3_vl.tiler import QwenTiler
 
@@ -28,4 +29,5 @@ FAMILY = Family(
         "qwen3_vl_moe": Architecture(partial(Qwen3Vl, has_experts=True), QwenTiler),
     },
     gguf_layouts={"qwen3vl": Qwen3VlLayout, "qwen3vlmoe": Qwen3VlMoeLayout},
+    gguf_projectors=[Qwen3VlProjector],
 )
