@@ -1,6 +1,7 @@
 """Each family's mmproj gives the answers of the checkpoint that it was converted from."""
 
 import functools
+import re
 
 import pytest
 
@@ -87,3 +88,17 @@ def test_one_qwen_refuses_the_others_mmproj(converted, tmp_path, name, other):
     file = write(tmp_path, converted(name)[1], converted(other)[2])
     with pytest.raises(CheckpointError, match=r"is_deepstack_layers.*another model's mmproj"):
         LLM(file, device="cpu", mmproj="mmproj-F32.gguf")
+
+
+def test_llama4(converted, tmp_path):
+    check_agrees(converted, "llama4", tmp_path)
+
+
+def test_llama4s_second_norm_has_either_name(converted, tmp_path):
+    _, model, projector = converted("llama4")
+    found = []
+    for name in ("ln2", "attn_post_norm"):
+        tensors = {re.sub("ln2|attn_post_norm", name, k): v for k, v in projector.tensors.items()}
+        file = write(tmp_path / name, model, GgufModel(projector.keys, tensors))
+        found.append(conformance.digests(answers(file, [PICTURE])))
+    assert found[0] == found[1]

@@ -3,7 +3,7 @@
 from samebits.checkpoint.gguf.conventions import Splitting
 from samebits.checkpoint.splitting import ENDINGS, by_case
 from samebits.families.family import Architecture, CallFormat, Family, Published
-from samebits.families.llama4.gguf import Llama4Layout
+from samebits.families.llama4.gguf import Llama4Layout, Llama4Projector
 from samebits.families.llama4.text import Llama4, Llama4Text
 from samebits.families.llama4.tower import Llama4Tiler
 
@@ -15,6 +15,7 @@ FAMILY = Family(
         "llama4_text": Architecture(Llama4Text),
     },
     gguf_layouts={"llama4": Llama4Layout},
+    gguf_projectors=[Llama4Projector],
     gguf_splittings=[Splitting("llama4 gpt-4o", (_WORDS,), architecture="llama4")],
     end_tokens=("<|end_of_text|>", "<|eot|>", "<|eom|>"),
     call_formats={
