@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from samebits import LLM
+from samebits.util import machine
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -18,6 +19,12 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.fixture(autouse=True)
+def own_mapped_weights(monkeypatch):
+    """Those of models that other tests keep open must not count against a made-up machine."""
+    monkeypatch.setattr(machine, "_mapped", type(machine._mapped)())
 
 
 @pytest.fixture(scope="session")

@@ -129,6 +129,5 @@ def test_mapped_weights_do_not_count_as_free_memory(tiny, folder, monkeypatch):
     (file,) = folder.iterdir()
     steady = machine.psutil.virtual_memory()._replace(available=10**9)
     monkeypatch.setattr(machine.psutil, "virtual_memory", lambda: steady)
-    monkeypatch.setattr(machine, "_mapped", type(machine._mapped)())
     with LLM(tiny("llama"), device="cpu"):
         assert machine.free_memory(folder) == 10**9 - file.stat().st_size

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import chardet
+
 from samebits.jobs.inputs.entry import bad_input
 from samebits.util.validation import brief
 
@@ -32,8 +34,6 @@ def read_text(path: Path, encoding: str, in_pieces: bool = False) -> Iterator[st
 def detect_encoding(path: Path) -> str:
     with path.open("rb") as stream:
         sample = stream.read(SAMPLE_BYTES + 1)  # the last byte tells chardet that there is more
-    import chardet  # here, so that `import samebits` does not pay for it
-
     found = chardet.detect(sample, max_bytes=SAMPLE_BYTES, exclude_encodings=_ASCII_ESCAPES)
     if found["encoding"] is None:
         raise bad_input(f"{path.name} does not look like text. If it is, pass its --encoding")
