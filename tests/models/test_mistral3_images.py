@@ -21,6 +21,7 @@ from tests.support.checkpoints import (
     make_checkpoint,
     write_json,
 )
+from tests.support.conformance import assert_disagrees
 from tests.support.pictures import noise, user
 from tests.support.recipes import RECIPES
 from tests.support.reference import Reference
@@ -38,11 +39,6 @@ def reference(tiny):
 @pytest.fixture
 def edited(tiny, tmp_path):
     return functools.partial(edited_copy, tiny("mistral3"), tmp_path / "model")
-
-
-def assert_disagrees(checkpoint, reference):
-    with pytest.raises(AssertionError):
-        conformance.check_truth(checkpoint, reference, count=3, max_tokens=4)
 
 
 def vision(**changes):

@@ -10,6 +10,7 @@ from samebits import LLM, CheckpointError, SamplingParams
 from samebits.layers import bands, rope
 from tests.support import conformance
 from tests.support.checkpoints import edit_tensors, edited_copy, make_checkpoint
+from tests.support.conformance import assert_disagrees
 from tests.support.pictures import noise, user
 from tests.support.reference import Reference
 
@@ -25,11 +26,6 @@ def reference(tiny):
 @pytest.fixture
 def edited(tiny, tmp_path):
     return functools.partial(edited_copy, tiny("qwen2_5_vl"), tmp_path / "model")
-
-
-def assert_disagrees(checkpoint, reference):
-    with pytest.raises(AssertionError):
-        conformance.check_truth(checkpoint, reference, count=3, max_tokens=4)
 
 
 def vision(**changes):

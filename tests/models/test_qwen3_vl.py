@@ -16,6 +16,7 @@ from samebits.families.qwen3_vl.tiler import QwenTiler
 from samebits.layers import bands
 from tests.support import conformance
 from tests.support.checkpoints import drop_tensors, edit_tensors, edited_copy
+from tests.support.conformance import assert_disagrees
 from tests.support.pictures import noise, user
 from tests.support.reference import Reference
 from tests.support.seams import variant_of
@@ -29,11 +30,6 @@ PUBLISHED_SIZE = {"size": {"shortest_edge": 65536, "longest_edge": 16777216}}
 @pytest.fixture(scope="module")
 def reference(tiny):
     return functools.cache(lambda name: Reference(tiny(name)))
-
-
-def assert_disagrees(checkpoint, reference):
-    with pytest.raises(AssertionError):
-        conformance.check_truth(checkpoint, reference, count=3, max_tokens=4)
 
 
 def vision(**changes):

@@ -5,6 +5,7 @@ import random
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 
 from samebits import LLM, SamplingParams
 from samebits.audit.stepping import new_engine, steps
@@ -72,6 +73,11 @@ def check_truth(checkpoint, reference, *, count=None, max_tokens=40, tolerance=1
     with LLM(checkpoint, **{"dtype": "float32", "device": "cpu"} | settings) as llm:
         chats = conversations(hasattr(reference.model.config, "vision_config"))[:count]
         assert largest_error(llm, reference, chats, max_tokens) < tolerance
+
+
+def assert_disagrees(checkpoint, reference):
+    with pytest.raises(AssertionError):
+        check_truth(checkpoint, reference, count=3, max_tokens=4)
 
 
 @dataclass

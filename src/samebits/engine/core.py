@@ -135,11 +135,13 @@ class Engine:
             time.sleep(_NAP_SECONDS)
             return
         add_drafts(chunks, self.scheduler, self.limits, self.draft_model)
-        is_decoding, start = only_decodes(chunks, self.limits), time.perf_counter()
+        # Asked first, since the step gives a prompt its first token.
+        drafter = self.draft_model
+        is_timed, start = drafter and only_decodes(chunks, self.limits), time.perf_counter()
         self._update(self._compute_or_divide(chunks))
-        if self.draft_model and is_decoding:
+        if drafter and is_timed:
             rows = sum(chunk.stop - chunk.start for chunk in chunks)
-            self.draft_model.odds.note_step(rows, time.perf_counter() - start)
+            drafter.odds.note_step(rows, time.perf_counter() - start)
         self.counters.steps += 1
 
     def _token_budget(self) -> int:

@@ -120,6 +120,17 @@ class Tiler(ABC):
         return pixels.resize((self.side, self.side), self.resample)
 
 
+class StretchingTiler(Tiler):
+    """The picture is stretched to fill its grid, and has no thumbnail."""
+
+    def count_tiles(self, grid: Grid) -> int:
+        return grid[0] * grid[1]
+
+    def cut(self, pixels: Image.Image, grid: Grid) -> list[Image.Image]:
+        canvas = pixels.resize((grid[1] * self.side, grid[0] * self.side), self.resample)
+        return self._split(canvas, grid)
+
+
 class CanvasTiler(Tiler):
     """Meta's scheme: fit the picture, in proportion, into the grid that scales it least."""
 

@@ -35,9 +35,10 @@ def add_drafts(
         drafts |= model.propose(wanted, scheduler.running, rows, room)
     for chunk in chunks:
         if (limit := min(longest.get(choice := chunk.sequence, 0), room)) > 0:
-            if not (draft := drafts[choice][:limit]) and spare > 0:
-                draft = choice.repeats.propose(choice.tokens, min(limit, spare))
-            scheduler.add_draft(chunk, draft)
+            with choice.ticket.guard:
+                if not (draft := drafts[choice][:limit]) and spare > 0:
+                    draft = choice.repeats.propose(choice.tokens, min(limit, spare))
+                scheduler.add_draft(chunk, draft)
             spare, room = spare - len(chunk.draft), room - len(chunk.draft)
 
 

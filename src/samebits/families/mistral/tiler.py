@@ -7,12 +7,12 @@ from PIL import Image
 from samebits.checkpoint.config import Config
 from samebits.families.mistral.tower import TowerSettings
 from samebits.layers.batch import TiledImage
-from samebits.layers.tiling import Grid, Size, Tiler
+from samebits.layers.tiling import Grid, Size, StretchingTiler
 
 _MOST_TILES_ALONG_AN_EDGE = 128
 
 
-class PixtralTiler(Tiler):
+class PixtralTiler(StretchingTiler):
     placeholder = slot_token = "[IMG]"
     optional = True
     adjustable = ("size",)
@@ -55,13 +55,6 @@ class PixtralTiler(Tiler):
         shrink = max(max(size) / self._edge, 1)
         columns, rows = (math.ceil(math.floor(edge / shrink) / self.side) or 1 for edge in size)
         return rows, columns
-
-    def count_tiles(self, grid: Grid) -> int:
-        return grid[0] * grid[1]
-
-    def cut(self, pixels: Image.Image, grid: Grid) -> list[Image.Image]:
-        canvas = pixels.resize((grid[1] * self.side, grid[0] * self.side), self.resample)
-        return self._split(canvas, grid)
 
     def expand(self, image: TiledImage) -> str:
         return "[IMG_BREAK]".join(self.slot_token * run for run in self.runs(image)) + "[IMG_END]"

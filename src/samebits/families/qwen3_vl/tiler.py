@@ -11,7 +11,7 @@ from samebits.checkpoint.config import Config
 from samebits.errors import InvalidRequestError
 from samebits.families.qwen3_vl.tower import read_shape
 from samebits.layers.batch import TiledImage
-from samebits.layers.tiling import Grid, Size, Tiler
+from samebits.layers.tiling import Grid, Size, StretchingTiler
 from samebits.layers.vision import VisionShape
 from samebits.util.arrays import IntArray
 
@@ -26,7 +26,7 @@ def _bounds(settings: Config) -> dict[str, int]:
     return inside | {name: settings.size(name) for name in _IN_SIZE if name in settings}
 
 
-class QwenTiler(Tiler):
+class QwenTiler(StretchingTiler):
     placeholder = slot_token = "<|image_pad|>"
     fences = ("<|vision_start|>", "<|vision_end|>")
     adjustable = ("max_pixels", "min_pixels", "size")
@@ -79,13 +79,6 @@ class QwenTiler(Tiler):
                 param="image",
             )
         return rows, columns
-
-    def count_tiles(self, grid: Grid) -> int:
-        return grid[0] * grid[1]
-
-    def cut(self, pixels: Image.Image, grid: Grid) -> list[Image.Image]:
-        canvas = pixels.resize((grid[1] * self.side, grid[0] * self.side), self.resample)
-        return self._split(canvas, grid)
 
     def expand(self, image: TiledImage) -> str:
         return self.slot_token * image.num_tiles
