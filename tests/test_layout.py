@@ -78,7 +78,7 @@ def test_no_imports_form_a_circle():
 def test_only_families_name_a_family():
     """In code, that is. A comment may give one as its reason."""
     folders = [path.name for path in (SOURCE / "families").iterdir() if path.is_dir()]
-    stems = {re.match(r"[a-z]*", name)[0] for name in [*folders, *ARCHITECTURES]} - {""}
+    stems = {re.match(r"[a-z]*(_oss)?", name)[0] for name in [*folders, *ARCHITECTURES]} - {""}
     assert {"llama", "qwen", "gemma", "ministral"} <= stems
     found = [
         f"{path.relative_to(SOURCE)}: {word}"

@@ -36,7 +36,9 @@ ROUND_COUNTS = (
 """Settings that may be text, such as 4k."""
 
 _Size = Annotated[int, Between(1)]
-_StoredMethod = Literal["awq", "bitsandbytes", "compressed-tensors", "fbgemm_fp8", "fp8", "gptq"]
+_StoredMethod = Literal[
+    "awq", "bitsandbytes", "compressed-tensors", "fbgemm_fp8", "fp8", "gptq", "mxfp4"
+]
 
 
 @dataclass(frozen=True, kw_only=True)

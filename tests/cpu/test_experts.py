@@ -9,7 +9,7 @@ from samebits.device.cpu.backend import CpuBackend
 from samebits.device.protocol import NO_SLOT
 from samebits.device.quantised.formats import GGUF
 from samebits.errors import CheckpointError
-from samebits.layers.experts import RoutedExperts
+from samebits.layers.experts import ExpertShape, RoutedExperts
 from samebits.layers.weights import Weights
 from tests.support import twins
 from tests.support.kernel_suite import assert_same_bits, normal, weight
@@ -56,8 +56,7 @@ def saved_layer(backend, folder, layout, width, inner, renormalise=True):
         tensors = {name: stack.swapaxes(1, 2).copy() for name, stack in tensors.items()}
     save_file({**tensors, "gate.weight": weight(5, width)}, folder / "layer.safetensors")
     weights = Weights(TensorFiles([folder / "layer.safetensors"]), backend)
-    sizes = {"width": width, "inner": inner, "count": 5, "top_k": 2}
-    return RoutedExperts(weights, **sizes, renormalise=renormalise), stored, weights
+    return RoutedExperts(weights, ExpertShape(5, width, inner), 2, renormalise), stored, weights
 
 
 @pytest.mark.parametrize("layout", ["linear layers", "stacked", "input-major"])

@@ -68,7 +68,7 @@ def test_portable_math_agrees_with_libm():
         assert portable_math.power(x, 0.3) == pytest.approx(x**0.3, rel=1e-14)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(4, 1, 256), (6, 2, 72), (2, 1, 6)])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(4, 1, 512), (6, 2, 72), (2, 1, 6)])
 def test_attention_that_is_split_over_threads_keeps_its_bits(heads, kv_heads, head_dim):
     keys, values = (normal(1300, kv_heads * head_dim, seed=seed) for seed in (1, 2))
     queries, ends = 2 * normal(3, heads * head_dim), np.array([1279, 1280, 1281])

@@ -247,11 +247,12 @@ def test_the_reading_of_ptx_finds_what_it_looks_for():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_native_attention_fits_heads_of_256(dtype):
+@pytest.mark.parametrize("size", [256, 512])
+def test_native_attention_fits_wide_heads(dtype, size):
     with fake_gpus.running([fake_gpus.Card(major=8)]) as machine:
         ops, one = CudaBackend(gpus.named_gpus([0]), dtype), np.arange(1)
         plan = ops.plan_attention(Visibility(np.arange(2), one[None], one, one + 1), 4, 1)
-        ops.attend(ops.zeros(1, 1024), ops.new_cache(1, 1, 256), plan)
+        ops.attend(ops.zeros(1, 4 * size), ops.new_cache(1, 1, size), plan)
     for launch in machine.launches:
         check_binary(compile_launch(launch, 89))
 

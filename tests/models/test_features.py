@@ -137,7 +137,7 @@ def test_image_settings_match_the_reference(tiny, name, settings):
 @pytest.mark.parametrize("name", MODELS)
 def test_the_transformers_5_layout_gives_the_same_bits(tiny, llms, tmp_path, name):
     config = transformers.AutoConfig.from_pretrained(tiny(name))
-    dtype = "auto" if name.startswith("gemma3") else torch.float32  # its scale has the stored type
+    dtype = "auto" if name.startswith("gemma") else torch.float32  # its scale has the stored type
     model = model_class(config).from_pretrained(tiny(name), dtype=dtype)
     model.save_pretrained(tmp_path, save_original_format=False)
     transformers.AutoTokenizer.from_pretrained(tiny(name)).save_pretrained(tmp_path)

@@ -71,12 +71,15 @@ def _randomise(model, dtype):
     generator = torch.Generator().manual_seed(0)
     text, key = model.config.get_text_config(), "tie_word_embeddings"
     tied = getattr(text if hasattr(text, key) else model.config, key)
-    for name, tensor in sorted(model.named_parameters()):
+    scalars = [pair for pair in model.named_buffers() if pair[0].endswith("layer_scalar")]
+    for name, tensor in sorted([*model.named_parameters(), *scalars]):
         noise = torch.randn(tensor.shape, generator=generator)
         if tensor.numel() == 1:  # a gate
             tensor.copy_(0.5 + 0.15 * noise)
         elif name.endswith(("q_norm.weight", "k_norm.weight")):
             tensor.add_(0.2 * noise)  # it starts at zero where the norm itself adds one
+        elif name.endswith(("gate_up_proj_bias", "sinks")):
+            tensor.copy_(4 * noise)  # which reaches a clamp, or outweighs the keys
         elif tensor.ndim == 1:
             tensor.copy_(1 + 0.2 * noise if "norm" in name and "bias" not in name else 0.3 * noise)
         elif "embed" in name and "patch" not in name:

@@ -67,11 +67,11 @@ class Paged:
         ops = self.backend
         ops.store(self.cache, ops.tensor(keys), ops.tensor(values), ops.indices(slots))
 
-    def attend(self, queries, starts, first_keys, end_keys, bias=None):
+    def attend(self, queries, starts, first_keys, end_keys, *added):
         ops = self.backend
         visibility = Visibility(np.array(starts), self.tables, first_keys, end_keys)
         plan = ops.plan_attention(visibility, self.heads, self.kv_heads)
-        return ops.to_host(ops.attend(ops.tensor(queries), self.cache, plan, bias))
+        return ops.to_host(ops.attend(ops.tensor(queries), self.cache, plan, *added))
 
 
 class KernelSuite:
@@ -103,8 +103,13 @@ class KernelSuite:
             run = functools.partial(backend.linear, matrix=backend.load_matrix(parts))
             self.check_rows(backend, run, twins.linear(x, parts), x)
 
-    @pytest.mark.parametrize("gated", [False, True])
-    @pytest.mark.parametrize("activation", [None, "gelu", "gelu_tanh"])
+    @pytest.mark.parametrize(
+        ("activation", "gated"),
+        [
+            *itertools.product([None, "gelu", "gelu_tanh"], [False, True]),
+            *[("tanh", False), ("clamped", True)],
+        ],
+    )
     def test_linear_with_everything_fused(self, backend, activation, gated):
         parts = [weight(37, 50), weight(50, 37, seed=1).T]  # the second is input-major
         x, bias, residual = 3 * normal(9, 50), normal(74), normal(9, 37 if gated else 74)
@@ -116,7 +121,7 @@ class KernelSuite:
         expected = twins.linear(x, parts, bias, gated, activation, residual, 0.3)
         self.check_rows(backend, run, expected, x, residual)
 
-    @pytest.mark.parametrize("activation", [None, "gelu_tanh"])
+    @pytest.mark.parametrize("activation", [None, "gelu_tanh", "clamped"])
     def test_gate_and_up_in_different_formats(self, backend, activation):
         parts, x = [to_int8(weight(37, 64)), weight(37, 64, seed=1)], normal(9, 64)
         gates, up = (backend.linear(backend.tensor(x), backend.load_matrix([p])) for p in parts)
@@ -214,6 +219,14 @@ class KernelSuite:
         self.check_rows(backend, lambda x, y: backend.add(x, y, -0.7), x - 0.7 * y, x, y)
         self.check_rows(backend, backend.gate, x * factors, x, factors)
 
+    def test_scale_and_clamp(self, backend):
+        x = normal(7, 37)
+        x[0, :3] = np.nan, np.inf, -np.inf
+        scaled = backend.scale(self.view(backend, x), 0.3)
+        np.testing.assert_array_equal(backend.to_host(scaled), x * np.float32(0.3))
+        clamped = backend.clamp(self.view(backend, x), -0.5, 1)
+        np.testing.assert_array_equal(backend.to_host(clamped), x.clip(-0.5, 1))
+
     @pytest.mark.parametrize(("width", "span"), [(1, 1), (72, 72), (72, 12), (1100, 1100)])
     def test_rms_norm(self, backend, width, span):
         x, gain = normal(5, width), normal(1, span)
@@ -257,15 +270,26 @@ class KernelSuite:
         expected = twins.routed_mlp(x, logits, stored, top_k, weighting, residual, before)
         self.check_rows(backend, run, expected, x, logits, residual)
 
-    def test_each_choice_has_the_bits_of_linear_whatever_the_formats(self, backend):
+    def test_each_experts_factor_scales_its_weight(self, backend):
+        y, logits, factors = normal(11, 2, 8), normal(11, 5), normal(1, 5)
+        routes = backend.route(backend.tensor(logits), 2, "renormalised", backend.tensor(factors))
+        each = backend.tensor(y.reshape(22, 8))
+        added = backend.add_routed(backend.zeros(11, 8), each, routes, weighted=True)
+        chosen, weights = twins.route(logits, 2, "renormalised")
+        self.check(backend.to_host(added), np.einsum("rk,rkw->rw", weights * factors[0, chosen], y))
+
+    @pytest.mark.parametrize("activation", [None, "clamped"])
+    def test_each_choice_has_the_bits_of_linear_whatever_the_formats(self, backend, activation):
         gate, up = weight(37, 64), weight(37, 64, seed=1)
         reordered = replace(to_int8(up), input_order=np.random.default_rng(0).permutation(64))
         stored = [[gate, up], [to_int8(up), to_int8(gate)], [to_int8(gate), reordered]]
         matrices = [backend.load_matrix(parts, normal(74), gated=True) for parts in stored]
-        x, logits = backend.tensor(normal(9, 64)), normal(9, 3)
+        x, logits = backend.tensor(4 * normal(9, 64)), normal(9, 3)
         routes = backend.route(backend.tensor(logits), 2, "softmax")
-        grouped = backend.grouped_linear(x, backend.load_experts(matrices), routes)
-        each = np.stack([backend.to_host(backend.linear(x, matrix)) for matrix in matrices], 1)
+        experts = backend.load_experts(matrices)
+        grouped = backend.grouped_linear(x, experts, routes, activation=activation)
+        alone = [backend.linear(x, matrix, activation=activation) for matrix in matrices]
+        each = np.stack(list(map(backend.to_host, alone)), 1)
         expected = each[np.arange(9)[:, None], twins.route(logits, 2, "softmax")[0]]
         assert_same_bits(backend.to_host(grouped), expected.reshape(18, 37))
 
@@ -304,6 +328,21 @@ class KernelSuite:
         together = attend(at)
         self.check(together, twins.attention(queries, keys, values, *ranges, 16, table))
         assert_same_bits(attend(at[250:251]), together[250:251])
+
+    @pytest.mark.parametrize("head_dim", [16, 512])
+    def test_attention_with_sinks(self, backend, head_dim):
+        keys, values = (normal(530, head_dim, seed=seed) for seed in (0, 1))
+        queries, sinks = normal(4, 3 * head_dim), np.array([[-200, 4, 200]], np.float32)
+        paged = Paged(backend, [keys], [values], 3, head_dim)
+        firsts, ends = np.array([0, 250, 0, 400]), np.array([1, 260, 529, 530])
+
+        def attend(rows):
+            own = queries[rows], [0, len(ends[rows])], firsts[rows], ends[rows]
+            return paged.attend(*own, None, backend.tensor(sinks))
+
+        together, twin = attend(slice(None)), (queries, keys, values, firsts, ends, head_dim)
+        self.check(together, twins.attention(*twin, sinks=sinks))
+        assert_same_bits(attend(slice(2, 3)), together[2:3])
 
     @pytest.mark.parametrize("reach", ["causal", "chunk", "window", "all"])
     def test_attention(self, backend, reach):

@@ -22,9 +22,12 @@ def gelu_tanh(x):
 
 
 FUNCTIONS = {"silu": silu, "sigmoid": sigmoid, "gelu": gelu, "gelu_tanh": gelu_tanh}
+FUNCTIONS["tanh"] = np.tanh
 
 
 def gate(x, gates, function):
+    if function == "clamped":
+        return silu(1.702 * np.minimum(gates, 7).astype(np.float64)) / 1.702 * (x.clip(-7, 7) + 1)
     return FUNCTIONS[function](gates.astype(np.float64)) * x
 
 
@@ -92,7 +95,7 @@ def routed_mlp(x, logits, stored, top_k, weighting, residual, weighs_inputs):
     return out
 
 
-def attention(queries, keys, values, first_keys, end_keys, head_dim, bias=None):
+def attention(queries, keys, values, first_keys, end_keys, head_dim, bias=None, sinks=None):
     """One sequence. `keys` and `values` are [positions, kv_heads * head_dim]."""
     q, k, v = (a.astype(np.float64).reshape(len(a), -1, head_dim) for a in (queries, keys, values))
     k, v = (a.repeat(q.shape[1] // a.shape[1], axis=1) for a in (k, v))
@@ -103,7 +106,10 @@ def attention(queries, keys, values, first_keys, end_keys, head_dim, bias=None):
             radius = bias.shape[1] // 2
             ahead = np.clip(np.arange(first, end) - row, -radius, radius)
             scores += math.log(2) * bias[:, radius + ahead]
-        out[row] = np.einsum("hk,khd->hd", np.exp(log_softmax(scores)), v[first:end])
+        if sinks is not None:
+            scores = np.hstack([scores, math.log(2) * sinks.T])
+        shares = np.exp(log_softmax(scores))[:, : end - first]
+        out[row] = np.einsum("hk,khd->hd", shares, v[first:end])
     return out.reshape(queries.shape)
 
 

@@ -42,6 +42,7 @@ class TensorMatcher:
         self._may_be_tied = decoder.shape.tied and not self._extra_rows
         tied = (self._embeddings, self._head) if self._shared else ()
         self._shapes = placements.shapes | dict.fromkeys(tied, (self._vocabulary, self._width))
+        self._unread = tuple(map(plain_name, placements.unread))
         self._names = {plain_name(name): name for name in self._shapes}
 
     def new_weights(self, given: Mapping[str, StoredArray]) -> dict[str, StoredArray]:
@@ -72,6 +73,8 @@ class TensorMatcher:
             tensors = self._tensors.with_tensors(replaced)
             corrections = {}
             for module, low_rank in adapter.low_ranks.items():
+                if plain_name(f"{module}.").startswith(self._unread):
+                    continue
                 name = self._name(f"{module}.weight")
                 corrections[name, low_rank.is_embedding] = self._correction(
                     name, low_rank, tensors, shapes

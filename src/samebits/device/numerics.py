@@ -21,6 +21,9 @@ ERF = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 """In t = 1 / (1 + ERF_SLOPE * |x|), by Abramowitz and Stegun's formula 7.1.26."""
 ERF_SLOPE = 0.3275911 * 0.7071067811865476
 
+GATE_LIMIT, GATE_SLOPE = 7.0, 1.702
+"""Of the activation `clamped`."""
+
 FULL_WEIGHT = float(1 << 40)
 """The likeliest token's weight in a draw. Tokens 2^40 times rarer are never drawn."""
 LARGEST_PENALISED = 1e37

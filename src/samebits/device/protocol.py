@@ -50,7 +50,9 @@ Adapted: TypeAlias = tuple[Corrections, Indices]
 ScoreBias: TypeAlias = tuple[Tensor, Indices]
 """A table, [heads, 2 * radius + 1], and each query's position. A key that lies d places after its
 query has column radius + d, or the nearest one. Values are in units of log 2."""
-Activation = Literal["gelu", "gelu_tanh"]
+Activation = Literal["gelu", "gelu_tanh", "tanh", "clamped"]
+"""The last is for gated matrices only. With g = min(gate, 7) and up clamped to 7 either way, it
+yields `g * sigmoid(1.702 * g) * (up + 1)`."""
 Gate = Literal["silu", "sigmoid"] | None
 Weighting = Literal["sigmoid", "softmax", "renormalised"]
 
@@ -276,6 +278,11 @@ class Backend(Protocol):
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         """`x + scale * y`, for equal shapes."""
 
+    def scale(self, x: Tensor, factor: float) -> Tensor: ...
+
+    def clamp(self, x: Tensor, low: float, high: float) -> Tensor:
+        """NaN stays NaN."""
+
     def mix_runs(self, x: Tensor) -> Tensor:
         """Hadamard's transform of each whole run of 32 columns, which spreads a large value over
         its run. For d = 1, 2, 4, 8 and 16 in turn, values a and b that lie d apart become a + b
@@ -312,7 +319,9 @@ class Backend(Protocol):
     def load_experts(self, matrices: Sequence[Matrix]) -> Experts:
         """They have one shape and one depth, and all or none are gated. Formats may differ."""
 
-    def route(self, logits: Tensor, top_k: int, weighting: Weighting) -> Routes:
+    def route(
+        self, logits: Tensor, top_k: int, weighting: Weighting, factors: Tensor | None = None
+    ) -> Routes:
         """Choose each row's `top_k` largest logits. Ties go to the lower index.
 
         With `e = exp(logit - best logit)`, a choice's weight is
@@ -320,15 +329,24 @@ class Backend(Protocol):
             sigmoid       sigmoid(logit)
             softmax       e / (the sum of e over all experts)
             renormalised  e / (the sum of e over the chosen, best first)
+
+        and then times its expert's entry in `factors`, [1, experts].
         """
 
     def grouped_linear(
-        self, x: Tensor, experts: Experts, routes: Routes, *, weighted: bool = False
+        self,
+        x: Tensor,
+        experts: Experts,
+        routes: Routes,
+        *,
+        activation: Activation | None = None,
+        weighted: bool = False,
     ) -> Tensor:
         """A row for each choice, with the bits that `linear` gives with its expert.
 
         `x` has a row for each choice, or one that each routed row's choices share.
-        If `weighted`, a choice's input is first multiplied by its weight.
+        Only gated experts take an `activation`. If `weighted`, a choice's input is first multiplied
+        by its weight.
         """
 
     def add_routed(
@@ -349,10 +367,19 @@ class Backend(Protocol):
     ) -> AttentionPlan: ...
 
     def attend(
-        self, queries: Tensor, cache: Cache, plan: AttentionPlan, bias: ScoreBias | None = None
+        self,
+        queries: Tensor,
+        cache: Cache,
+        plan: AttentionPlan,
+        bias: ScoreBias | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Softmax attention. Scores are scaled by 1 / sqrt(head_dim), and then gain their `bias`.
-        Keys out of range have no effect."""
+        Keys out of range have no effect.
+
+        `sinks` is [1, heads], in units of log 2: the score of one more key, which comes first and
+        whose value is zero.
+        """
 
     # Recurrence. `runs` has four numbers for each sequence: its first row, the end of its rows, the
     # slot that holds its state before them (-1 for zeros), and another slot for the state after.

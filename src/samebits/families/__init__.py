@@ -14,8 +14,8 @@ from samebits.families.family import Architecture, Family
 from samebits.layers.weights import Weights
 
 # Where a checkpoint shows the signs of several, the first of these counts.
-_NAMES = """qwen3_5 qwen2_5_vl qwen2 qwen3 qwen3_vl smollm3 gemma3 llama4 llama mllama idefics3
-    mistral bert modernbert"""
+_NAMES = """qwen3_5 qwen2_5_vl qwen2 qwen3 qwen3_vl smollm3 gemma4 gemma3 gpt_oss llama4 llama
+    mllama idefics3 mistral bert modernbert"""
 _FAMILIES: list[Family] = [import_module(f"{__name__}.{name}").FAMILY for name in _NAMES.split()]
 
 ARCHITECTURES = {name: each for family in _FAMILIES for name, each in family.architectures.items()}

@@ -43,16 +43,17 @@ class SelfAttention:
         growth: QueryGrowth | None = None,
         names: AttentionNames = _USUAL,
         score_bias: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
         """`output_bias` is for where it differs from `bias`. `head_norms` come before rope.
-        `score_bias` is the table of a `ScoreBias`."""
+        `score_bias` is the table of a `ScoreBias`, and `sinks` are as `attend` takes them."""
         self.backend, self.shape = weights.backend, shape
         self.keeps = Keys(shape.kv_heads, shape.head_dim, reach.window)
         self.query_width = shape.heads * shape.head_dim
         self.key_width = shape.kv_heads * shape.head_dim
         self._reach, self._head_norms = reach, head_norms
         self._rotates, self._growth = rotates, growth
-        self._names, self._score_bias = names, score_bias
+        self._names, self._score_bias, self._sinks = names, score_bias, sinks
         self._qkv = self.load_qkv(weights, bias)
         bias = bias if output_bias is None else output_bias
         self._output = weights.linear({names.output: shape.width}, self.query_width, bias=bias)
@@ -70,14 +71,19 @@ class SelfAttention:
 
     def mix(self, qkv: Tensor, step: Step, cache: Cache, last: bool) -> Tensor:
         ops, heads = self.backend, (self.shape.heads, self.shape.kv_heads)
-        both, values = split_columns(ops, qkv, self.query_width + self.key_width, self.key_width)
+        both, values = self.split_values(qkv)
         queries, keys = self.mark_positions(both, step)
         if self._growth:
             queries = ops.gate(queries, step.query_factors(self._growth))
         ops.store(cache, keys, values, step.cache_slots(self._reach))
         queries = step.kept_rows(queries, last)
         bias = None if self._score_bias is None else (self._score_bias, step.kept_positions(last))
-        return ops.attend(queries, cache, step.attention_plan(self._reach, heads, last), bias)
+        plan = step.attention_plan(self._reach, heads, last)
+        return ops.attend(queries, cache, plan, bias, self._sinks)
+
+    def split_values(self, qkv: Tensor) -> list[Tensor]:
+        """Into queries with keys, and values."""
+        return split_columns(self.backend, qkv, self.query_width + self.key_width, self.key_width)
 
     def mark_positions(self, queries_and_keys: Tensor, step: Step) -> list[Tensor]:
         if not self._rotates:

@@ -11,6 +11,7 @@ from samebits.device.protocol import Cache, Recurrence, Tensor
 from samebits.errors import CheckpointError
 from samebits.layers.batch import TiledImage
 from samebits.layers.footprint import Footprint, Keys
+from samebits.layers.linear import Slots
 from samebits.layers.readout import Readout, dense
 from samebits.layers.rope import RopeTable, rope_settings
 from samebits.layers.step import Step
@@ -208,6 +209,9 @@ class Decoder:
         for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
             x = layer(self.before_layer(index, x, step), step, cache, layer is self._layers[-1])
         return self._norm(x)
+
+    def logits(self, states: Tensor, adapters: Slots) -> Tensor:
+        return self.head(states, adapters)
 
     def before_layer(self, index: int, x: Tensor, step: Step) -> Tensor:
         """Where a family can add to the states of every row."""

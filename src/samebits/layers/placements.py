@@ -31,6 +31,7 @@ class Placements:
     places: dict[str, Place] = field(default_factory=dict)  # by the weight's name
     matrices: dict[Hashable, Linear] = field(default_factory=dict)
     ready: dict[Hashable, Linear] = field(default_factory=dict)
+    unread: tuple[str, ...] = ()  # the prefixes of modules that are never run
     _counts: Counter[tuple[str, ...]] = field(default_factory=Counter)
 
     def matrix(self, prefixes: tuple[str, ...], load: Callable[[], Linear]) -> Linear:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from samebits.checkpoint.pipeline import DenseStage
-from samebits.device.protocol import NO_SLOT
-from samebits.layers.linear import Linear
+from samebits.device.protocol import NO_SLOT, Backend, Tensor
+from samebits.layers.linear import Linear, Slots
 from samebits.layers.weights import Weights
 from samebits.util import portable_math
 from samebits.util.arrays import FloatArray
@@ -91,11 +91,11 @@ def saved_dense(stage: DenseStage, weights: Weights) -> Stage:
     return lambda x: main(x) + beside(x)
 
 
-def logit_gap(head: Linear, yes: int, no: int | None) -> Stage:
-    logits_of = on_device(head)
-
+def logit_gap(
+    ops: Backend, head: Callable[[Tensor, Slots], Tensor], yes: int, no: int | None
+) -> Stage:
     def stage(x: FloatArray) -> FloatArray:
-        logits = logits_of(x)
+        logits = ops.to_host(head(ops.tensor(x), NO_SLOT))
         return logits[:, [yes]] if no is None else logits[:, [yes]] - logits[:, [no]]
 
     return stage

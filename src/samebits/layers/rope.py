@@ -28,12 +28,14 @@ def rope_settings(
     partial: float | None = None,
     sections: Sequence[int] | None = None,
     interleaved: bool = True,
+    proportional: bool = False,
 ) -> Config:
     """The published layout (`rope_theta`, `rope_scaling`) or transformers 5's, as the latter.
 
     A family asks for what it implements. `layer_type` picks one of the ropes that a config keeps
     by type of layer; `partial` and `sections` are its defaults for `partial_rotary_factor` and
     `mrope_section`. The three axes take a head's pairs in turn if `interleaved`, or else in runs.
+    In `proportional` rope only a part of the pairs turn, at the whole head's frequencies.
     """
     given, theta_key = _given(config, layer_type)
     settings = Config(
@@ -51,7 +53,9 @@ def rope_settings(
         settings = settings.with_defaults({"mrope_interleaved": False})
         if settings.text("rope_type") == "mrope":  # as the first such models name the default
             settings = settings.with_values(rope_type="default")
-    settings.choice("rope_type", _TYPES)
+    settings.choice("rope_type", _TYPES + ("proportional",) * proportional)
+    if settings.text("rope_type") == "proportional":
+        partial = 1.0
     settings.choice("extrapolation_factor", [1])
     settings.choice("mrope_interleaved", [interleaved])
     config.choice("rope_interleaved", [False])
@@ -104,6 +108,8 @@ def frequencies(settings: Config, channels: int) -> FloatArray:
     match settings.text("rope_type"):
         case "linear":
             return np.divide(plain, settings.number("factor"), dtype=np.float32)
+        case "proportional":
+            return np.divide(plain, settings.number("factor", 1.0), dtype=np.float32)
         case "llama3":
             return np.array([_llama3(float(value), settings) for value in plain], np.float32)
         case "yarn":
@@ -206,7 +212,9 @@ class RopeTable:
 
     def __init__(self, settings: Config, head_dim: int) -> None:
         self.settings = settings
-        turning = frequencies(settings, turning_channels(settings, head_dim))
+        channels = turning_channels(settings, head_dim)
+        is_proportional = settings.text("rope_type") == "proportional"
+        turning = frequencies(settings, head_dim if is_proportional else channels)[: channels // 2]
         still = (0, head_dim // 2 - len(turning))
         self._frequencies = np.pad(turning, still)
         magnitudes = np.full(len(turning), _magnitude(settings), np.float32)

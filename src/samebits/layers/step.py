@@ -24,13 +24,15 @@ Heads = tuple[int, int]  # of queries, and of keys
 class Reach:
     """How far back a token attends: to the start, within a fixed chunk, or within a window.
 
-    One that attends `both_ways` sees its whole text, or `radius` tokens on either side.
+    One that attends `both_ways` sees its whole text, or `radius` tokens on either side. Otherwise
+    only an image's tokens may see later ones, and not even those if it `is_causal`.
     """
 
     chunk: int | None = None
     window: int | None = None
     both_ways: bool = False
     radius: int | None = None
+    is_causal: bool = False
 
     def first_keys(self, positions: IntArray) -> IntArray:
         if self.chunk is not None:
@@ -43,7 +45,8 @@ class Reach:
 
     def end_keys(self, batch: Batch) -> IntArray:
         if not self.both_ways:
-            return batch.positions + 1 if batch.end_keys is None else batch.end_keys
+            is_causal = self.is_causal or batch.end_keys is None
+            return batch.positions + 1 if is_causal else np.asarray(batch.end_keys)
         lengths = np.diff(batch.query_starts)  # each text is whole
         ends = np.repeat(lengths, lengths)
         return ends if self.radius is None else np.minimum(ends, batch.positions + self.radius + 1)
@@ -86,8 +89,10 @@ class Step:
     def query_factors(self, growth: QueryGrowth) -> Tensor:
         return self.tensor(growth, lambda batch: growth.factors(batch.positions))
 
-    def rotation(self, rope: RopeTable) -> Tensor:
-        return self.tensor(rope, lambda b: rope[b.positions if b.axes is None else b.axes])
+    def rotation(self, rope: RopeTable, last: bool = False) -> Tensor:
+        """Of the rows that `kept_rows` gives."""
+        every = self.tensor(rope, lambda b: rope[b.positions if b.axes is None else b.axes])
+        return self.kept_rows(every, last)
 
     def runs(self) -> Indices:
         """Each sequence's rows and state slots, as recurrent operations take them."""

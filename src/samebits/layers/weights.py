@@ -1,7 +1,7 @@
 """Checkpoint tensors by name, loaded onto a back end."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -74,10 +74,17 @@ class Weights:
         return portable_math.tanh(float(self.floats(name, 1)[0]))
 
     def matrix(
-        self, parts: Sequence[StoredWeight], bias: FloatArray | None = None, *, gated: bool = False
+        self,
+        parts: Sequence[StoredWeight] | Callable[[], Sequence[StoredWeight]],
+        bias: FloatArray | None = None,
+        *,
+        gated: bool = False,
     ) -> Linear:
-        """Of parts that come from tensors under this prefix."""
-        return self.placements.matrix((self.prefix,), lambda: self._load(parts, bias, gated))
+        """Of parts that come from tensors under this prefix. A function that reads them is not
+        called if the matrix is already packed."""
+        return self.placements.matrix(
+            (self.prefix,), lambda: self._load(parts() if callable(parts) else parts, bias, gated)
+        )
 
     def table(self, name: str, rows: int, width: int) -> Linear:
         """For `Linear.embed`, which reads a row's values in the order that they are stored."""
@@ -133,6 +140,10 @@ class Weights:
             self.placements.places[f"{own.prefix}weight"] = place
         return matrix
 
+    def leave_unread(self, *modules: str) -> None:
+        """These may be stored, or adapted, but have no effect on any answer."""
+        self.placements.unread += tuple(self[name].prefix for name in modules)
+
     def check_all_are_used(self) -> None:
         """After loading. A weight that was not read, in a stack of layers that was, shows that the
         config is another model's. Whole parts that are never run, such as `mtp`, may stay."""
@@ -141,6 +152,8 @@ class Weights:
         for name in sorted(set(self.files) - read.keys()):
             stack, (module, _, kind) = _STACK.match(name), name.rpartition(".")
             if not stack or stack[0] not in stacks or kind not in ("weight", "bias"):
+                continue
+            if name.startswith(self.placements.unread):
                 continue
             shape = read.get(f"{module}.weight")
             # AutoGPTQ gave every layer a bias, of zeros where it had none.

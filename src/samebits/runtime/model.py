@@ -223,7 +223,9 @@ def _with_readout(
 ) -> Decoder:
     model = load(config, weights)
     if pipeline.answers:
-        model.readout = Readout(["lasttoken"], [logit_gap(model.head, *pipeline.answers)])
+        model.readout = Readout(
+            ["lasttoken"], [logit_gap(model.backend, model.logits, *pipeline.answers)]
+        )
     elif pipeline.modes:
         stages, width = [], len(pipeline.modes) * model.shape.width
         for stage in pipeline.dense:

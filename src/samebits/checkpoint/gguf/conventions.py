@@ -8,7 +8,8 @@ from samebits.checkpoint.gguf.projector import Projector
 
 
 class Splitting(NamedTuple):
-    """How text is cut into words before merging."""
+    """How text is cut into words before merging. One without patterns is named by the tokenizer's
+    `model`: it merges characters by rank, across words, and spells a space as ▁."""
 
     names: str  # with spaces between them
     patterns: tuple[str, ...]  # each cuts up what the one before it left

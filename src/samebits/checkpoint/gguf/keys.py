@@ -45,6 +45,14 @@ class OwnKeys:
     def items(self, key: str) -> list[Any]:
         return self._keys.items(self._ask(key))
 
+    def per_layer(self, key: str, layers: int) -> list[int]:
+        """A size for each layer, of which the file may hold one for all."""
+        if not isinstance(sizes := self._keys.values.get(self._ask(key)), list):
+            return [self.size(key)] * layers
+        if len(sizes) != layers or not all(type(s) is int and 0 < s <= MOST for s in sizes):
+            raise self.fault(key, f"must have a positive integer for each of the {layers} layers")
+        return sizes
+
     def pattern(self, key: str, layers: int, period: int) -> list[bool]:
         """A flag for each layer, or else the period of the layers whose flag is false."""
         flags = self._keys.values.get(self._ask(key))

@@ -32,15 +32,15 @@ class Layout:
     def __init__(self, header: Header, own: OwnKeys) -> None:
         self.own, self.stored = own, header.tensors
         self.width, self.heads = own.size("embedding_length"), own.few("attention.head_count")
-        self.kv_heads = own.size("attention.head_count_kv", self.heads)
+        self.layers = own.few("block_count") - self.unused_layers
+        if self.layers < 1:
+            raise own.fault("block_count", "no layer is left to run")
+        self.kv_heads = self.key_heads()
         self.head_dim = own.few("attention.key_length", self.width // self.heads)
         if self.heads % self.kv_heads:
             raise own.fault("attention.head_count_kv", f"must divide the {self.heads} query heads")
         if self.head_dim % 2:
             raise own.fault("attention.key_length", "rope needs an even head size")
-        self.layers = own.few("block_count") - self.unused_layers
-        if self.layers < 1:
-            raise own.fault("block_count", "no layer is left to run")
         self.config: dict[str, Any] = {
             "model_type": self.model_type,
             "vocab_size": require(header, "token_embd.weight").shape[0],
@@ -66,6 +66,9 @@ class Layout:
     def is_ollamas(cls, header: Header) -> bool:
         """Whether it has a tensor or key that only Ollama's own converter writes."""
         return any(map(_OLLAMAS_NAMES.match, [*header.tensors, *header.keys.values]))
+
+    def key_heads(self) -> int:
+        return self.own.size("attention.head_count_kv", self.heads)
 
     def inner_width(self) -> int:
         return self.own.size("feed_forward_length")
@@ -114,9 +117,9 @@ class Layout:
         for part, outputs in self.qkv_widths().items():
             rows = _halves(outputs, self.head_dim) if self.pairs_rows and part != "v" else None
             shape, bias = (outputs, self.width), self.has_qkv_bias()
-            yield from _linear(f"self_attn.{part}_proj", f"attn_{part}", shape, bias, rows)
+            yield from linear(f"self_attn.{part}_proj", f"attn_{part}", shape, bias, rows)
         shape, bias = (self.width, self.heads * self.head_dim), self.config["attention_bias"]
-        yield from _linear("self_attn.o_proj", "attn_output", shape, bias)
+        yield from linear("self_attn.o_proj", "attn_output", shape, bias)
         for part in "qk" if self.has_head_norms else "":
             yield self.norm(f"self_attn.{part}_norm", f"attn_{part}_norm", self.head_dim)
 
@@ -134,12 +137,12 @@ class Layout:
         for part in ("gate", "up", "down"):
             shape = (*experts, *((self.width, inner) if part == "down" else (inner, self.width)))
             bias = self.config["mlp_bias"]
-            yield from _linear(f"{ours}.{part}_proj", f"ffn_{part}{suffix}", shape, bias)
+            yield from linear(f"{ours}.{part}_proj", f"ffn_{part}{suffix}", shape, bias)
 
-    def experts(self) -> WantedTensors:
+    def experts(self, router: str = "mlp.gate", ours: str = "mlp.experts") -> WantedTensors:
         count, inner = self.config["num_experts"], self.config["moe_intermediate_size"]
-        yield Wanted("mlp.gate.weight", "ffn_gate_inp.weight", (count, self.width))
-        yield from self.mlp("mlp.experts.{}", "_exps", inner, count)
+        yield Wanted(f"{router}.weight", "ffn_gate_inp.weight", (count, self.width))
+        yield from self.mlp(ours + ".{}", "_exps", inner, count)
 
 
 class NormsWithOne(Layout):
@@ -151,12 +154,16 @@ class NormsWithOne(Layout):
         return replace(super().norm(ours, theirs, width), restore=lambda sums: sums - 1)
 
 
-def _linear(
-    ours: str, theirs: str, shape: tuple[int, ...], has_bias: bool, rows: IntArray | None = None
+def linear(
+    ours: str,
+    theirs: str,
+    shape: tuple[int, ...],
+    has_bias: bool = False,
+    rows: IntArray | None = None,
 ) -> WantedTensors:
     yield Wanted(f"{ours}.weight", f"{theirs}.weight", shape, rows)
     if has_bias:
-        yield Wanted(f"{ours}.bias", f"{theirs}.bias", shape[:1], rows)
+        yield Wanted(f"{ours}.bias", f"{theirs}.bias", shape[:-1], rows)
 
 
 def _halves(outputs: int, head_dim: int) -> IntArray:

@@ -74,10 +74,13 @@ class GgufTensors:
             if len(shape) in (1, 4):  # a vector, or the kernel of a convolution
                 self._found[each.ours] = stored, each
                 continue
+            own_shape = each.shape[-2:]
+            if len(shape) == 2 and "{}" in each.ours:  # a vector for each expert
+                shape, own_shape = (shape[0], 1, shape[1]), shape[1:]
             row_bytes = stored.size // math.prod(shape[:-1])
             for expert in range(math.prod(shape[:-2])):
                 offset = stored.offset + (expert * shape[-2] + first_row) * row_bytes
-                part = replace(stored, offset=offset, shape=each.shape[-2:])
+                part = replace(stored, offset=offset, shape=own_shape)
                 self._found[each.ours.format(expert)] = part, each
         if unused:
             raise CheckpointError(

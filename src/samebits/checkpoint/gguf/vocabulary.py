@@ -1,5 +1,6 @@
 """A GGUF file's vocabulary as tokenizer.json and tokenizer_config.json, with llama.cpp's ids."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,10 +20,25 @@ _END_TOKENS = frozenset(
     [f"<|{name}|>" for name in ("eot_id", "eom_id", "eot", "im_end", "end", "endoftext")]
     + ["<|end_of_text|>", "<end_of_turn>", "<end_of_utterance>", "<EOT>", "</s>"]
 )
+# Where all of one of these sets are tokens, they take those ones' place.
+_OTHER_END_TOKENS = (
+    {"<|return|>", "<|call|>", "<|endoftext|>"},  # harmony, where <|end|> only closes a channel
+    {"<turn|>", "<|tool_response>", "<eos>"},
+)
+_FENCE = re.compile(r'<\|\w+>|<\w+\|>|<\|"\|>')
 
 
 def tokenizer_definition(keys: Config, known: Sequence[Splitting]) -> Json:
     tokens, kinds = _tokens(keys)
+    name = keys.text(_KEY + "model", "none")
+    merges_characters = any(name == each.names and not each.patterns for each in known)
+    if merges_characters:  # the converter makes some control tokens plain, for llama.cpp's parser
+        kinds = [
+            TokenType.CONTROL
+            if kind == TokenType.USER_DEFINED and _FENCE.fullmatch(token)
+            else kind
+            for token, kind in zip(tokens, kinds, strict=True)
+        ]
     whole = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     added = [
@@ -35,13 +51,15 @@ def tokenizer_definition(keys: Config, known: Sequence[Splitting]) -> Json:
         raise CheckpointError(f"{keys.where} lists a token twice. {_ADVICE}")
     # Merges never make a control token, so that one spelled out in a message stays text.
     plain = ids.keys() - {token["content"] for token in added if token["special"]}
-    match keys.text(_KEY + "model", "none"):
+    match name:
         case "gpt2":
             steps, model = _byte_level(keys, plain, _splitting(keys, known))
         case "llama":
             steps, model = _sentencepiece(keys, tokens, kinds, plain)
+        case _ if merges_characters:
+            steps, model = _spaces(False), {"merges": _merges(keys, plain), "byte_fallback": True}
         case _:
-            raise keys.fault(_KEY + "model", f"only 'gpt2' and 'llama' are supported. {_ADVICE}")
+            raise keys.fault(_KEY + "model", f"that kind of tokenizer is not known. {_ADVICE}")
     return {"added_tokens": added, **steps, "model": {"type": "BPE", "vocab": ids, **model}}
 
 
@@ -64,8 +82,10 @@ def tokenizer_settings(keys: Config, known: Sequence[Splitting]) -> Json:
 
 def end_ids(keys: Config) -> list[int]:
     tokens = _list(keys, "tokens", str, [])
+    present = set(tokens)
     # Where <eos> ends a text, </s> is a tag of HTML.
-    ends = _END_TOKENS - {"</s>"} if {"<eos>", "<end_of_turn>"} <= {*tokens} else _END_TOKENS
+    usual = _END_TOKENS - {"</s>"} if {"<eos>", "<end_of_turn>"} <= present else _END_TOKENS
+    ends = next((each for each in _OTHER_END_TOKENS if each <= present), usual)
     spelled = (id_ for id_, token in enumerate(tokens) if token in ends)
     return sorted({*spelled, *_named_ids(keys, "eos", "eot", "eom").values()})
 
@@ -103,7 +123,7 @@ def _list(
 def _splitting(keys: Config, known: Sequence[Splitting]) -> Splitting | None:
     """Old files name none, and Ollama writes `default` for any that it does not recognise."""
     name, architecture = keys.text(_KEY + "pre", ""), keys.text("general.architecture", "")
-    found = [each for each in known if name in each.names.split()]
+    found = [each for each in known if each.patterns and name in each.names.split()]
     if name in ("", "default"):
         tokens = _list(keys, "tokens", str, [])
         usual = [s for s in known if s.architecture and architecture.startswith(s.architecture)]
@@ -116,10 +136,13 @@ def _byte_level(keys: Config, plain: set[str], splitting: Splitting | None) -> t
         raise CheckpointError(f"{keys.where} does not say how to split text. {_ADVICE}")
     if splitting is None:
         raise keys.fault(_KEY + "pre", f"that way of splitting text is not known. {_ADVICE}")
-    pairs = (merge.partition(" ")[::2] for merge in _list(keys, "merges", str))
-    merges = [(a, b) for a, b in pairs if a in plain and b in plain and a + b in plain]
     steps = {"pre_tokenizer": pre_tokenizer(*splitting.patterns), "decoder": BYTE_LEVEL}
-    return steps, {"merges": merges, "ignore_merges": splitting.keeps_words}
+    return steps, {"merges": _merges(keys, plain), "ignore_merges": splitting.keeps_words}
+
+
+def _merges(keys: Config, plain: set[str]) -> list[tuple[str, str]]:
+    pairs = (merge.partition(" ")[::2] for merge in _list(keys, "merges", str))
+    return [(a, b) for a, b in pairs if a in plain and b in plain and a + b in plain]
 
 
 def _sentencepiece(
@@ -136,12 +159,17 @@ def _sentencepiece(
         for cut in range(1, min(len(token), 256))
         if token[:cut] in plain and token[cut:] in plain
     )
-    # After each control token too.
-    prefix = [{"type": "Prepend", "prepend": "▁"}] * keys.flag(_KEY + "add_space_prefix", True)
+    steps = _spaces(keys.flag(_KEY + "add_space_prefix", True))
+    return steps, {"merges": [merge[2:] for merge in ranked], "byte_fallback": True}
+
+
+def _spaces(has_prefix: bool) -> Json:
+    """The steps that spell a space as ▁, and perhaps add one at the start and after each control
+    token."""
+    prefix = [{"type": "Prepend", "prepend": "▁"}] * has_prefix
     encoders = [*prefix, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
     decoders = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}]
-    steps = {
+    return {
         "normalizer": {"type": "Sequence", "normalizers": encoders},
         "decoder": {"type": "Sequence", "decoders": [*decoders, {"type": "ByteFallback"}]},
     }
-    return steps, {"merges": [merge[2:] for merge in ranked], "byte_fallback": True}

@@ -4,6 +4,7 @@ config.json names the method, and tells what must be refused. Its lists of skipp
 out of date, so whether a layer is quantised is told by the tensors that it has.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
@@ -13,7 +14,8 @@ from samebits.checkpoint.quantisers.bitsandbytes import BitsAndBytes
 from samebits.checkpoint.quantisers.compressed_tensors import CompressedTensors
 from samebits.checkpoint.quantisers.fp8 import Fp8
 from samebits.checkpoint.quantisers.gptq import Gptq
-from samebits.checkpoint.quantisers.layer import Layer
+from samebits.checkpoint.quantisers.layer import Layer, StackedLayer
+from samebits.checkpoint.quantisers.mxfp4 import Mxfp4
 from samebits.checkpoint.tensor_files import TensorFiles
 from samebits.device.quantised.weight import Quantised, StoredWeight
 from samebits.errors import CheckpointError
@@ -35,7 +37,10 @@ _METHODS: dict[str, Callable[[Config], Quantiser]] = {
     "fbgemm_fp8": Fp8,
     "fp8": Fp8,
     "gptq": Gptq,
+    "mxfp4": Mxfp4,
 }
+_EXPERT = re.compile(r"(.*\bexperts\.)(\d+)\.(gate_up_proj|down_proj)\.weight")
+_STACK = re.compile(r"(.*\bexperts\.)(gate_up_proj|down_proj)(?!_bias)\w*")
 
 
 def find_quantiser(config: Config) -> Quantiser | None:
@@ -61,13 +66,16 @@ def is_quantised_with(config: Config, method: str) -> bool:
 
 
 class QuantisedTensors:
-    """Presents the tensors of each quantised layer as its one `weight`."""
+    """Presents the tensors of each quantised layer as its one `weight`, and a quantised stack of
+    experts as a layer for each: `experts.down_proj` becomes `experts.0.down_proj.weight` and on."""
 
     def __init__(self, files: TensorFiles, quantiser: Quantiser) -> None:
         self._files, self._quantiser = files, quantiser
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files or self._is_quantised(name)
+        if (stack := _STACK.fullmatch(name)) and f"{stack[1]}0.{stack[2]}.weight" in self:
+            return False
+        return name in self._files or self._layer(name, 0, 0) is not None
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._files)
@@ -79,11 +87,23 @@ class QuantisedTensors:
         return weight.dequantise() if isinstance(weight, Quantised) else weight
 
     def read_weight(self, name: str, outputs: int, inputs: int) -> StoredWeight:
-        if not self._is_quantised(name):
+        if (layer := self._layer(name, outputs, inputs)) is None:
             return self._files.read_weight(name, outputs, inputs)
-        layer = Layer(self._files, name.removesuffix("weight"), outputs, inputs)
         return self._quantiser.read(layer)
 
-    def _is_quantised(self, name: str) -> bool:
-        prefix = name.removesuffix("weight")
-        return any(prefix + sign in self._files for sign in self._quantiser.signs)
+    def _layer(self, name: str, outputs: int, inputs: int) -> Layer | None:
+        """None if it is not quantised."""
+        files = self._files
+        layers = [Layer(files, name.removesuffix("weight"), outputs, inputs)]
+        if found := _EXPERT.fullmatch(name):
+            experts, index, own = found.groups()
+            place = int(index), self._is_input_major(experts)
+            layers.append(StackedLayer(files, experts + own, outputs, inputs, *place))
+        return next((e for e in layers if any(sign in e for sign in self._quantiser.signs)), None)
+
+    def _is_input_major(self, experts: str) -> bool:
+        names = [experts + name for name in ("gate_up_proj", "down_proj")]
+        match [self._files.entry(name).shape for name in names if name in self._files]:
+            case [(_, width, both), (_, inner, outputs)]:
+                return (width, both) == (outputs, 2 * inner)
+        return False

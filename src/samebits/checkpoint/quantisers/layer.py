@@ -26,17 +26,20 @@ class Layer:
     outputs: int
     inputs: int
 
+    def stored_name(self, name: str) -> str:
+        return self.prefix + name
+
     def __contains__(self, name: str) -> bool:
-        return self.prefix + name in self.files
+        return self.stored_name(name) in self.files
 
     def shape_of(self, name: str) -> tuple[int, ...]:
-        return self.files.entry(self.prefix + name).shape
+        return self.files.entry(self.stored_name(name)).shape
 
     def dtype_of(self, name: str) -> str:
-        return self.files.entry(self.prefix + name).dtype
+        return self.files.entry(self.stored_name(name)).dtype
 
     def tensor(self, name: str, shape: tuple[int, ...] | None, *dtypes: str) -> StoredArray:
-        return self.files.view(self.prefix + name, shape, dtypes)
+        return self.files.view(self.stored_name(name), shape, dtypes)
 
     def words(self, name: str, *shape: int) -> StoredArray:
         return self.tensor(name, shape, "I32").view(np.uint32)
@@ -64,7 +67,31 @@ class Layer:
         )
 
     def fault(self, name: str, problem: str) -> CheckpointError:
-        return CheckpointError(f"{self.prefix}{name} {problem}")
+        return CheckpointError(f"{self.stored_name(name)} {problem}")
+
+
+@dataclass(frozen=True)
+class StackedLayer(Layer):
+    """One expert's share of tensors that hold all experts'. `prefix` names what would be their
+    `weight`, and the others' names go on from it, as in `down_proj_scale_inv`."""
+
+    expert: int
+    is_input_major: bool
+
+    def stored_name(self, name: str) -> str:
+        return self.prefix + name.removeprefix("weight")
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return self._as_stored(super().shape_of(name)[1:])
+
+    def tensor(self, name: str, shape: tuple[int, ...] | None, *dtypes: str) -> StoredArray:
+        count = max(self.expert + 1, *super().shape_of(name)[:1], 0)
+        whole = None if shape is None else (count, *self._as_stored(shape))
+        own: StoredArray = super().tensor(name, whole, *dtypes)[self.expert, ...]
+        return own.T.copy() if self.is_input_major else own
+
+    def _as_stored(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape[::-1] if self.is_input_major else shape
 
 
 def pieces(count: int, size: int) -> int:

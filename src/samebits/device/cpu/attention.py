@@ -29,14 +29,16 @@ from samebits.device.cpu.tile import STRIDE, multiply
 from samebits.device.numerics import LOG2_E, PARTITION
 from samebits.device.protocol import BLOCK_SIZE, Visibility
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
+_TASK_ROWS = 96
 
 # A task keeps one row of scratch for each of its queries, with these fields.
-_QUERY, _SCORES, _OUTPUT = 0, MAX_HEAD_DIM, MAX_HEAD_DIM + PARTITION
-_PEAK = _OUTPUT + MAX_HEAD_DIM  # the largest score so far
+_QUERY, _SCORES = 0, MAX_HEAD_DIM
+_PEAK = _SCORES + PARTITION  # the largest score so far
 _MASS = _PEAK + 1  # the sum of 2^(score - peak) so far
 _RANGE = _PEAK + 2  # int64: the first key and the end; for a bias, also the position and the head
-_TASK_ROWS = 96
+_OUTPUT = _TASK_ROWS * STRIDE  # for want of room, in as many rows after those
+
 TOKENS_PER_STORE = 64
 _SPLIT_BLOCKS = 32  # in a wider table, the context is long enough to repay a second launch
 _SPLIT_CHANNELS = 32  # of 16-bit values, a cache line
@@ -77,6 +79,7 @@ class _Bias(NamedTuple):
     table: Rows  # null if there is none
     radius: int
     positions: Ints
+    sinks: Floats  # or null
 
 
 class _Split(NamedTuple):
@@ -184,6 +187,8 @@ def attend(
             store(state + _QUERY + channel, load(query + channel) * scale)
             store(state + _OUTPUT + channel, splat(0.0))
         state[_PEAK], state[_MASS] = -INFINITY, 0.0
+        if address_of(bias.sinks):
+            state[_PEAK], state[_MASS] = bias.sinks[head], 1.0
         own_range = as_ints(state + _RANGE)
         own_range[0], own_range[1] = ranges[2 * token], ranges[2 * token + 1]
         if address_of(bias.table.start):

@@ -10,7 +10,7 @@ from samebits.device.cpu import attention, matmul, quantised, routing, rowwise, 
 from samebits.device.cpu.compiler import Kernel
 from samebits.device.cpu.corrections import Corrections, Workspace, new_corrections
 from samebits.device.cpu.experts import Experts, grouped_linear, load_experts
-from samebits.device.cpu.functions import FUNCTIONS
+from samebits.device.cpu.functions import FUNCTIONS, INFINITY
 from samebits.device.cpu.launcher import Launcher, Workers
 from samebits.device.cpu.linear import Linear
 from samebits.device.cpu.memory import Buffer, Memory, Tensor
@@ -20,7 +20,15 @@ from samebits.device.cpu.recurrence import States, slot_width
 from samebits.device.cpu.routing import Routes
 from samebits.device.cpu.target import PANEL, TILE_ROWS, check_processor
 from samebits.device.cpu.weights import Joined, Matrix
-from samebits.device.protocol import Activation, Adapted, Correction, Draw, Pick, Recurrence
+from samebits.device.protocol import (
+    Activation,
+    Adapted,
+    Correction,
+    Draw,
+    Pick,
+    Recurrence,
+    Weighting,
+)
 from samebits.device.quantised.formats import Format
 from samebits.device.quantised.weight import StoredWeight
 from samebits.errors import CheckpointError
@@ -153,6 +161,12 @@ class CpuBackend:
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         return self._map(rowwise.add, x, *y.words, scale)
 
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return self._map(rowwise.scale_and_clamp, x, float(factor), -INFINITY, INFINITY)
+
+    def clamp(self, x: Tensor, low: float, high: float) -> Tensor:
+        return self._map(rowwise.scale_and_clamp, x, 1.0, float(low), float(high))
+
     def mix_runs(self, x: Tensor) -> Tensor:
         return self._map(rowwise.mix_runs, x)
 
@@ -183,13 +197,22 @@ class CpuBackend:
     def load_experts(self, matrices: Sequence[Matrix | Joined]) -> Experts:
         return load_experts(self._launcher, self._memory, matrices, self._full_precision)
 
-    def route(self, logits: Tensor, top_k: int, weighting: protocol.Weighting) -> Routes:
-        return routing.route(self._launcher, self._memory, logits, top_k, weighting)
+    def route(
+        self, logits: Tensor, top_k: int, weighting: Weighting, factors: Tensor | None = None
+    ) -> Routes:
+        return routing.route(self._launcher, self._memory, logits, top_k, weighting, factors)
 
     def grouped_linear(
-        self, x: Tensor, experts: Experts, routes: Routes, *, weighted: bool = False
+        self,
+        x: Tensor,
+        experts: Experts,
+        routes: Routes,
+        *,
+        activation: Activation | None = None,
+        weighted: bool = False,
     ) -> Tensor:
-        return grouped_linear(self._launcher, self._memory, x, experts, routes, weighted)
+        function = FUNCTIONS[activation]
+        return grouped_linear(self._launcher, self._memory, x, experts, routes, function, weighted)
 
     def add_routed(
         self, residual: Tensor, y: Tensor, routes: Routes, *, weighted: bool = False
@@ -225,9 +248,11 @@ class CpuBackend:
         cache: attention.Cache,
         plan: attention.Plan,
         bias: protocol.ScoreBias | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         added = (*bias[0].words, bias[0].width // 2, bias[1].address) if bias else (0, 0, 0, 0)
-        return attention.launch(self._launcher, self._memory, queries, cache, plan, added)
+        words = (*added, 0 if sinks is None else sinks.address)
+        return attention.launch(self._launcher, self._memory, queries, cache, plan, words)
 
     # Recurrence
 

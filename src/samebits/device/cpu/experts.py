@@ -12,7 +12,7 @@ import numpy as np
 
 from samebits.device.cpu import matmul
 from samebits.device.cpu.compiler import Kernel
-from samebits.device.cpu.functions import PLAIN, SILU, Rows, copy_vectors, row_of
+from samebits.device.cpu.functions import PLAIN, SILU, Rows, copy_vectors, gated, row_of
 from samebits.device.cpu.launcher import Launcher
 from samebits.device.cpu.linear import product_of
 from samebits.device.cpu.matmul import BLOCK_ROWS, GATED, MAX_GROUPS, Tiling, own_tile
@@ -27,7 +27,7 @@ from samebits.device.cpu.weights import Joined, Matrix
 from samebits.device.quantised.formats import RUN, Format
 
 # The table has one entry for each product of an expert: two, if its gate and up differ in format.
-_KERNEL, _PANELS, _GROUPS, _BIAS, _ACTIVATION, _ORDER, _RUNS, _CODING = range(8)
+_KERNEL, _PANELS, _GROUPS, _BIAS, _IS_GATED, _ORDER, _RUNS, _CODING = range(8)
 _ENTRY = _CODING + len(Coding._fields)
 
 # Scratch beyond what the called kernel uses: a tile of each product's results, and the arguments.
@@ -65,12 +65,11 @@ def load_experts(
     table = np.zeros((len(matrices), max(map(len, products)), _ENTRY), np.int64)
     for entries, whole, parts in zip(table, matrices, products, strict=True):
         assert whole.gated or len(parts) == 1, "only gate and up may differ in format"
-        for entry, part, function in zip(entries, parts, (SILU, PLAIN), strict=False):
+        for entry, part in zip(entries, parts, strict=False):
             kernel, records = product_of(part, full_precision)
             bias, order = (each.address if each else 0 for each in (part.bias, part.input_order))
-            activation = function + GATED * part.gated if whole.gated else PLAIN
             entry[:_BIAS] = kernel.address, part.panels.address, part.groups
-            entry[_BIAS:_RUNS] = bias, activation, order
+            entry[_BIAS:_RUNS] = bias, part.gated, order
             entry[_RUNS:] = records or 0
     first = products[0][0]
     padded = -(-first.inputs // GROUP) * GROUP
@@ -87,7 +86,13 @@ def load_experts(
 
 
 def grouped_linear(
-    launcher: Launcher, memory: Memory, x: Tensor, experts: Experts, routes: Routes, weighted: bool
+    launcher: Launcher,
+    memory: Memory,
+    x: Tensor,
+    experts: Experts,
+    routes: Routes,
+    function: int,
+    weighted: bool,
 ) -> Tensor:
     choices, blocks = routes.rows * routes.top_k, routes.most_blocks
     # For each block and then each product, the rows as that product's kernel reads them.
@@ -101,7 +106,7 @@ def grouped_linear(
     out = memory.empty(choices, experts.outputs)
     in_turns = experts.is_dense and choices <= FEW_ROWS * len(experts.matrices)
     slices = matmul.slices_for(blocks, experts.groups, launcher.threads, in_turns)
-    launcher.launch(_multiply.plain, blocks * slices, *shared, slices, *out.words)
+    launcher.launch(_multiply.plain, blocks * slices, *shared, slices, *out.words, function or SILU)
     return out
 
 
@@ -133,7 +138,9 @@ def _lay_out(
 
 
 @Kernel
-def _multiply(task: int, scratch: Floats, grouping: _Grouping, slices: int, out: Rows) -> None:
+def _multiply(
+    task: int, scratch: Floats, grouping: _Grouping, slices: int, out: Rows, function: int
+) -> None:
     blocks, order, table, products, (laid_out, room), inputs = grouping
     block, piece = blocks + task // slices * BLOCK, task % slices
     top, height = block[TOP], block[HEIGHT]
@@ -143,8 +150,9 @@ def _multiply(task: int, scratch: Floats, grouping: _Grouping, slices: int, out:
     left, width = own_tile(piece, Tiling(1, slices, out, height, first[_GROUPS]))[2:]
     if not width:
         return
-    if first[_ACTIVATION] >= GATED:
-        left, width = left // 2, width // 2
+    activation = PLAIN
+    if first[_IS_GATED]:
+        left, width, activation = left // 2, width // 2, function + GATED
     results, has_two = scratch + _RESULTS, products == 2 and first[_ENTRY + _KERNEL] != 0
     for product in range(1 + has_two):
         entry, x = first + product * _ENTRY, laid_out + (top * products + product * height) * room
@@ -158,10 +166,12 @@ def _multiply(task: int, scratch: Floats, grouping: _Grouping, slices: int, out:
             entry[_RUNS] or room,
         )
         words[8], words[9], words[10] = entry[_PANELS], inputs, entry[_BIAS]
-        words[11], words[12], words[13], words[14] = entry[_ACTIVATION], 0, 0, _ONE
+        words[11], words[12], words[13], words[14] = activation, 0, 0, _ONE
         call_kernel(entry[_KERNEL], piece, scratch, words)
     for row in range(height):
         own, target = results + row * STRIDE, row_of(out, order[top + row]) + left
         for at in range(0, width, LANES):
             value = load(own + at)
-            store(target + at, value * load(own + _SECOND + at) if has_two else value)
+            if has_two:
+                value = gated(value, load(own + _SECOND + at), function)
+            store(target + at, value)

@@ -8,12 +8,13 @@ from samebits.device.cpu import simd
 from samebits.device.cpu.compiler import inline
 from samebits.device.cpu.native import Floats, Pointer
 from samebits.device.cpu.simd import LANES, Vector, fma, if_less, lane, swap_lanes
-from samebits.device.numerics import EXP2_CUTOFF, EXP2_ROUNDER, LOG2_E
+from samebits.device.numerics import EXP2_CUTOFF, EXP2_ROUNDER, GATE_LIMIT, GATE_SLOPE, LOG2_E
 
 INFINITY = math.inf
 
-PLAIN, SILU, SIGMOID, GELU, GELU_TANH = range(5)
-FUNCTIONS = {None: PLAIN, "silu": SILU, "sigmoid": SIGMOID, "gelu": GELU, "gelu_tanh": GELU_TANH}
+PLAIN, SILU, SIGMOID, GELU, GELU_TANH, TANH, CLAMPED = range(7)
+_NAMES = (None, "silu", "sigmoid", "gelu", "gelu_tanh", "tanh", "clamped")
+FUNCTIONS = {name: number for number, name in enumerate(_NAMES)}
 
 
 class Rows(NamedTuple):
@@ -82,7 +83,22 @@ def activate(x: Vector, function: int) -> Vector:
         return x * sigmoid(x)
     if function == SIGMOID:
         return sigmoid(x)
+    if function == TANH:
+        return sigmoid(x * 2.0) * 2.0 - 1.0
     return gelu(x) if function == GELU else gelu_tanh(x)
+
+
+@inline
+def clamp(x: Vector, low: float, high: float) -> Vector:
+    return if_less(x, low, low, if_less(high, x, high, x))
+
+
+@inline
+def gated(gate: Vector, up: Vector, function: int) -> Vector:
+    if function == CLAMPED:
+        gate = if_less(GATE_LIMIT, gate, GATE_LIMIT, gate)
+        return gate * sigmoid(gate * GATE_SLOPE) * (clamp(up, -GATE_LIMIT, GATE_LIMIT) + 1.0)
+    return activate(gate, function) * up
 
 
 @inline

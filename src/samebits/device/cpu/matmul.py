@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from samebits.device.cpu.compiler import Kernel, inline
-from samebits.device.cpu.functions import PLAIN, Rows, activate, copy_vectors, row_of
+from samebits.device.cpu.functions import PLAIN, Rows, activate, copy_vectors, gated, row_of
 from samebits.device.cpu.memory import GROUP
 from samebits.device.cpu.native import Floats, Stored, address_of
 from samebits.device.cpu.simd import LANES, fma, load, store
@@ -98,18 +98,19 @@ def stage(staged: Floats, x: Floats, x_stride: int, height: int, depth: int) -> 
 @inline
 def finish(sums: Floats, tile: Tile, out: Rows, ending: Ending) -> None:
     (top, height, left, width), (bias, activation, residual, scale) = tile, ending
-    gated, function = activation >= GATED, activation & (GATED - 1)
-    step = GROUP if gated else LANES
+    is_gated, function = activation >= GATED, activation & (GATED - 1)
+    step = GROUP if is_gated else LANES
     for row in range(height):
         own = sums + row * STRIDE
         if address_of(bias):
             for column in range(0, width, LANES):
                 store(own + column, load(own + column) + load(bias + left + column))
-        place = left // 2 if gated else left
+        place = left // 2 if is_gated else left
         for column in range(0, width, step):
-            value = activate(load(own + column), function)
-            if gated:
-                value = value * load(own + column + LANES)
+            if is_gated:
+                value = gated(load(own + column), load(own + column + LANES), function)
+            else:
+                value = activate(load(own + column), function)
             if address_of(residual.start):
                 value = fma(value, scale, load(row_of(residual, top + row) + place))
             else:

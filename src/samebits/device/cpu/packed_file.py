@@ -104,7 +104,7 @@ class PackedFiles:
 
 @Kernel
 def _checksum(task: int, _: Floats, sums: Ints, words: Ints, count: int) -> None:
-    """Any change to one word changes the sum, and others do but for a chance of 2^-64 or so."""
+    """Any change to one word changes the sum. It is meant for damage, not for forgery."""
     total = 0
     for index in range(task * _WORDS_PER_SUM, min((task + 1) * _WORDS_PER_SUM, count)):
         total += (words[index] ^ (words[index] >> 32 & 0xFFFFFFFF)) * (2 * index + 1)

@@ -43,7 +43,12 @@ class Routes:
 
 
 def route(
-    launcher: Launcher, memory: Memory, logits: Tensor, top_k: int, weighting: Weighting
+    launcher: Launcher,
+    memory: Memory,
+    logits: Tensor,
+    top_k: int,
+    weighting: Weighting,
+    factors: Tensor | None,
 ) -> Routes:
     rows, experts, choices = logits.rows, logits.width, logits.rows * top_k
     most_blocks = min(choices, experts + choices // BLOCK_ROWS)
@@ -51,9 +56,8 @@ def route(
     blocks = memory.recycled(8 * BLOCK * most_blocks)
     launcher.need_scratch(8 * experts)
     made, tasks = (chosen.address, rows, top_k, experts), -(-rows // _ROWS_PER_TASK)
-    launcher.launch(
-        _choose.plain, tasks, *made, weights.address, *logits.words, _WEIGHTINGS[weighting]
-    )
+    weighing = _WEIGHTINGS[weighting], 0 if factors is None else factors.address
+    launcher.launch(_choose.plain, tasks, *made, weights.address, *logits.words, *weighing)
     launcher.launch(_sort.plain, 1, *made, order.address, blocks.address, most_blocks)
     return Routes(rows, top_k, weights, order, blocks, most_blocks)
 
@@ -69,7 +73,13 @@ def add_routed(
 
 @Kernel
 def _choose(
-    task: int, scratch: Floats, made: _Choices, weights: Floats, logits: Rows, weighting: int
+    task: int,
+    scratch: Floats,
+    made: _Choices,
+    weights: Floats,
+    logits: Rows,
+    weighting: int,
+    factors: Floats,
 ) -> None:
     chosen, rows, top_k, experts = made
     for row in rowwise.own_rows(task, rows, _ROWS_PER_TASK):
@@ -90,6 +100,8 @@ def _choose(
                 shares[rank] = lane(functions.sigmoid(logit), 0)
             else:
                 shares[rank] = lane(exp2((logit - peak) * LOG2_E) / total, 0)
+            if address_of(factors):
+                shares[rank] *= factors[best[rank]]
 
 
 @inline

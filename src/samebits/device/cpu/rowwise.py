@@ -9,8 +9,10 @@ from samebits.device.cpu.compiler import Kernel, inline
 from samebits.device.cpu.functions import (
     Rows,
     activate,
+    clamp,
     copy_vectors,
     first_lanes,
+    gated,
     lane_sum,
     row_of,
     store_first,
@@ -143,8 +145,18 @@ def add(task: int, _: Floats, work: RowWork, y: Rows, scale: float) -> None:
 def gate(task: int, _: Floats, work: RowWork, gates: Rows, function: int) -> None:
     for row in own_rows(task, work.rows, work.per_task):
         for at in range(0, work.width, LANES):
-            factor = activate(load(row_of(gates, row) + at), function)
-            store(row_of(work.out, row) + at, factor * load(row_of(work.x, row) + at))
+            value = gated(load(row_of(gates, row) + at), load(row_of(work.x, row) + at), function)
+            store(row_of(work.out, row) + at, value)
+
+
+@Kernel
+def scale_and_clamp(
+    task: int, _: Floats, work: RowWork, factor: float, low: float, high: float
+) -> None:
+    for row in own_rows(task, work.rows, work.per_task):
+        for at in range(0, work.width, LANES):
+            value = clamp(load(row_of(work.x, row) + at) * factor, low, high)
+            store(row_of(work.out, row) + at, value)
 
 
 @Kernel

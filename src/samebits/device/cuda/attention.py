@@ -25,6 +25,7 @@ TILE = 64  # lanes in a program, and keys in each of its steps
 FLOAT32_TILE = TILE if INTERPRETED else 32  # without tensor cores, no more fit in registers
 PORTABLE_TILES = (4, 64 if INTERPRETED else 32)  # lanes, for decoding and for prompts
 WAVE_HEADS = 1 << 19  # partial results held at once, counted by head: 268 MB at a head size of 128
+_WIDEST = 256  # channels that a program holds at once; a wider head takes several programs
 _BLOCK_SIZE, _SPLIT = tl.constexpr(BLOCK_SIZE), tl.constexpr(SPLIT)
 _HEADS_TOGETHER = tl.constexpr(256 if INTERPRETED else 16)  # in a program that stores or merges
 _INFINITY = tl.constexpr(math.inf)
@@ -145,28 +146,32 @@ def store(cache: Cache, keys: torch.Tensor, values: torch.Tensor, slots: torch.T
     )  # fmt: skip
 
 
-def attend(queries: torch.Tensor, cache: Cache, plan: Plan, bias: Bias) -> torch.Tensor:
+def attend(
+    queries: torch.Tensor, cache: Cache, plan: Plan, bias: Bias, sinks: torch.Tensor | None
+) -> torch.Tensor:
     (_, kv_heads, head_dim), device = cache.keys.shape, queries.device
     heads, tables = queries.shape[1] // head_dim, plan.on(device)
-    sizes = {"HEADS": heads, "DIM": head_dim, "PADDED": max(power_of_two(head_dim), 16)}
+    padded, sizes = max(power_of_two(head_dim), 16), {"HEADS": heads, "DIM": head_dim}
+    width = min(padded, _WIDEST)
     out = empty(tuple(queries.shape), cache.keys.dtype, device)
     for wave, programs in zip(plan.work.waves, tables.programs, strict=True):
         partials = wave.end_partial - wave.first_partial
         sums = empty((partials, heads, head_dim), torch.float32, device)
         scales = empty((partials, heads, 2), torch.float32, device)  # top score, total weight
         launch(
-            _attend_split, (len(wave.programs), kv_heads),
+            _attend_split, (len(wave.programs), kv_heads, blocks(head_dim, width)),
             sums, scales, queries, cache.keys, cache.values,
             tables.block_tables, tables.ranges, programs,
             queries.stride(0), tables.block_tables.shape[1], wave.first_partial,
             math.log2(math.e) / math.sqrt(head_dim), *bias,
-            KV_HEADS=kv_heads, TILE=plan.tile, num_stages=2 if head_dim <= 128 else 1, **sizes,
+            KV_HEADS=kv_heads, WIDTH=width, TILE=plan.tile, **sizes,
+            num_stages=2 if head_dim <= 128 else 1,
         )  # fmt: skip
         results = (wave.end_row - wave.first_row) * heads
         launch(
             _merge_splits, (blocks(results, _HEADS_TOGETHER.value),),
-            out, sums, scales, tables.ranges, wave.first_row, wave.end_row, wave.first_partial,
-            **sizes,
+            out, sums, scales, sinks, tables.ranges, wave.first_row, wave.end_row,
+            wave.first_partial, PADDED=padded, **sizes,
         )  # fmt: skip
     return out
 
@@ -229,10 +234,10 @@ def bias_of(table, positions, row, head, is_lane, key, RADIUS: tl.constexpr):
 def _attend_split(
     sums, scales, queries, keys, values, block_tables, ranges, programs,
     queries_stride, table_width, first_partial, score_scale, bias, positions, RADIUS: tl.constexpr,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ):  # fmt: skip
-    """Unnormalised attention over one split. Scores are in powers of two."""
+    """Unnormalised attention over one split, for WIDTH channels. Scores are in powers of two."""
     table, start, stop, row, head, is_lane, first_key, end_key = own_lanes(
         programs, block_tables, ranges, table_width, HEADS // KV_HEADS, TILE
     )
@@ -240,25 +245,35 @@ def _attend_split(
         return
 
     kv_head = tl.program_id(1)
-    channel = tl.arange(0, PADDED)[None, :]
-    is_channel = channel < DIM
-    query_start = queries + row * queries_stride + head * DIM
-    query = tl.load(query_start[:, None] + channel, is_lane[:, None] & is_channel, 0.0)
-    query = query.to(keys.dtype.element_ty)
+    channel = tl.arange(0, WIDTH)[None, :]
+    query_start = (queries + row * queries_stride + head * DIM)[:, None]
+    if DIM > WIDTH:
+        channel += tl.program_id(2) * WIDTH
+    else:
+        query = _channels(query_start, is_lane, channel, DIM).to(keys.dtype.element_ty)
 
     top = tl.full((TILE,), _LOWEST, tl.float32)  # finite, so that top - top is 0
     total = tl.full((TILE,), 0.0, tl.float32)
-    mixed = tl.full((TILE, PADDED), 0.0, tl.float32)
+    mixed = tl.full((TILE, WIDTH), 0.0, tl.float32)
     for tile_start in range(start // TILE * TILE, stop, TILE):
         position = tile_start + tl.arange(0, TILE)
         is_key = (position >= start) & (position < stop)
         block = tl.load(table + position // _BLOCK_SIZE, is_key, 0).to(tl.int64)
         slot = block * _BLOCK_SIZE + position % _BLOCK_SIZE
-        place = ((slot * KV_HEADS + kv_head) * DIM)[:, None] + channel
-        inside = is_key[:, None] & is_channel
-        key, value = tl.load(keys + place, inside, 0.0), tl.load(values + place, inside, 0.0)
+        place = ((slot * KV_HEADS + kv_head) * DIM)[:, None]
+        if DIM > WIDTH:
+            scores = tl.full((TILE, TILE), 0.0, tl.float32)
+            for first in range(0, DIM, WIDTH // 2):
+                part = first + tl.arange(0, WIDTH // 2)[None, :]
+                key = _channels(keys + place, is_key, part, DIM)
+                own = _channels(query_start, is_lane, part, DIM).to(key.dtype)
+                scores = tl.dot(own, tl.trans(key), scores, input_precision="ieee")
+        else:
+            key = _channels(keys + place, is_key, channel, DIM)
+            scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+        value = _channels(values + place, is_key, channel, DIM)
 
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * score_scale
+        scores *= score_scale
         if RADIUS > 0:
             scores += bias_of(bias, positions, row, head, is_lane, position[None, :], RADIUS)
         sees = (position[None, :] >= first_key[:, None]) & (position[None, :] < end_key[:, None])
@@ -272,14 +287,19 @@ def _attend_split(
         ranges, row, is_lane, first_key, end_key, start, first_partial, _SPLIT
     )
     index = index * HEADS + head
-    tl.store(scales + index * 2, top, touches)
+    tl.store(scales + index * 2, top, touches)  # all of a head's programs write the same
     tl.store(scales + index * 2 + 1, total, touches)
-    tl.store(sums + index[:, None] * DIM + channel, mixed, touches[:, None] & is_channel)
+    tl.store(sums + index[:, None] * DIM + channel, mixed, touches[:, None] & (channel < DIM))
+
+
+@triton.jit
+def _channels(starts, is_row, channel, DIM: tl.constexpr):
+    return tl.load(starts + channel, is_row[:, None] & (channel < DIM), 0.0)
 
 
 @triton.jit(do_not_specialize=["first_row", "end_row", "first_partial"])
 def _merge_splits(
-    out, sums, scales, ranges, first_row, end_row, first_partial,
+    out, sums, scales, sinks, ranges, first_row, end_row, first_partial,
     HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
 ):  # fmt: skip
     index = tl.program_id(0).to(tl.int64) * _HEADS_TOGETHER + tl.arange(0, _HEADS_TOGETHER)
@@ -292,6 +312,8 @@ def _merge_splits(
 
     top = tl.full((_HEADS_TOGETHER,), _LOWEST, tl.float32)
     total = tl.full((_HEADS_TOGETHER,), 0.0, tl.float32)
+    if sinks is not None:
+        top, total = tl.load(sinks + head), total + 1.0
     mixed = tl.full((_HEADS_TOGETHER, PADDED), 0.0, tl.float32)
     for split in range(tl.max(splits, 0)):
         has = split < splits  # a row that has run out adds zero, and is multiplied by one

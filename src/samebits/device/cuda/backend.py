@@ -6,6 +6,7 @@ which in the portable arithmetic is float32 too.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
@@ -34,7 +35,15 @@ from samebits.device.cuda.gpus import Gpu, Layout
 from samebits.device.cuda.recording import Input, Recorder, Recording
 from samebits.device.cuda.tiles import FEW_ROWS, FEWEST_ROWS, Tiles
 from samebits.device.cuda.weights import Joined, Matrix
-from samebits.device.protocol import Activation, Adapted, Correction, Draw, Pick, Recurrence
+from samebits.device.protocol import (
+    Activation,
+    Adapted,
+    Correction,
+    Draw,
+    Pick,
+    Recurrence,
+    Weighting,
+)
 from samebits.device.quantised.formats import Format
 from samebits.device.quantised.weight import StoredWeight
 from samebits.errors import SamebitsError
@@ -210,6 +219,12 @@ class CudaBackend:
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         return row_kernels.add(x, on_device(y, x.device), scale, self._portable)
 
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return row_kernels.scale_and_clamp(x, factor, -math.inf, math.inf)
+
+    def clamp(self, x: Tensor, low: float, high: float) -> Tensor:
+        return row_kernels.scale_and_clamp(x, 1.0, low, high)
+
     def mix_runs(self, x: Tensor) -> Tensor:
         return row_kernels.mix_runs(x)
 
@@ -235,13 +250,22 @@ class CudaBackend:
             self._require(Subject("experts", stored))
         return Experts(matrices, self._arithmetic)
 
-    def route(self, logits: Tensor, top_k: int, weighting: protocol.Weighting) -> routing.Routes:
-        return routing.route(logits, top_k, weighting, self._portable)
+    def route(
+        self, logits: Tensor, top_k: int, weighting: Weighting, factors: Tensor | None = None
+    ) -> routing.Routes:
+        factors = None if factors is None else on_device(factors, logits.device)
+        return routing.route(logits, top_k, weighting, factors, self._portable)
 
     def grouped_linear(
-        self, x: Tensor, experts: Experts, routes: routing.Routes, *, weighted: bool = False
+        self,
+        x: Tensor,
+        experts: Experts,
+        routes: routing.Routes,
+        *,
+        activation: Activation | None = None,
+        weighted: bool = False,
     ) -> Tensor:
-        return experts.multiply(on_device(x, experts.device), routes, weighted)
+        return experts.multiply(on_device(x, experts.device), routes, activation, weighted)
 
     def add_routed(
         self, residual: Tensor, y: Tensor, routes: routing.Routes, *, weighted: bool = False
@@ -288,6 +312,7 @@ class CudaBackend:
         cache: attention.Cache,
         plan: attention.Plan,
         bias: protocol.ScoreBias | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         kernels, device = portable_attention if self._portable else attention, cache.keys.device
         queries = on_device(queries, device)
@@ -296,7 +321,8 @@ class CudaBackend:
             (on_device(bias[0], device), bias[1].on(device)) if bias else (queries, queries)
         )
         added = attention.Bias(table, positions, table.shape[1] // 2 if bias else 0)
-        result: Tensor = kernels.attend(queries, cache, plan, added)
+        sinks = None if sinks is None else on_device(sinks, device)
+        result: Tensor = kernels.attend(queries, cache, plan, added, sinks)
         return result
 
     # Recurrence

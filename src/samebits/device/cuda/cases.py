@@ -102,17 +102,21 @@ def _experts(ops: Backend, stored: Format | str, extreme: bool) -> Cases:
 def _rows(ops: Backend, _: None, extreme: bool) -> Cases:
     x, y = _inputs(5 if extreme else 37, 1152, extreme), _normal(5 if extreme else 37, 1152)
     gain, of_head = ops.tensor(_normal(1, 1152)), ops.tensor(_normal(1, 128))
-    same = ops.load_matrix([np.eye(64, dtype=np.float32)])
+    eye = np.eye(64, dtype=np.float32)
+    same, pair = ops.load_matrix([eye]), ops.load_matrix([4 * eye, 4 * eye[::-1]], gated=True)
     works: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
         "RMS norm": lambda x, _: ops.rms_norm(x, gain, 1e-5),
         "RMS norm of heads": lambda x, _: ops.rms_norm(x, of_head, 1e-6),
         "layer norm": lambda x, _: ops.layer_norm(x, gain, gain, 1e-5),
         "addition": lambda x, y: ops.add(x, y, 0.3),
         "scaling": lambda x, y: ops.gate(x, ops.columns(y, 0, 1)),
+        "clamping": lambda x, _: ops.clamp(ops.scale(x, 0.3), -0.4, 0.2),
         "silu": lambda x, y: ops.gate(y, x, "silu"),
         "sigmoid": lambda x, y: ops.gate(y, x, "sigmoid"),
         "gelu": lambda x, _: ops.linear(ops.columns(x, 0, 64), same, activation="gelu"),
         "gelu_tanh": lambda x, _: ops.linear(ops.columns(x, 0, 64), same, activation="gelu_tanh"),
+        "tanh": lambda x, _: ops.linear(ops.columns(x, 0, 64), same, activation="tanh"),
+        "clamped gate": lambda x, _: ops.linear(ops.columns(x, 0, 64), pair, activation="clamped"),
     }
     yield from (_case(ops, name, work, x, y) for name, work in works.items())
     yield _case(ops, "mixing", ops.mix_runs, x[:, :200], rounds=False)
@@ -123,7 +127,8 @@ def _routing(ops: Backend, *_: object) -> Cases:
     def run(rows: IntArray) -> Tensor:
         x, y = ops.tensor(_normal(5, 64)[rows]), ops.tensor(_normal(5, 4, 64)[rows].reshape(-1, 64))
         added = ops.add_routed(x, y, ops.route(x, 4, "softmax"), weighted=True)
-        return ops.add_routed(added, y, ops.route(x, 4, "renormalised"), weighted=True)
+        routes = ops.route(x, 4, "renormalised", ops.tensor(_normal(1, 64)))
+        return ops.add_routed(added, y, routes, weighted=True)
 
     yield Case("routing", 5, run)
 
@@ -165,10 +170,11 @@ def _attention(ops: Backend, _: None, extreme: bool) -> Cases:
         ranges = np.maximum(ends[rows] - reach, 0), ends[rows]
         seen = protocol.Visibility(np.array([0, len(rows)]), table[None], *ranges)
         plan = ops.plan_attention(seen, heads, kv_heads)
-        return ops.attend(ops.tensor(queries[rows]), cache, plan, bias if is_biased else None)
+        added = (bias, ops.tensor(_normal(1, heads) + 5)) if is_biased else (None, None)
+        return ops.attend(ops.tensor(queries[rows]), cache, plan, *added)
 
     yield Case("attention", len(ends), run)
-    yield Case("attention with a bias", len(ends), lambda rows: run(rows, is_biased=True))
+    yield Case("attention with a bias and sinks", len(ends), lambda rows: run(rows, is_biased=True))
     yield Case("attention", 1, lambda _: run(np.array([len(ends) - 1])))
 
 

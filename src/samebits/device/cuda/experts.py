@@ -58,23 +58,31 @@ class Experts:
             for half in range(2 if joined else 0)
         ]
 
-    def multiply(self, x: torch.Tensor, routes: Routes, weighted: bool) -> torch.Tensor:
+    def multiply(
+        self, x: torch.Tensor, routes: Routes, activation: str | None, weighted: bool
+    ) -> torch.Tensor:
+        function = (activation or "silu") if self._gated else None
         arithmetic, shape = self._arithmetic, (len(routes.chosen), self._outputs)
         dtype = arithmetic.dtype if self._gated else torch.float32
         if weighted:
             x = rows.spread(x, arithmetic.dtype, _repeat(x, routes), routes.weights)
         if self._halves:  # whose results for the other experts are overwritten below
             gates, ups = (
-                self._fill(empty(shape, torch.float32, self.device), x, stacks, routes)
+                self._fill(empty(shape, torch.float32, self.device), x, stacks, routes, None)
                 for stacks in self._halves
             )
-            out = rows.conclude(gates, "silu", ups, dtype, arithmetic.portable)
+            out = rows.conclude(gates, function, ups, dtype, arithmetic.portable)
         else:
             out = empty(shape, dtype, self.device)
-        return self._fill(out, x, self._whole, routes)
+        return self._fill(out, x, self._whole, routes, function)
 
     def _fill(
-        self, out: torch.Tensor, x: torch.Tensor, stacks: Sequence[_Stack], routes: Routes
+        self,
+        out: torch.Tensor,
+        x: torch.Tensor,
+        stacks: Sequence[_Stack],
+        routes: Routes,
+        function: str | None,
     ) -> torch.Tensor:
         count, experts = len(out), len(routes.sizes)
         for stack in stacks:
@@ -90,7 +98,7 @@ class Experts:
                 out, *operands, first.weight, first.levels, first.bias, stack.addresses,
                 routes.members, routes.sizes, count, _repeat(own, routes), first.outputs,
                 x.shape[1], experts,
-                PADDED=power_of_two(experts), GATED=first.gated, **constants,
+                PADDED=power_of_two(experts), GATED=first.gated, FUNCTION=function, **constants,
             )  # fmt: skip
         return out
 
@@ -105,7 +113,8 @@ def _grouped_linear(
     out, x, scales, sums, first_weight, levels, bias, addresses, members, sizes,
     count, repeat, outputs, inputs, experts, PADDED: tl.constexpr,
     SCHEME: tl.constexpr, INTEGER: tl.constexpr, PORTABLE: tl.constexpr, GATED: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, K: tl.constexpr, STAGES: tl.constexpr,
+    FUNCTION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, K: tl.constexpr,
+    STAGES: tl.constexpr,
 ):  # fmt: skip
     """Grid axis 0 counts tiles of rows through the groups in turn. The first expert's weight and
     bias are passed for their types."""
@@ -130,5 +139,5 @@ def _grouped_linear(
         bias = tl.load(addresses + 2 * expert + 1).to(bias.dtype)
     finish_tile(
         out, total, bias, None, 1.0, choice.to(tl.int64), is_row, outputs, outputs,
-        GATED, "silu" if GATED else None, PORTABLE,
+        GATED, FUNCTION, PORTABLE,
     )  # fmt: skip

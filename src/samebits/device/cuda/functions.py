@@ -17,6 +17,7 @@ _LN_2, _ROOT_2 = tl.constexpr(numerics.LN_2), tl.constexpr(numerics.ROOT_2)
 _ROUNDER, _CUTOFF = tl.constexpr(numerics.EXP2_ROUNDER), tl.constexpr(numerics.EXP2_CUTOFF)
 _EXP2, _GELU_TANH = tl.constexpr(numerics.EXP2), tl.constexpr(numerics.GELU_TANH)
 _ERF, _ERF_SLOPE = tl.constexpr(numerics.ERF), tl.constexpr(numerics.ERF_SLOPE)
+_GATE_LIMIT, _GATE_SLOPE = tl.constexpr(numerics.GATE_LIMIT), tl.constexpr(numerics.GATE_SLOPE)
 
 
 @interpreted_as(interpreter.chain)
@@ -84,6 +85,8 @@ def activate(x, FUNCTION: tl.constexpr, PORTABLE: tl.constexpr):
         x = sigmoid(x, PORTABLE)
     if FUNCTION == "silu":
         x *= sigmoid(x, PORTABLE)
+    if FUNCTION == "tanh":
+        x = sigmoid(x * 2.0, PORTABLE) * 2.0 - 1.0
     if FUNCTION == "gelu":
         x = _gelu(x) if PORTABLE else 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     if FUNCTION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
@@ -92,6 +95,20 @@ def activate(x, FUNCTION: tl.constexpr, PORTABLE: tl.constexpr):
         else:
             x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     return x
+
+
+@triton.jit
+def clamp(x, low, high):
+    return tl.where(x < low, low, tl.where(x > high, high, x))
+
+
+@triton.jit
+def gated(gate, up, FUNCTION: tl.constexpr, PORTABLE: tl.constexpr):
+    if FUNCTION == "clamped":
+        gate = tl.where(gate > _GATE_LIMIT, _GATE_LIMIT, gate)
+        gate *= sigmoid(gate * _GATE_SLOPE, PORTABLE)
+        up = clamp(up, -_GATE_LIMIT, _GATE_LIMIT) + 1.0
+    return activate(gate, FUNCTION, PORTABLE) * up
 
 
 @triton.jit

@@ -16,7 +16,7 @@ import triton.language as tl
 
 from samebits.device.cuda import rows
 from samebits.device.cuda.device_io import blocks, empty, launch
-from samebits.device.cuda.functions import activate, add_scaled, chain
+from samebits.device.cuda.functions import activate, add_scaled, chain, gated
 from samebits.device.cuda.integer import multiply_row, multiply_rows, quantise
 from samebits.device.cuda.packed import dequantise
 from samebits.device.cuda.tiles import Product, Tile, Tiles, choose_tile, tiles_for
@@ -74,7 +74,8 @@ def linear(
 ) -> torch.Tensor:
     """`correct(y, x)` changes the bare product. It and a joined matrix need the ending apart."""
     function = activation or ("silu" if matrix.gated else None)
-    dtype = arithmetic.dtype if function and residual is None else torch.float32
+    feeds_a_product = function not in (None, "tanh") and residual is None
+    dtype = arithmetic.dtype if feeds_a_product else torch.float32
     if residual is not None:
         residual = rows.dense(residual, torch.float32)
     if isinstance(matrix, Matrix) and not correct:
@@ -185,7 +186,7 @@ def finish_tile(
         total += tl.load(bias + column, column < outputs * (1 + GATED), 0.0)[None, :]
     if GATED:
         gate, up = tl.split(tl.reshape(total, (total.shape[0], COLUMNS // 2, 2)))
-        total = activate(gate, FUNCTION, PORTABLE) * up
+        total = gated(gate, up, FUNCTION, PORTABLE)
         column = tl.program_id(1).to(tl.int64) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
     else:
         total = activate(total, FUNCTION, PORTABLE)

@@ -22,7 +22,9 @@ _DEPTH = tl.constexpr(64 if INTERPRETED else 16)  # channels of a key in each st
 _INFINITY = tl.constexpr(math.inf)
 
 
-def attend(queries: torch.Tensor, cache: Cache, plan: Plan, bias: Bias) -> torch.Tensor:
+def attend(
+    queries: torch.Tensor, cache: Cache, plan: Plan, bias: Bias, sinks: torch.Tensor | None
+) -> torch.Tensor:
     (_, kv_heads, head_dim), device = cache.values.shape, queries.device
     heads, tables = queries.shape[1] // head_dim, plan.on(device)
     out = empty(tuple(queries.shape), torch.float32, device)
@@ -42,7 +44,7 @@ def attend(queries: torch.Tensor, cache: Cache, plan: Plan, bias: Bias) -> torch
         )  # fmt: skip
         launch(
             _mix_values, (len(whole), kv_heads, blocks(head_dim, channels)),
-            out, scores, peaks, cache.values, whole, *shared, *sizes,
+            out, scores, peaks, cache.values, sinks, whole, *shared, *sizes,
             TILE=plan.tile, CHANNELS=channels, num_warps=warps,
         )  # fmt: skip
     return out
@@ -91,7 +93,7 @@ def _score_partition(
 
 @triton.jit(do_not_specialize=["table_width", "first_partial", "heads", "kv_heads"])
 def _mix_values(
-    out, scores, peaks, values, programs, block_tables, ranges, table_width,
+    out, scores, peaks, values, sinks, programs, block_tables, ranges, table_width,
     first_partial, heads, kv_heads, dim, TILE: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
     table, start, stop, row, head, is_lane, first_key, end_key = own_lanes(
@@ -103,6 +105,8 @@ def _mix_values(
 
     peak = tl.full((TILE,), -_INFINITY, tl.float32)
     mass = tl.full((TILE,), 0.0, tl.float32)
+    if sinks is not None:
+        peak, mass = tl.load(sinks + head), mass + 1.0
     mixed = tl.full((TILE, CHANNELS), 0.0, tl.float32)
     for base in range(start // _PARTITION * _PARTITION, stop, _PARTITION):
         index, touches = partial_index(

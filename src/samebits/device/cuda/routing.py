@@ -30,7 +30,13 @@ class Routes:
     sizes: torch.Tensor  # [experts]
 
 
-def route(logits: torch.Tensor, top_k: int, weighting: Weighting, portable: bool) -> Routes:
+def route(
+    logits: torch.Tensor,
+    top_k: int,
+    weighting: Weighting,
+    factors: torch.Tensor | None,
+    portable: bool,
+) -> Routes:
     (count, experts), device = logits.shape, logits.device
     choices = count * top_k
     chosen, members, sizes = (
@@ -39,7 +45,7 @@ def route(logits: torch.Tensor, top_k: int, weighting: Weighting, portable: bool
     weights = empty((choices,), torch.float32, device)
     launch(
         _route, (blocks(count, _ROUTED_ROWS.value),),
-        chosen, weights, logits, logits.stride(0), count, experts, top_k,
+        chosen, weights, logits, factors, logits.stride(0), count, experts, top_k,
         PADDED=power_of_two(experts), RANKS=power_of_two(top_k), WEIGHTING=weighting,
         PORTABLE=portable,
     )  # fmt: skip
@@ -60,7 +66,7 @@ def add_routed(
 
 @triton.jit(do_not_specialize=["count", "top_k"])
 def _route(
-    chosen, weights, logits, stride, count, experts, top_k,
+    chosen, weights, logits, factors, stride, count, experts, top_k,
     PADDED: tl.constexpr, RANKS: tl.constexpr, WEIGHTING: tl.constexpr, PORTABLE: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * _ROUTED_ROWS + tl.arange(0, _ROUTED_ROWS)[:, None]
@@ -92,6 +98,8 @@ def _route(
         shares = sigmoid(own, PORTABLE)
     else:
         shares = tl.div_rn(exp2((own - peak) * LOG2_E), total)
+    if factors is not None:
+        shares *= tl.load(factors + best, inside, 0.0)
     tl.store(chosen + row * top_k + rank, best, inside)
     tl.store(weights + row * top_k + rank, shares, inside)
 

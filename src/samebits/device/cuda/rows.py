@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from samebits.device.cuda.device_io import blocks, empty, launch
-from samebits.device.cuda.functions import activate, add_scaled
+from samebits.device.cuda.functions import activate, add_scaled, clamp, gated
 from samebits.device.quantised.formats import RUN
 
 _ROWS, _COLUMNS, _RUN = tl.constexpr(16), tl.constexpr(256), tl.constexpr(RUN)
@@ -87,6 +87,12 @@ def add(x: torch.Tensor, y: torch.Tensor, scale: float, portable: bool) -> torch
     return conclude(y, None, None, torch.float32, portable, dense(x, torch.float32), scale)
 
 
+def scale_and_clamp(x: torch.Tensor, factor: float, low: float, high: float) -> torch.Tensor:
+    out, numbers = _like(x), map(float, (factor, low, high))
+    launch(_scale_and_clamp, grid(*x.shape), out, x, x.stride(0), *x.shape, *numbers)
+    return out
+
+
 def mix_runs(x: torch.Tensor) -> torch.Tensor:
     out = _like(x, torch.float32)
     launch(_mix_runs, grid(*x.shape), out, x, x.stride(0), *x.shape)
@@ -151,16 +157,24 @@ def _conclude(
 ):  # fmt: skip
     row, column, inside = own_tile(count, width)
     total = tl.load(values + row * values_stride + column * values_step, inside).to(tl.float32)
-    total = activate(total, FUNCTION, PORTABLE)
-    if factors is not None:
+    if factors is None:
+        total = activate(total, FUNCTION, PORTABLE)
+    else:
         factors += row * factors_stride + column * factors_step
-        total *= tl.load(factors, inside).to(tl.float32)
+        total = gated(total, tl.load(factors, inside).to(tl.float32), FUNCTION, PORTABLE)
     place = row * width + column
     if residual is None:
         total *= scale
     else:
         total = add_scaled(tl.load(residual + place, inside), total, scale, PORTABLE)
     tl.store(out + place, total, inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _scale_and_clamp(out, x, x_stride, count, width, factor, low, high):
+    row, column, inside = own_tile(count, width)
+    values = tl.load(x + row * x_stride + column, inside).to(tl.float32) * factor
+    tl.store(out + row * width + column, clamp(values, low, high), inside)
 
 
 @triton.jit(do_not_specialize=["count"])

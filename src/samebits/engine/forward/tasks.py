@@ -33,7 +33,7 @@ class Head:
     def logits(self, rows: Sequence[int]) -> Tensor:
         ops, slots, chosen = self.model.backend, self.batch.adapter_slots, np.array(rows, np.int64)
         adapters = NO_SLOT if slots is None else ops.indices(slots[self.batch.output_rows[chosen]])
-        return self.model.head(ops.take_rows(self.states, ops.indices(chosen)), adapters)
+        return self.model.logits(ops.take_rows(self.states, ops.indices(chosen)), adapters)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Pick]:
         return self.model.backend.sample(logits, draws, self.known_tokens)

@@ -63,21 +63,20 @@ class Gemma3Text(Decoder):
         body = weights.first_of("language_model.model", "model.language_model", "model", "")
         head = weights.first_of("lm_head", "language_model.lm_head")
         super().__init__(shape, body, head, load_layer)
-        self._embedding_scale = _embedding_scale(body, shape)
+        self._embedding_scale = embedding_scale(body["embed_tokens"], shape.vocabulary, shape.width)
 
     def embed_tokens(self, step: Step) -> Tensor:
-        scale = self._embedding_scale
-        factors = step.tensor("embedding scale", lambda b: np.full((len(b.token_ids), 1), scale))
-        return self.backend.gate(super().embed_tokens(step), factors)
+        return self.backend.scale(super().embed_tokens(step), self._embedding_scale)
 
 
-def _embedding_scale(body: Weights, shape: TextShape) -> np.float32:
-    """The root of the width, as the reference rounds it: to the type that the table is run in."""
-    root, table = np.float32(math.sqrt(shape.width)), body["embed_tokens"]
-    if body.full_precision or "weight" not in table:
-        return root
-    stored = table.weight("weight", shape.vocabulary, shape.width)
-    return np.float32(root.astype(stored.dtype)) if isinstance(stored, np.ndarray) else root
+def embedding_scale(table: Weights, rows: int, width: int, of: int | None = None) -> float:
+    """The root `of` a number, by default the width, as the reference rounds it: to the type that
+    the table is run in."""
+    root = np.float32(math.sqrt(of or width))
+    if table.full_precision or "weight" not in table:
+        return float(root)
+    stored = table.weight("weight", rows, width)
+    return float(root.astype(stored.dtype) if isinstance(stored, np.ndarray) else root)
 
 
 class _Layer:

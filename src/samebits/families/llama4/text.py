@@ -8,7 +8,7 @@ from samebits.families.llama4.tower import load_vision
 from samebits.layers.attention import SelfAttention
 from samebits.layers.blocks import DecoderLayer, FeedForward, GatedMlp
 from samebits.layers.decoder import Decoder, RmsNorm, TextShape
-from samebits.layers.experts import experts_per_token, load_experts
+from samebits.layers.experts import ExpertShape, GatedExperts, experts_per_token
 from samebits.layers.linear import Slots
 from samebits.layers.rope import QueryGrowth
 from samebits.layers.step import Reach, Step
@@ -66,13 +66,12 @@ class _Experts:
         self._backend, self._top_k = weights.backend, experts_per_token(config, count, 1)
         self._router = weights.as_stored().linear({"router": count}, width)
         self._shared = GatedMlp(weights["shared_expert"], width, inner)
-        self._gate_up, self._down = load_experts(weights["experts"], count, width, inner)
+        self._experts = GatedExperts(weights["experts"], ExpertShape(count, width, inner))
 
     def __call__(self, x: Tensor, residual: Tensor, adapters: Slots) -> Tensor:
         ops = self._backend
         routes = ops.route(self._router(x, adapters), self._top_k, "sigmoid")
-        inner = ops.grouped_linear(x, self._gate_up, routes, weighted=True)
-        outputs = ops.grouped_linear(inner, self._down, routes)
+        outputs = self._experts(x, routes, weighted=True)
         return ops.add_routed(self._shared(x, residual, adapters), outputs, routes)
 
 

@@ -6,7 +6,7 @@ from samebits.checkpoint.config import Config
 from samebits.layers.attention import SelfAttention, head_norms
 from samebits.layers.blocks import DecoderLayer, FeedForward, GatedMlp
 from samebits.layers.decoder import Decoder, TextShape
-from samebits.layers.experts import RoutedExperts, experts_per_token
+from samebits.layers.experts import ExpertShape, RoutedExperts, experts_per_token
 from samebits.layers.sliding import switched_reaches
 from samebits.layers.step import Reach
 from samebits.layers.weights import Weights
@@ -45,4 +45,4 @@ def _experts(config: Config, shape: TextShape, index: int, weights: Weights) -> 
         return None
     top_k, inner = experts_per_token(config, count, 8), config.size("moe_intermediate_size", 768)
     renormalise = config.flag("norm_topk_prob", False)
-    return RoutedExperts(weights, shape.width, inner, count, top_k, renormalise)
+    return RoutedExperts(weights, ExpertShape(count, shape.width, inner), top_k, renormalise)

@@ -9,7 +9,7 @@ from samebits.families.qwen3_vl.tower import Tower
 from samebits.layers.attention import SelfAttention
 from samebits.layers.blocks import DecoderLayer, FeedForward, GatedMlp, Mixer, split_columns
 from samebits.layers.decoder import Decoder, RmsNorm, TextShape, text_section
-from samebits.layers.experts import RoutedExperts, experts_per_token
+from samebits.layers.experts import ExpertShape, RoutedExperts, experts_per_token
 from samebits.layers.linear import Linear, Slots
 from samebits.layers.rope import turning_channels
 from samebits.layers.sliding import layer_types
@@ -101,7 +101,7 @@ class _Experts:
         inner = config.size("moe_intermediate_size", 512)
         shared_inner = config.size("shared_expert_intermediate_size", 512)
         self._backend = weights.backend
-        self._routed = RoutedExperts(weights, width, inner, count, top_k, renormalise=True)
+        self._routed = RoutedExperts(weights, ExpertShape(count, width, inner), top_k, True)
         self._shared = GatedMlp(weights["shared_expert"], width, shared_inner)
         self._gate = weights.as_stored().linear({"shared_expert_gate": 1}, width)
 

@@ -1,0 +1,25 @@
+"""Gemma 4."""
+
+from functools import partial
+
+from samebits.checkpoint.gguf.conventions import Splitting
+from samebits.families.family import Architecture, Family
+from samebits.families.gemma4.gguf import Gemma4Layout
+from samebits.families.gemma4.settings import DEFAULTS, UNIFIED_DEFAULTS
+from samebits.families.gemma4.text import Gemma4Text
+
+_TEXT = Architecture(partial(Gemma4Text, defaults=DEFAULTS), text_defaults=DEFAULTS)
+_UNIFIED = Architecture(
+    partial(Gemma4Text, defaults=UNIFIED_DEFAULTS), text_defaults=UNIFIED_DEFAULTS
+)
+
+FAMILY = Family(
+    architectures={
+        "gemma4": _TEXT,
+        "gemma4_text": _TEXT,
+        "gemma4_unified": _UNIFIED,
+        "gemma4_unified_text": _UNIFIED,
+    },
+    gguf_layouts={"gemma4": Gemma4Layout},
+    gguf_splittings=[Splitting("gemma4", ())],
+)
