@@ -32,6 +32,8 @@ KINDS = {
     "tie kept by LoRA": ("qwen2", {"target_modules": _TABLES, "ensure_weight_tying": True}),
     "tied, trained tokens": ("qwen2", {"trainable_token_indices": [70, 5]}),
     "scaled embeddings": ("gemma3_text", {"target_modules": ["embed_tokens", *_SOME]}),
+    "borrowed keys, capped logits": ("gemma4_text", {"use_dora": True}),
+    "sinks": ("gpt_oss", {"target_modules": ["q_proj", "v_proj", "o_proj"]}),
     "recurrent, DoRA": ("qwen3_5_text", {"use_dora": True}),
     "paired channels": ("llama4_text", {"target_modules": ["q_proj", "k_proj", "down_proj"]}),
     "cross-attention": ("mllama", {}),

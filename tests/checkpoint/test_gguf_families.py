@@ -1,4 +1,4 @@
-"""The GGUF files of Mistral, Qwen3, SmolLM3, Gemma 3 and Qwen3.5, whose conversions we undo."""
+"""The GGUF files of the families after Llama and Qwen2, whose conversions we undo."""
 
 import json
 import re
@@ -36,6 +36,9 @@ def answer(model):
         ("qwen3_moe", {"mlp_only_layers": []}),
         ("smollm3", NO_WINDOW | {"num_hidden_layers": 4, "no_rope_layers": None}),
         ("gemma3_text", {"query_pre_attn_scalar": 20}),
+        ("gemma4_text", {}),
+        ("gemma4_moe", {}),
+        ("gpt_oss", {}),
     ],
     ids=str,
 )
@@ -123,13 +126,21 @@ def test_gemmas_unrecorded_settings_are_those_of_the_published_models(tiny, tmp_
     assert config["query_pre_attn_scalar"] == 72 // 6
 
 
-def test_gemmas_closing_tag_ends_nothing(tiny, tmp_path):
+@pytest.mark.parametrize(
+    ("ending", "other"),
+    [
+        (["<end_of_turn>"], "</s>"),
+        (["<turn|>", "<|tool_response>"], "</s>"),
+        (["<|return|>", "<|call|>", "<|endoftext|>"], "<|end|>"),
+    ],
+)
+def test_what_ends_other_models_texts_may_end_nothing(tiny, tmp_path, ending, other):
     model = convert(tiny("gemma3_text"))
     tokens = model.keys["tokenizer.ggml.tokens"]
-    tokens[tokens.index("<pad>")] = "</s>"
+    tokens[-4:] = [*ending, other, "<a>", "<b>"][:4]
     source = open_source(model.write(tmp_path / "a.gguf"), None)
     ends = source.read_json("generation_config.json")["eos_token_id"]
-    assert [tokens[each] for each in ends] == ["<eos>", "<end_of_turn>"]
+    assert [tokens[each] for each in ends] == ["<eos>", *ending]
 
 
 @pytest.mark.parametrize(
@@ -138,6 +149,9 @@ def test_gemmas_closing_tag_ends_nothing(tiny, tmp_path):
         ("gemma3_text", "gemma3.final_logit_softcapping", 30.0),
         ("gemma3_text", "gemma3.attention.sliding_window_pattern", [True]),
         ("gemma3_text", "gemma3.attention.causal", False),
+        ("gemma4_text", "gemma4.feed_forward_length", [104]),
+        ("gemma4_moe", "gemma4.attention.sliding_window_pattern", [False, True]),
+        ("gpt_oss", "gpt-oss.rope.freq_base_swa", 5.0),
         ("qwen3", "qwen3.rope.scaling.yarn_attn_factor", 0.5),
         ("qwen3", "qwen3.rope.scaling.yarn_ext_factor", 0.5),
         ("qwen3_5_text", "qwen35.ssm.group_count", 3),

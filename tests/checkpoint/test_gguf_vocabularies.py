@@ -54,6 +54,17 @@ def test_sentencepiece_joins_by_score_and_starts_each_run_with_a_space(tmp_path)
     assert tokenizer_of(bare, tmp_path).encode("ab") == [259 + PIECES.index("ab")]
 
 
+def test_gemma_4_merges_characters_by_rank_and_its_fences_are_control_tokens(tmp_path):
+    keys = sentencepiece_keys(259 + len(PIECES))
+    keys["tokenizer.ggml.tokens"] += ["<|tool_call>", "<table>"]
+    keys["tokenizer.ggml.token_type"] += [4, 4]
+    keys |= {"tokenizer.ggml.model": "gemma4", "tokenizer.ggml.merges": ["b c", "a b", "▁ a"]}
+    tokenizer = tokenizer_of(keys, tmp_path)
+    ids = [259 + PIECES.index(piece) for piece in ("a", "bc", "▁a")]
+    assert tokenizer.encode("abc a\n") == [*ids, 3 + ord("\n")]
+    assert tokenizer.decode(tokenizer.encode(" a<|tool_call><table>")) == " a<table>"
+
+
 @pytest.mark.parametrize(
     ("name", "words"),
     [

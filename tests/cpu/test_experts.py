@@ -73,7 +73,7 @@ def test_every_layout_loads_even_if_a_stack_is_square(backend, tmp_path, layout,
 def test_a_stack_of_another_shape_is_refused_by_name(backend, tmp_path):
     *_, weights = saved_layer(backend, tmp_path, "stacked", 24, 10)
     with pytest.raises(CheckpointError, match=r"experts\.gate_up_proj .* \[5, 20, 24\]"):
-        RoutedExperts(weights, width=24, inner=11, count=5, top_k=2, renormalise=True)
+        RoutedExperts(weights, ExpertShape(5, 24, 11), top_k=2, renormalise=True)
 
 
 def test_a_recording_routes_each_reruns_own_rows(backend, tmp_path):

@@ -37,6 +37,7 @@ CASES = (
     *(f"{name}:float32" for name in _LLAMAS),
     *("llama:lora", "llama:dora", "llama:int8", "qwen3_moe:int8"),
     *(f"{name}:gguf-BF16" for name in _IN_GGUF),
+    *("gemma4_text:gguf-BF16", "gpt_oss:gguf-BF16", "gemma4_moe:int8"),
     *(f"wide:{form}" for form in ("gguf-Q8_0", "gguf-Q4_0", *_QUANTISED)),
     *("bert-pooled", "bert-score", "distilbert-classify", "mpnet-embed", "mpnet-embed:int8"),
     *("modernbert-score", "modernbert-score:int8", "qwen3-score", "gemma-embed"),

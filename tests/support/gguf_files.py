@@ -26,6 +26,8 @@ _ARCHITECTURES = {
     "qwen3_vl_moe": "QWEN3VLMOE",
     "llama4_text": "LLAMA4",
     "gemma3_text": "GEMMA3",
+    "gemma4_text": "GEMMA4",
+    "gpt_oss": "GPT_OSS",
     "qwen3_5_text": "QWEN35",
     "qwen3_5_moe_text": "QWEN35MOE",
 }
@@ -45,6 +47,10 @@ _KEYS = {
     "num_experts": "expert_count",
     "moe_intermediate_size": "expert_feed_forward_length",
     "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+    "top_k_experts": "expert_used_count",
+    "num_kv_shared_layers": "attention.shared_kv_layers",
+    "hidden_size_per_layer_input": "embedding_length_per_layer_input",
+    "final_logit_softcapping": "final_logit_softcapping",
     "rope_local_base_freq": "rope.freq_base_swa",
     "sliding_window_pattern": "attention.sliding_window_pattern",
     "full_attention_interval": "full_attention_interval",
@@ -52,6 +58,14 @@ _KEYS = {
     "linear_key_head_dim": "ssm.state_size",
     "linear_num_key_heads": "ssm.group_count",
     "linear_num_value_heads": "ssm.time_step_rank",
+}
+_UNMAPPED = {  # the converter names these itself
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "layer_scalar": "layer_output_scale.weight",
+    "self_attn.sinks": "attn_sinks.weight",
+    "experts.gate_up_proj": "ffn_gate_up_exps.weight",
+    "experts.down_proj": "ffn_down_exps.weight",
 }
 _ROPE_KEYS = {
     "rope_theta": "rope.freq_base",
@@ -110,7 +124,9 @@ def convert(folder, type_of=lambda name: "F32", twin=None):
             rows = _value_heads_tiled(config, name, len(values))
         theirs = name.replace("dt_bias", "dt_proj.bias")
         theirs = names.get_name(theirs, try_suffixes=(".weight", ".bias"))
-        if values.ndim == 1 or "gate_inp" in theirs or "conv1d" in name:
+        if (found := re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name)) and found[2] in _UNMAPPED:
+            theirs = f"blk.{found[1]}.{_UNMAPPED[found[2]]}"
+        if values.ndim == 1 or name.endswith("bias") or "gate_inp" in theirs or "conv1d" in name:
             if name.endswith("norm.weight") and "linear_attn" not in name and adds_one:
                 tensors[theirs] = values + 1, "F32"
             else:
@@ -129,7 +145,15 @@ def convert(folder, type_of=lambda name: "F32", twin=None):
             values = shard[name].float().numpy()
             if expert := re.fullmatch(r"(.*experts)\.(\d+)(\..*)", name):
                 apart.setdefault(expert[1] + expert[3], {})[int(expert[2])] = name
-            elif ".experts." in name:
+            elif ".experts." in name and prefix == "gpt-oss":  # gate and up alternate
+                own, _, last = name.rpartition(".")
+                parts, is_bias = ["gate", "up"] if "gate_up" in last else ["down"], "bias" in last
+                values = values if is_bias else values.swapaxes(1, 2)
+                for first, part in enumerate(parts):
+                    rows = values[:, first :: len(parts)]
+                    rows[:] = store(f"{own}.{part}_proj.{'bias' if is_bias else 'weight'}", rows)
+                values = values if is_bias else values.swapaxes(1, 2)
+            elif ".experts." in name and prefix != "gemma4":
                 parts = ["gate_proj", "up_proj"] if "gate_up" in name else ["down_proj"]
                 halves = zip(parts, np.split(values.swapaxes(1, 2), len(parts), 1), strict=True)
                 own = name.rpartition(".")[0]
@@ -153,7 +177,11 @@ def convert(folder, type_of=lambda name: "F32", twin=None):
     if prefix == "llama4":
         own["expert_feed_forward_length"] = config["intermediate_size"]
         own["feed_forward_length"] = config["intermediate_size_mlp"]
-    if prefix == "gemma3":
+    if prefix == "gpt-oss":
+        own["expert_feed_forward_length"] = config["intermediate_size"]
+    if prefix == "gemma4":
+        own |= _gemma4_keys(config, tensors)
+    if prefix in ("gemma3", "gemma4", "gpt-oss"):
         own["attention.sliding_window"] = config["sliding_window"]
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if rope.get("rope_type") == "llama3":
@@ -169,6 +197,29 @@ def convert(folder, type_of=lambda name: "F32", twin=None):
         own["rope.dimension_count"] = int(head_dim * rope["partial_rotary_factor"])
     keys = {"general.architecture": prefix} | {f"{prefix}.{key}": own[key] for key in own}
     return GgufModel(keys | _vocabulary(folder, config["vocab_size"]), tensors)
+
+
+def _gemma4_keys(config, tensors):
+    slides, ropes = (
+        [k == "sliding_attention" for k in config["layer_types"]],
+        config["rope_parameters"],
+    )
+    pairs, inner = config["global_head_dim"] // 2, config["intermediate_size"]
+    turning = int(pairs * ropes["full_attention"]["partial_rotary_factor"])
+    divisors = np.array([1] * turning + [1e30] * (pairs - turning), np.float32)
+    tensors["rope_freqs.weight"] = divisors, "F32"
+    heads, shared = config["num_key_value_heads"], config["num_kv_shared_layers"]
+    return {
+        "attention.sliding_window_pattern": slides,
+        "attention.key_length": 2 * pairs,
+        "attention.key_length_swa": config["head_dim"],
+        "attention.head_count_kv": [
+            heads if each else config.get("num_global_key_value_heads", heads) for each in slides
+        ],
+        "feed_forward_length": [inner] * (len(slides) - shared) + [2 * inner] * shared,
+        "rope.freq_base": ropes["full_attention"]["rope_theta"],
+        "rope.freq_base_swa": ropes["sliding_attention"]["rope_theta"],
+    }
 
 
 def _value_heads_tiled(config, name, length):

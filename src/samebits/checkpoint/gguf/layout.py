@@ -35,7 +35,7 @@ class Layout:
         self.layers = own.few("block_count") - self.unused_layers
         if self.layers < 1:
             raise own.fault("block_count", "no layer is left to run")
-        self.kv_heads = self.key_heads()
+        self.kv_heads = self.read_kv_heads()
         self.head_dim = own.few("attention.key_length", self.width // self.heads)
         if self.heads % self.kv_heads:
             raise own.fault("attention.head_count_kv", f"must divide the {self.heads} query heads")
@@ -67,7 +67,7 @@ class Layout:
         """Whether it has a tensor or key that only Ollama's own converter writes."""
         return any(map(_OLLAMAS_NAMES.match, [*header.tensors, *header.keys.values]))
 
-    def key_heads(self) -> int:
+    def read_kv_heads(self) -> int:
         return self.own.size("attention.head_count_kv", self.heads)
 
     def inner_width(self) -> int:

@@ -12,7 +12,7 @@ class Gemma4Layout(Layout):
 
     model_type, mlp_norm = "gemma4_text", "post_attention_norm"
 
-    def key_heads(self) -> int:
+    def read_kv_heads(self) -> int:
         return self.own.per_layer("attention.head_count_kv", self.layers)[-1]
 
     def inner_width(self) -> int:
