@@ -1,9 +1,9 @@
-"""The newer families beside llama.cpp, each on one Q8_0 file of random weights in a real shape.
+"""The newer families beside llama.cpp, each on one file of random weights in a real shape.
 
     python -m benchmarks.families [MODEL ...] [--workloads short_batch,single] [--rounds 3]
 
-llama.cpp's own programs convert and quantise the files. Speculation and prefix caching are off,
-since random weights repeat themselves.
+llama.cpp's own programs convert the files and quantise them to Q8_0, but for experts in MXFP4.
+Speculation and prefix caching are off, since random weights repeat themselves.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from samebits.util.user_cache import cache_folder
 
 # The short batch has the full one's ratio of prompt to answer, and takes about a third of its time.
 WORKLOADS = quantised.SHAPES | {"batch": (32, 128, 64), "short_batch": (32, 48, 24)}
+WORKLOADS["batch_of_16"] = 16, 48, 24
 
 
 def _shape(layers: int, width: int, inner: int, heads: tuple[int, int, int]) -> dict[str, Any]:
@@ -64,18 +65,51 @@ MODELS = {
         "moe_intermediate_size": 768,
         "norm_topk_prob": True,
     },
+    "Gemma4-E2B": _shape(35, 1536, 6144, (8, 1, 256))
+    | {
+        "architectures": ["Gemma4ForCausalLM"],
+        "model_type": "gemma4_text",
+        "vocab_size": 262144,
+        "global_head_dim": 512,
+        "sliding_window": 512,
+        "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+        "num_kv_shared_layers": 20,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 256,
+        "final_logit_softcapping": 30.0,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+            "full_attention": {
+                "rope_type": "proportional",
+                "rope_theta": 1e6,
+                "partial_rotary_factor": 0.25,
+            },
+        },
+    },
+    "gpt-oss-20b-12-layers": _shape(12, 2880, 2880, (64, 8, 64))
+    | {
+        "architectures": ["GptOssForCausalLM"],
+        "model_type": "gpt_oss",
+        "vocab_size": 201088,
+        "tie_word_embeddings": False,
+        "sliding_window": 128,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 4,
+        "quantization_config": {"quant_method": "mxfp4"},
+    },
 }
 
 
 def model_file(name: str) -> Path:
     """Made on first use, by way of two 16-bit copies that are not kept."""
     folder, config = cache_folder("benchmarks"), MODELS[name]
-    if not (file := folder / f"{name}-Q8_0.gguf").exists():
+    kind = "MXFP4_MOE" if "quantization_config" in config else "Q8_0"
+    if not (file := folder / f"{name}-{kind}.gguf").exists():
         # Beside small embeddings, attention's average would send all rows to the same experts.
-        embedding_scale = 200 if "num_experts" in config else 1
+        embedding_scale = 200 if "num_experts_per_tok" in config else 1
         options = ["--no-mtp"] if config["model_type"] == "qwen3_5_text" else []
         random_model(config, folder / name, embedding_scale)
-        llama_cpp.quantised(folder / name, name, "Q8_0", *options, made_up_vocabulary=True)
+        llama_cpp.quantised(folder / name, name, kind, *options, made_up_vocabulary=True)
         shutil.rmtree(folder / name)
         (folder / f"{name}-BF16.gguf").unlink()
     return file
@@ -84,15 +118,19 @@ def model_file(name: str) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
-    parser.add_argument("--workloads", default="short_batch,single", help=", ".join(WORKLOADS))
+    known = [*WORKLOADS, "memory"]
+    parser.add_argument("--workloads", default="short_batch,single", help=", ".join(known))
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     workloads = arguments.workloads.split(",")
-    if unknown := ({*arguments.models} - {*MODELS}) | ({*workloads} - {*WORKLOADS}):
+    if unknown := ({*arguments.models} - {*MODELS}) | ({*workloads} - {*known}):
         parser.error(f"no such model or workload: {', '.join(unknown)}")
     for name in arguments.models or MODELS:
         for workload in workloads:
-            quantised.throughput(model_file(name), WORKLOADS[workload], arguments.rounds)
+            if workload == "memory":
+                quantised.memory(model_file(name))
+            else:
+                quantised.throughput(model_file(name), WORKLOADS[workload], arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -73,12 +73,18 @@ def random_model(config: dict[str, Any], folder: Path, embedding_scale: float = 
     files = [
         f"model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)
     ]
-    rng = np.random.default_rng(0)
+    rng, weight_map = np.random.default_rng(0), {}
     for file, names in zip(files, shards, strict=True):
-        tensors = {name: _random_tensor(name, shapes[name], rng) for name in names}
-        tensors |= {n: tensors[n] * embedding_scale for n in names if "embed_tokens" in n}
+        tensors = {}
+        for name in names:
+            if "quantization_config" in config and name.endswith("_proj"):
+                tensors |= _random_mxfp4(name, shapes[name], rng)
+            else:
+                tensors[name] = _random_tensor(name, shapes[name], rng)
+            if "embed_tokens" in name:
+                tensors[name] *= embedding_scale
         save_file(tensors, folder / file, {"format": "pt"})
-    weight_map = {name: file for file, names in zip(files, shards, strict=True) for name in names}
+        weight_map |= dict.fromkeys(tensors, file)
     index.write_text(json.dumps({"metadata": {}, "weight_map": weight_map}), encoding="utf-8")
     return folder
 
@@ -89,6 +95,14 @@ def _random_tensor(name: str, shape: torch.Size, rng: np.random.Generator) -> to
     # Drawing billions of values is slow, so a run whose length is prime is repeated instead.
     run = torch.from_numpy(rng.standard_normal(1_000_003, np.float32) * 0.02).to(torch.bfloat16)
     return run.repeat(math.ceil(shape.numel() / len(run)))[: shape.numel()].view(shape)
+
+
+def _random_mxfp4(name: str, shape: torch.Size, rng: np.random.Generator) -> dict[str, Any]:
+    """In place of a stack of experts, which is input-major."""
+    runs = shape[0], shape[2], shape[1] // 32
+    blocks = np.resize(rng.integers(0, 256, 1_000_003, np.uint8), (*runs, 16))
+    scales = torch.full(runs, 120, dtype=torch.uint8)
+    return {f"{name}_blocks": torch.from_numpy(blocks), f"{name}_scales": scales}
 
 
 def _pieces(size: int) -> list[str]:

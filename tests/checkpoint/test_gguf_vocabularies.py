@@ -62,7 +62,8 @@ def test_gemma_4_merges_characters_by_rank_and_its_fences_are_control_tokens(tmp
     tokenizer = tokenizer_of(keys, tmp_path)
     ids = [259 + PIECES.index(piece) for piece in ("a", "bc", "▁a")]
     assert tokenizer.encode("abc a\n") == [*ids, 3 + ord("\n")]
-    assert tokenizer.decode(tokenizer.encode(" a<|tool_call><table>")) == " a<table>"
+    assert tokenizer.decode(tokenizer.encode(" a<|tool_call><table>")) == " a<|tool_call><table>"
+    assert list(map(tokenizer.is_special, tokenizer.encode("<|tool_call><table>"))) == [True, False]
 
 
 @pytest.mark.parametrize(
