@@ -7,8 +7,10 @@ from typing import Protocol, runtime_checkable
 from samebits.chat.grammars.constraint import ChatRequest, Constrainer, Constraint, StructuredAnswer
 from samebits.chat.prompts.tokenizer import Tokenizer
 from samebits.chat.templates.renderer import ChatOptions, ChatRenderer, thinking_marks
+from samebits.chat.thinking import channels
+from samebits.chat.thinking.base import Thinking
 from samebits.chat.thinking.marks import Calls, Mark
-from samebits.chat.thinking.reading import Thinking
+from samebits.chat.thinking.reading import MarkedThinking
 from samebits.chat.tools import history
 from samebits.chat.tools.declarations import read_tool_choice
 from samebits.chat.tools.description import with_description
@@ -37,9 +39,7 @@ class Chats:
         )
         # A model thinks as its own templates taught it to, whichever one a request brings.
         self._thinking_with = functools.lru_cache(16)(
-            lambda template: Thinking.between(
-                thinking_marks([template, *renderer.own_templates]), tokenizer
-            )
+            lambda template: _thinking([template, *renderer.own_templates], tokenizer)
         )
 
     def for_template(self, messages: object, options: ChatOptions) -> tuple[object, ChatOptions]:
@@ -50,6 +50,9 @@ class Chats:
             messages = history.replayable(messages, self._support(options))
         if options.tools:
             support = self._support(options)
+            if declared := support.format.declared:
+                tools = [{**t, "function": declared(dict(t["function"]))} for t in options.tools]
+                options = replace(options, tools=tools)
             options = history.under_own_name(options, support.format)
             if not support.shows_tools:
                 messages = with_description(messages, options.tools, support.format)
@@ -68,7 +71,7 @@ class Chats:
             # `replace` checks the budget afresh.
             budget = replace(params).thinking_token_budget if params else None
             thinking = replace(thinking, budget=budget)
-            if isinstance(constraint, _Calling):
+            if isinstance(thinking, MarkedThinking) and isinstance(constraint, _Calling):
                 opener = Mark.of(constraint.opener, thinking.tokenizer)
                 calls = Calls(opener, constraint.are_calls, plain.sampling.end_tokens)
                 thinking = replace(thinking, calls=calls)
@@ -99,6 +102,14 @@ class Chats:
     def _support(self, options: ChatOptions) -> history.TemplateSupport:
         template = self._renderer.template_for(options)
         return self._probe(template, format_of(template))
+
+
+def _thinking(templates: list[str], tokenizer: Tokenizer) -> Thinking | None:
+    has_channels = any(format_of(template).style == "channels" for template in templates)
+    if has_channels and channels.has_marks(tokenizer):
+        return channels.Channels(tokenizer=tokenizer)
+    marks = thinking_marks(templates)
+    return marks and MarkedThinking.between(marks, tokenizer)
 
 
 def _unwanted_thinking(options: ChatOptions) -> list[str]:

@@ -1,6 +1,7 @@
 """One folder for each family of models, and what they know between them."""
 
 import contextlib
+from collections.abc import Set
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,9 +20,9 @@ _NAMES = """qwen3_5 qwen2_5_vl qwen2 qwen3 qwen3_vl smollm3 gemma4 gemma3 gpt_os
 _FAMILIES: list[Family] = [import_module(f"{__name__}.{name}").FAMILY for name in _NAMES.split()]
 
 ARCHITECTURES = {name: each for family in _FAMILIES for name, each in family.architectures.items()}
-END_TOKENS = frozenset(token for family in _FAMILIES for token in family.end_tokens)
 CALL_FORMATS = {sign: each for family in _FAMILIES for sign, each in family.call_formats.items()}
 THINKING_MARKS = tuple(marks for family in _FAMILIES for marks in family.thinking_marks)
+EFFORTS = {sign: each for family in _FAMILIES for sign, each in family.efforts.items()}
 MENDINGS = {name: each for family in _FAMILIES for name, each in family.mendings.items()}
 NAMED_TEMPLATES = {n: text for family in _FAMILIES for n, text in family.gguf_templates.items()}
 GGUF = Conventions(
@@ -29,6 +30,13 @@ GGUF = Conventions(
     [each for family in _FAMILIES for each in family.gguf_splittings],
     [each for family in _FAMILIES for each in family.gguf_projectors],
 )
+
+
+def known_tokens(added: Set[str]) -> tuple[set[str], set[str]]:
+    """Among a vocabulary's added tokens: those that must be special, and those that end a turn."""
+    own = [family for family in _FAMILIES if added >= {*family.control_tokens}]
+    controls = {token for family in own for token in family.control_tokens}
+    return controls, {token for family in own for token in family.end_tokens}
 
 
 def write_tiny_model(folder: Path) -> int:

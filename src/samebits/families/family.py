@@ -40,15 +40,21 @@ class CallFormat:
     list        [{"name": "f", KEY: {...}}, ...], all calls after one opener
     name_first  f[ARGS]{...}
     tags        <function=f><parameter=x>value</parameter></function>
+    quoted      call:f{x:1,y:QUOTEa stringQUOTE}
+    channels    a message of its own, whose header has the opener and the name
     """
 
     key: str
     opener: str | None = None
     closer: str | None = None
     needs_marks: bool = False  # otherwise the model also writes calls bare
-    style: Literal["object", "list", "name_first", "tags"] = "object"
+    style: Literal["object", "list", "name_first", "tags", "quoted", "channels"] = "object"
     id_length: int | None = None  # of a call's id, if the template insists on one
     tools_variable: str | None = None  # the template's own name for `tools`
+    quote: str = ""
+    # For a template that needs them changed: a tool's function, and a turn of text with calls.
+    declared: Callable[[Json], Json] | None = None
+    replayed: Callable[[Json], list[Json]] | None = None
 
     @property
     def is_plain(self) -> bool:
@@ -56,6 +62,12 @@ class CallFormat:
 
 
 TOOL_CALL_TAGS = CallFormat("arguments", "<tool_call>", "</tool_call>", needs_marks=True)
+
+
+class ThinkingMarks(NamedTuple):
+    opener: str
+    closer: str
+    heading: str = ""  # which follows the opener, and is no part of the thought
 
 
 class Published(NamedTuple):
@@ -82,7 +94,11 @@ class Family:
     gguf_splittings: Sequence[Splitting] = ()
     gguf_templates: Mapping[str, str] = field(default_factory=dict)  # which a file may only name
     mendings: Mapping[str, Mending] = field(default_factory=dict)  # by the tokenizer's class
+    # Special whatever a file says. The end tokens count only in a vocabulary that has all these.
+    control_tokens: Sequence[str] = ()
     end_tokens: Sequence[str] = ()  # of a text, a turn or a message
     call_formats: Mapping[str, CallFormat] = field(default_factory=dict)  # by text in the template
-    thinking_marks: Sequence[tuple[str, str]] = ()  # the tokens that open and close it
+    thinking_marks: Sequence[ThinkingMarks] = ()
+    # By text in a template that takes any reasoning effort: those that its models have learnt.
+    efforts: Mapping[str, Sequence[str]] = field(default_factory=dict)
     sampling: Sequence[Published] = ()

@@ -1,12 +1,15 @@
 """The newer architectures follow their own templates unasked, by every way in."""
 
 import json
+import re
 
 import pytest
 
 from samebits import SamplingParams, run_batch
 from samebits.cli import main
 from tests.chat.structured.helpers import allows, make_it_say, record, say, shaped, tool
+from tests.chat.structured.test_published_templates import published
+from tests.server.running import CHAT, running
 from tests.support.pictures import user
 
 _MARKED = '<tool_call>\n{"name": "f", "arguments": {"x": 6}}\n</tool_call>'
@@ -67,3 +70,46 @@ def test_generate_prints_thinking_on_standard_error(llms, tiny, capsys, effort):
     assert "".join(filter(str.isalnum, output.reasoning or "")) in "".join(
         filter(str.isalnum, printed.err)
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("gemma4_v5", "<|channel>thought\nHm.<channel|>So.<|tool_call>call:f{x:6}<tool_call|>"),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary"
+            '<|message|>So.<|end|><|start|>assistant to=functions.f<|message|>{"x":6}',
+        ),
+    ],
+)
+def test_a_thought_a_text_and_a_call_go_out_and_come_back(
+    marker, tmp_path, monkeypatch, name, text
+):
+    make_it_say(monkeypatch, marker, text)
+    tools, template = [tool("f", record(x={"type": "integer"}))], published(name)
+    body = {"messages": [user("Hi")], "tools": tools}
+    flat = {"tools": [{"type": "function", **tools[0]["function"]}]}
+    with running(marker, chat_template=template) as server:
+        (choice,) = server.answer(CHAT, **body)["choices"]
+        deltas = [chunk["choices"][0]["delta"] for chunk in server.chunks(CHAT, **body)]
+        items = server.answer("/v1/responses", input="Hi", **flat)["output"]
+        result = {"type": "function_call_output", "call_id": items[-1]["call_id"], "output": "7"}
+        again = server.answer("/v1/responses", input=[user("Hi"), *items, result], **flat)
+    message, expected = choice["message"], {"reasoning": "Hm.", "content": "So."}
+    assert {key: "".join(d.get(key) or "" for d in deltas) for key in expected} == expected
+    assert expected.items() <= message.items()
+    assert [item["content"][0]["text"] for item in items[:2]] == ["Hm.", "So."]
+    assert items[2]["arguments"] == message["tool_calls"][0]["function"]["arguments"] == '{"x": 6}'
+
+    result = {"role": "tool", "tool_call_id": items[2]["call_id"], "content": "7"}
+    (direct,) = marker.chat([user("Hi"), message, result], tools=tools, chat_template=template)
+    assert (again["digest"], direct.warnings) == (direct.outputs[0].digest, [])
+    assert re.search(r"Hm\..*So\..*6.*7", direct.prompt, re.DOTALL)
+
+    row = {"custom_id": "a", "url": CHAT, "body": body}
+    (tmp_path / "in.jsonl").write_text(json.dumps(row))
+    run_batch(marker, tmp_path / "in.jsonl", tmp_path / "out.jsonl", chat_template=template)
+    assert json.loads((tmp_path / "out.jsonl").read_text())["response"]["body"]["choices"] == [
+        choice
+    ]

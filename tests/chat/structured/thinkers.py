@@ -11,6 +11,15 @@ _VOCABULARY = replace(
     plain_added=QWEN3.plain_added,
 )
 
+# Gemma 4's are flagged as in its GGUF files, where most are not special.
+_GEMMA4 = '<|channel> <channel|> <|tool_call> <tool_call|> <|tool_response> <tool_response|> <|"|>'
+_OTHERS = (
+    "<|turn> <turn|> <|start|> <|channel|> <|constrain|> <|message|> <|end|> <|return|> <|call|>"
+)
+WITH_CONTROLS = replace(
+    QWEN2, special=[*QWEN2.special, *_OTHERS.split()], plain_added=tuple(_GEMMA4.split())
+)
+
 OPENS_ITSELF = QWEN3.template
 OPENED = QWEN3_5.template
 SPECIAL_MARKS = "[THINK]Draft first.[/THINK]" + MISTRAL.template

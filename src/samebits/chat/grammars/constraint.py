@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from samebits.chat.grammars.labels import LabelAnswer, LabelGrammar
 from samebits.chat.prompts.tokenizer import Tokenizer
-from samebits.chat.thinking.reading import Thinking
+from samebits.chat.thinking.base import Thinking
 from samebits.engine.requests.request import Grammar, Request
 from samebits.engine.requests.ticket import Listener
 from samebits.errors import GenerationError

@@ -27,10 +27,10 @@ _MOST_STEPS = 50_000
 _MOST_CHARACTERS = 4_000_000
 _DEEPEST = 48
 
-_CONTAINERS = ("object", "array")
+CONTAINERS = ("object", "array")
 _ABOUT_MEMBERS = {"properties", "required", "additionalProperties", "items"}
 _LEFT_TO_LLGUIDANCE = {"const", "enum", "patternProperties", "maxProperties", "prefixItems"}
-_JOINING = {*IN_PLACE, "$ref", "$defs"}
+JOINING = {*IN_PLACE, "$ref", "$defs"}
 _CODE_POINT = (
     "[0-9a-ce-fA-CE-F][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2}"
     r"|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"  # surrogates come in pairs
@@ -39,7 +39,7 @@ _STRING = rf'/"([^"\\\x00-\x1F]|\\["\\\/bfnrt]|\\u({_CODE_POINT}))*"/'
 _KEY = r'/"([^"\\\x00-\x1F]|\\["\\bfnrt])*"/'  # other escapes could respell a listed name
 
 
-class _TooLarge(Exception):
+class TooLarge(Exception):
     pass
 
 
@@ -53,8 +53,8 @@ def json_source(schema: Schema, whitespace: str, is_answer: bool) -> Json:
     if fault_of(fixed):
         return fixed  # to be refused in llguidance's words
     try:
-        source = {"lark_grammar": _Writer(schema.plain, whitespace, is_answer).grammar()}
-    except _TooLarge:
+        source = {"lark_grammar": Writer(schema.plain, whitespace, is_answer).grammar()}
+    except TooLarge:
         return fixed
     return fixed if fault_of(source) else source
 
@@ -74,7 +74,7 @@ def listed_order(plain: Json, whitespace: str) -> Json:
     return {**plain, "x-guidance": options}
 
 
-class _Writer:
+class Writer:
     """Each rule is for the values that fit all of some subschemas. None means that none does."""
 
     def __init__(self, plain: Json, whitespace: str, is_answer: bool) -> None:
@@ -115,13 +115,13 @@ class _Writer:
             node = waiting.pop(0)
             self._steps += 1
             if self._steps > _MOST_STEPS or depth > _DEEPEST:
-                raise _TooLarge
+                raise TooLarge
             if node is False:
                 return
             if isinstance(node, list):
                 unions.append(node)
             elif node is not True:
-                parts += [node] if node.keys() - _JOINING else []
+                parts += [node] if node.keys() - JOINING else []
                 waiting += node.get("allOf", ())
                 # llguidance has already refused any `oneOf` whose branches overlap.
                 unions += [node[name] for name in ("anyOf", "oneOf") if name in node]
@@ -136,15 +136,15 @@ class _Writer:
         used = {keyword for part in parts for keyword in part}
         required = dict.fromkeys(name for part in parts for name in part.get("required", ()))
         if not used & _ABOUT_MEMBERS or used & _LEFT_TO_LLGUIDANCE or len(required) > BITS:
-            return [self._leaf(parts, _JOINING)]
+            return [self._leaf(parts, JOINING)]
         named = [part["type"] for part in parts if "type" in part]
         options = [
-            self._object(parts, list(required), depth) if _admit(named, "object") else None,
-            self._array(parts, depth) if _admit(named, "array") else None,
+            self._object(parts, list(required), depth) if admit(named, "object") else None,
+            self._array(parts, depth) if admit(named, "array") else None,
         ]
-        if not any(types in _CONTAINERS for types in named):
-            scalars = {"type": [name for name in TYPES if name not in _CONTAINERS]}
-            options.append(self._leaf([*parts, scalars], _JOINING | _ABOUT_MEMBERS))
+        if not any(types in CONTAINERS for types in named):
+            scalars = {"type": [name for name in TYPES if name not in CONTAINERS]}
+            options.append(self._leaf([*parts, scalars], JOINING | _ABOUT_MEMBERS))
         return options
 
     def _object(self, parts: list[Json], required: list[str], depth: int) -> str | None:
@@ -162,10 +162,8 @@ class _Writer:
                 return None
         may_be_empty = not required and not any(part.get("minProperties") for part in parts)
         options = [f'"{{" {self._gap} "}}"'] if may_be_empty else []
-        rule, others = f"object_{len(self._lines)}", f"OTHER_{len(self._lines)}"
-        if None in items:
-            keys = ["KEY" if names else "STRING", *(_key(name, False) for name in names)]
-            self._define(others, [" & ~".join(keys)])
+        rule = f"object_{len(self._lines)}"
+        others = self._other_key(names) if None in items else ""
         if items.keys() == {None}:  # a map may be long, and the rules below take quadratic time
             item = f"{self._gap} {others} {items[None]}"
             options.append(f'"{{" {item} ("," {item})* "}}"')
@@ -174,7 +172,7 @@ class _Writer:
             has_order = self._is_answer and sum("properties" in part for part in parts) == 1
             members = Members(possible, required, None in items, has_order)
             ways = [
-                f"{_keys(name)} {items[name]} {members.then(name, f'{rule}_end')}"
+                f"{self._key(name)} {items[name]} {members.then(name, f'{rule}_end')}"
                 for name in possible
             ]
             if None in items:
@@ -215,20 +213,28 @@ class _Writer:
                 self._define(name, [f"%json {text}"])
         return self._leaves[text]
 
+    def _key(self, name: str) -> str:
+        plain, escaped = _json_key(name, False), _json_key(name, True)
+        return plain if name.isascii() else f"({plain} | {escaped})"
+
+    def _other_key(self, names: Sequence[str]) -> str:
+        keys = ["KEY" if names else "STRING", *(_json_key(name, False) for name in names)]
+        return self._terminal(" & ~".join(keys))
+
+    def _terminal(self, expression: str) -> str:
+        self._define(name := f"TEXT_{len(self._lines)}", [expression])
+        return name
+
     def _define(self, name: str, options: Sequence[str]) -> None:
         self._lines.append(f"{name}: " + "\n | ".join(options))
         self._characters += len(self._lines[-1])
         if self._characters > _MOST_CHARACTERS:
-            raise _TooLarge
+            raise TooLarge
 
 
-def _admit(named: Sequence[Any], kind: str) -> bool:
+def admit(named: Sequence[Any], kind: str) -> bool:
     return all(kind in types for types in named)  # each is one name, or a list of them
 
 
-def _key(name: str, is_escaped: bool) -> str:
+def _json_key(name: str, is_escaped: bool) -> str:
     return lark_literal(json.dumps(name, ensure_ascii=is_escaped))
-
-
-def _keys(name: str) -> str:
-    return _key(name, False) if name.isascii() else f"({_key(name, False)} | {_key(name, True)})"

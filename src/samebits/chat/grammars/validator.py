@@ -70,6 +70,14 @@ def validate(value: Any, schema: Schema) -> None:
         raise ValueError(fault)
 
 
+def fits(value: Any, schema: Schema) -> bool:
+    try:
+        validate(value, schema)
+    except ValueError:
+        return False
+    return True
+
+
 def broken_rule(value: Any, schema: Schema) -> str | None:
     """For a value that fits the plain form: what the rules that were left out of it say."""
     if not schema.is_partial:

@@ -13,7 +13,7 @@ from samebits.chat.prompts.added_tokens import named_tokens, read_settings, with
 from samebits.checkpoint.source import Source
 from samebits.checkpoint.splitting import BYTE_OF
 from samebits.errors import CheckpointError, InvalidRequestError
-from samebits.families import END_TOKENS, MENDINGS
+from samebits.families import MENDINGS, known_tokens
 from samebits.families.family import Architecture
 from samebits.util.validation import Json
 
@@ -91,6 +91,9 @@ class Tokenizer:
         self._added, self._misplaced = with_declared_tokens(
             stored_tokens, ids, self.settings, source.name
         )
+        controls, self._ends = known_tokens({token["content"] for token in self._added.values()})
+        for token in self._added.values():
+            token["special"] |= token["content"] in controls
         self.special_ids = {t["content"]: id_ for id_, t in self._added.items() if t["special"]}
         self._special = frozenset(self.special_ids.values())
         # A token that no file gives an id has no trained row, so it must never be generated.
@@ -150,7 +153,7 @@ class Tokenizer:
     @property
     def end_ids(self) -> set[int]:
         """Tokens that end a text, a turn or a message, whatever the configs say."""
-        names = {*END_TOKENS, self.named_tokens.get("eos_token")}
+        names = {*self._ends, self.named_tokens.get("eos_token")}
         return {id_ for id_, token in self._added.items() if token["content"] in names}
 
     def plain_text_marker(

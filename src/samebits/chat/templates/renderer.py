@@ -14,7 +14,8 @@ from samebits.chat.prompts.tokenizer import Tokenizer
 from samebits.chat.templates.jinja import render
 from samebits.chat.templates.turns import arrangements
 from samebits.errors import InvalidRequestError
-from samebits.families import THINKING_MARKS
+from samebits.families import EFFORTS, THINKING_MARKS
+from samebits.families.family import ThinkingMarks
 from samebits.util.validation import brief, check_fields, check_names, check_text, field_error
 
 Mark = Callable[[str], str]
@@ -22,7 +23,7 @@ Mark = Callable[[str], str]
 _CUT_HERE = "CONTINUE\ufdd2HERE "  # its trailing space shows whether the template trims
 _PROBES = ("user", "system user", "user assistant user", "user assistant tool", "user tool user")
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
-_REASONING_KEYS = ("reasoning_content", "reasoning")  # templates and clients each know one
+REASONING_KEYS = ("reasoning_content", "reasoning")  # templates and clients each know one
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _DATE_STRINGS = ("%d %b %Y", "%d %B %Y", "%B %d, %Y", "%Y-%m-%d")
 _TAG = re.compile(r"@@(\d{1,9})@@")  # digits, which no filter of a template changes or escapes
@@ -235,19 +236,21 @@ class ChatRenderer:
 
     def _probe_efforts(self, template: str) -> list[int]:
         """Their places in `_EFFORTS`."""
+        if learnt := next((each for sign, each in EFFORTS.items() if sign in template), None):
+            return list(map(_EFFORTS.index, learnt))
         asking = (ChatOptions(reasoning_effort=effort).variables for effort in _EFFORTS)
         return [i for i, own in enumerate(asking) if self._probe(template, "user", "x", **own)]
 
     def _with_reasoning(self, turn: dict[str, Any], template: str) -> dict[str, Any]:
         """An earlier thought, in every place where a template may look for it."""
-        thought = next((turn[key] for key in _REASONING_KEYS if turn.get(key)), None)
+        thought = next((turn[key] for key in REASONING_KEYS if turn.get(key)), None)
         if turn["role"] != "assistant" or not isinstance(thought, str):
             return turn
         if not self._takes_thinking_parts(template, "assistant"):
-            return turn | dict.fromkeys(_REASONING_KEYS, thought)
+            return turn | dict.fromkeys(REASONING_KEYS, thought)
         content = turn["content"]
         parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-        others = {key: value for key, value in turn.items() if key not in _REASONING_KEYS}
+        others = {key: value for key, value in turn.items() if key not in REASONING_KEYS}
         return others | {"content": [{"type": "thinking", "thinking": thought}, *parts]}
 
     def _probe_thinking_parts(self, template: str, role: str) -> bool:
@@ -276,7 +279,7 @@ class ChatRenderer:
             for content in ("x", [{"type": "text", "text": "x"}])
         ]
         marker = functools.partial(self._tokenizer.plain_text_marker, "\0".join(frames))
-        return marker(), marker(thinking_marks(templates) or ())
+        return marker(), marker((thinking_marks(templates) or ())[:2])
 
     def _probe(
         self,
@@ -294,9 +297,9 @@ class ChatRenderer:
         return ""
 
 
-def thinking_marks(templates: Collection[str]) -> tuple[str, str] | None:
+def thinking_marks(templates: Collection[str]) -> ThinkingMarks | None:
     """Those that open and close a thought, if the templates mention any."""
-    shown = (pair for pair in THINKING_MARKS if any(m in t for m in pair for t in templates))
+    shown = (each for each in THINKING_MARKS if any(m in t for m in each[:2] for t in templates))
     return next(shown, None)
 
 

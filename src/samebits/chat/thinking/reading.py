@@ -1,49 +1,46 @@
-"""Thinking that comes before an answer: whether to expect it, and where it ends.
-
-It is told from the tokens, not the text, since marks that are special leave no trace in the text.
-"""
+"""A thought between two marks, before the answer: whether to expect it, and where it ends."""
 
 import codecs
-import collections
 import copy
 import enum
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 from samebits.chat.prompts.tokenizer import Tokenizer
+from samebits.chat.thinking.base import Divider, Thinking
 from samebits.chat.thinking.marks import Calls, CallsInThought, Mark, Ways
 from samebits.engine.forward.sampler import token_mask
-from samebits.engine.requests.request import Grammar, Matcher
-from samebits.engine.requests.ticket import Listener, TokenEvent
-from samebits.outputs import CompletionOutput
+from samebits.engine.requests.request import Grammar, Matcher, Tokens
+from samebits.families.family import ThinkingMarks
 from samebits.util.arrays import IntArray
 
 _LONGEST_GAP = 2  # tokens; under a grammar, more would let a model put its answer off for ever
 _PROMPT_END = 32  # tokens that hold a mark and the blanks after it, however it is spelled
 
 
-@dataclass(frozen=True)
-class Thinking:
-    """How the answers to one prompt may think."""
-
-    tokenizer: Tokenizer
+@dataclass(frozen=True, kw_only=True)
+class MarkedThinking(Thinking):
     opener: Mark
     closer: Mark
+    heading: Tokens  # which may follow the opener
     line_ends: frozenset[int]  # the tokens of the gap between the closer and the answer
     is_open: bool = False  # by the prompt; otherwise the answer's first tokens may open it
-    budget: int | None = None  # the tokens of a thought, after which only the closer may come
     calls: Calls | None = None
 
     @classmethod
-    def between(cls, marks: tuple[str, str] | None, tokenizer: Tokenizer) -> "Thinking | None":
-        if marks is None:
-            return None
-        opener, closer = (Mark.of(mark, tokenizer) for mark in marks)
+    def between(cls, marks: ThinkingMarks, tokenizer: Tokenizer) -> Self:
         line_ends = (tokenizer.single_token(text) for text in ("\n", "\n\n"))
-        return cls(tokenizer, opener, closer, frozenset(t for t in line_ends if t is not None))
+        return cls(
+            tokenizer=tokenizer,
+            opener=Mark.of(marks.opener, tokenizer),
+            closer=Mark.of(marks.closer, tokenizer),
+            heading=tuple(tokenizer.encode(marks.heading)),
+            line_ends=frozenset(token for token in line_ends if token is not None),
+        )
 
-    def after(self, prompt: Sequence[int], is_continued: bool) -> "Thinking | None":
+    def after(self, prompt: Sequence[int], is_continued: bool) -> Self | None:
         """Only the prompt's last turn counts, since a user may well ask what `<think>` means."""
         marks = self.opener.token, self.closer.token
         tokens = itertools.takewhile(
@@ -56,36 +53,16 @@ class Thinking:
             return replace(self, is_open=True) if is_open else None
         if turn.endswith(self.closer.text):
             return None
-        return replace(self, is_open=turn.endswith(self.opener.text))
+        heading = self.tokenizer.decode(self.heading).rstrip().encode()
+        return replace(self, is_open=turn.endswith(self.opener.text + heading))
 
     def prelude(self) -> Callable[[int], bool]:
         return _Progress(self).advance
 
-    def watch(self, listener: Listener, hides_special: bool) -> Listener:
-        """A listener that hands on the thinking as `reasoning`, and only the answer as `text`."""
-        choices: dict[int, _Thought] = collections.defaultdict(
-            lambda: _Thought(self, hides_special)
-        )
-
-        def divide(event: TokenEvent) -> None:
-            thought = choices[event.index]
-            thought.add(event.token_id)
-            reasoning, text = thought.take(event.text, event.finish_reason is not None)
-            listener(replace(event, reasoning=reasoning, text=text))
-
-        return divide
-
-    def read(self, output: CompletionOutput, hides_special: bool) -> CompletionOutput:
-        thought = _Thought(self, hides_special)
-        for token in output.token_ids:
-            thought.add(token)
-        reasoning, text = thought.take(output.text, is_last=True)
-        return replace(
-            output, text=text, reasoning=reasoning or None, reasoning_tokens=thought.tokens
-        )
+    def divider(self, hides_special: bool) -> Divider:
+        return _Thought(self, hides_special)
 
     def before(self, answer: Grammar | None, width: int, end_tokens: Iterable[int]) -> Grammar:
-        """Thinking is free, except that it cannot end the turn with the answer still owed."""
         ways = self.opener.ways_on, self.closer.ways_on  # found here, off the engine's thread
         return _ThinkingGrammar(self, answer, *ways, token_mask(slice(None), width), [*end_tokens])
 
@@ -100,10 +77,12 @@ class _Phase(enum.Enum):
 class _Progress:
     """One choice's way to its answer. Masks, stops and the split of the text all go by this."""
 
-    def __init__(self, thinking: Thinking) -> None:
+    def __init__(self, thinking: MarkedThinking) -> None:
         self.phase = _Phase.START
         self.begun = b""  # of the mark that would end this phase
         self.beyond: bytes | None = None  # if the last token completed that mark, what it added
+        self.heading: Tokens = ()  # what may yet come of it
+        self.is_heading = False  # the last token
         self.spent = 0  # of the budget
         self._thinking = thinking
         self._gap = 0
@@ -117,10 +96,15 @@ class _Progress:
     def advance(self, token: int) -> bool:
         """True if the token is known to come before the answer."""
         thinking, self.beyond = self._thinking, None
+        self.is_heading = self.heading[:1] == (token,)
+        self.heading = self.heading[1:] if self.is_heading else ()
+        if self.is_heading:
+            return True
         if self.phase is _Phase.START:
             if thinking.opener.goes_on_with(self.begun, token):
                 self.begun, self.beyond = thinking.opener.read(self.begun, token)
-                self.phase = _Phase.START if self.beyond is None else _Phase.THOUGHT
+                if self.beyond is not None:
+                    self.phase, self.heading = _Phase.THOUGHT, thinking.heading
                 return self.is_thinking
             self.phase = _Phase.THOUGHT if thinking.is_open else _Phase.ANSWER
         if self.phase is _Phase.THOUGHT:
@@ -138,9 +122,7 @@ class _Progress:
 
 
 class _Thought:
-    """Divides one choice's text, which may lag behind its tokens. Blanks around a thought go."""
-
-    def __init__(self, thinking: Thinking, hides_special: bool) -> None:
+    def __init__(self, thinking: MarkedThinking, hides_special: bool) -> None:
         self.tokens = 0
         self._thinking, self._hides_special = thinking, hides_special
         self._progress = _Progress(thinking)
@@ -174,7 +156,9 @@ class _Thought:
             self._answer = self._length
             return
         self.tokens += 1
-        if progress.is_thinking:
+        if progress.is_heading:
+            self._start = self._sent = self._length
+        elif progress.is_thinking:
             if progress.beyond is not None:
                 self._start = self._sent = span(thinking.opener, progress.beyond)[1]
             elif self._calls and (beyond := self._calls.add(token)) is not None:
@@ -186,7 +170,6 @@ class _Thought:
             self.tokens = self._end = self._answer = 0
 
     def take(self, text: str, is_last: bool) -> tuple[str, str]:
-        """The thinking and the answer that the next piece of the text makes certain."""
         if is_last and self._end is None and not self._progress.is_thinking:  # half an opener
             self.tokens = self._end = self._answer = 0
         self._text += text
@@ -222,7 +205,7 @@ class _Thought:
 
 @dataclass(frozen=True)
 class _ThinkingGrammar:
-    thinking: Thinking
+    thinking: MarkedThinking
     answer: Grammar | None  # without one, only the budget constrains
     to_open: Ways
     to_close: Ways
@@ -249,7 +232,7 @@ class _ThinkingMatcher:
         if progress.is_thinking:
             closing, overrunning = grammar.to_close.get(progress.begun) or grammar.to_close[b""]
             if budget is not None and progress.spent >= budget:
-                return grammar.mask(closing)
+                return grammar.mask([*closing, *progress.heading[:1]])
             if self._answer is None:
                 return grammar.anything
             # A grammar takes whole tokens, so none may hold both the closer and the answer's start.

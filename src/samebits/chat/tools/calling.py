@@ -11,14 +11,17 @@ from samebits.chat.grammars.constraint import StructuredAnswer
 from samebits.chat.grammars.forms import Form, JsonForm, enforceable
 from samebits.chat.grammars.schema import Schema, read_schema
 from samebits.chat.grammars.validator import broken_rule
+from samebits.chat.thinking import channels
 from samebits.chat.tools.declarations import Tool, ToolChoice
 from samebits.chat.tools.formats import CallFormat
 from samebits.chat.tools.parser import CallParser, ToolCall
-from samebits.chat.tools.rules import call_rules
+from samebits.chat.tools.quoted import QuotedForm
+from samebits.chat.tools.rules import call_rules, message_rules
 from samebits.chat.tools.tags import tagged_arguments
 from samebits.engine.requests.request import Grammar
 from samebits.engine.requests.ticket import Listener, TokenEvent
 from samebits.outputs import CompletionOutput
+from samebits.util.validation import field_error
 
 
 @dataclass
@@ -42,14 +45,17 @@ class ToolCalling:
         self._schemas = {tool.name: _schema_of(tool, salt) for tool in choice.tools}
         may_write_text = not choice.is_required and answer is None
         self._parser = CallParser(self._schemas, choice.is_parallel, may_write_text, call_format)
-        # In that style, nothing else sets a name off from the text before it.
-        self.needs_special_tokens = call_format.style == "name_first"
+        # In those styles, nothing else sets a name off from the text before it, or ends a string.
+        self.needs_special_tokens = call_format.style in ("name_first", "quoted")
 
     def compile(self, compiler: Compiler, salt: bytes) -> Grammar:
+        if self._format.style == "channels":
+            return self._on_channels(compiler, salt)
+        quote = self._format.quote and _control(compiler, self._format.quote)
         parts: dict[str, Form] = {"answer": self._answer.form} if self._answer else {}
         rules = [call_rules(self._choice, self._format, bool(parts), compiler.mark)]
         for i, schema in enumerate(self._schemas.values()):
-            parts[f"arguments_{i}"] = JsonForm(schema)
+            parts[f"arguments_{i}"] = QuotedForm(schema, quote) if quote else JsonForm(schema)
             if self._format.style == "tags":
                 own_rules, own = tagged_arguments(schema).grammar(f"tags_{i}", f"arguments_{i}")
                 rules, parts = rules + own_rules, parts | own
@@ -100,9 +106,26 @@ class ToolCalling:
             if (fault := broken_rule(json.loads(arguments), self._schemas[name]))
         ]
 
+    def _on_channels(self, compiler: Compiler, salt: bytes) -> Grammar:
+        marks = {mark: _control(compiler, mark) for mark in channels.MARKS}
+        rules = message_rules(self._choice, self._format, marks.__getitem__)
+        parts = {f"arguments_{i}": JsonForm(each) for i, each in enumerate(self._schemas.values())}
+        answer = self._answer.compile(compiler, salt) if self._answer else None
+        call = compiler.compile(rules, parts, "tools", salt)
+        return channels.CallOrAnswer(call, answer, self._choice.is_required)
+
     def _split(self, text: str, finish_reason: str) -> tuple[str, list[ToolCall]]:
         """An answer that was cut off may have meant to go on, so none of its calls counts."""
         return (text, []) if finish_reason == "length" else self._parser.split(text)
+
+
+def _control(compiler: Compiler, text: str) -> str:
+    if (mark := compiler.mark(text)).startswith('"'):
+        problem = (
+            f"cannot be called: the chat template needs the token {text}, which the model lacks"
+        )
+        raise field_error("tools", problem)
+    return mark
 
 
 def _schema_of(tool: Tool, salt: str | None) -> Schema:

@@ -21,6 +21,7 @@ DESCRIBED = TOOL_CALL_TAGS
 
 # In the style "name_first", what follows the name.
 BEFORE_ID, BEFORE_ARGUMENTS = "[CALL_ID]", "[ARGS]"
+BEFORE_NAME = "call:"  # in the style "quoted"
 
 
 def format_of(template: str) -> CallFormat:

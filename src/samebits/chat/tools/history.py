@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from samebits.chat.messages import RESULT_ROLES, RawMessage, as_data, read_messages
-from samebits.chat.templates.renderer import ChatOptions, ChatRenderer
+from samebits.chat.templates.renderer import REASONING_KEYS, ChatOptions, ChatRenderer
 from samebits.chat.tools.description import results_as_user_turns
 from samebits.chat.tools.formats import DESCRIBED, CallFormat, as_json, between_marks
 from samebits.errors import InvalidRequestError
@@ -78,6 +78,16 @@ def replayable(messages: Any, support: TemplateSupport) -> list[RawMessage]:
         {**as_data(raw), **message.other_keys}
         for raw, message in zip(messages, checked, strict=True)
     ]
+    if replayed := support.format.replayed:
+        turns = [
+            each
+            for turn, message in zip(turns, checked, strict=True)
+            for each in (
+                replayed({**turn, "content": "\n".join(map(str, message.parts))})
+                if turn.get("tool_calls") and not message.images
+                else [turn]
+            )
+        ]
     if support.shows_calls and not support.takes_any_id:
         turns = list(_with_short_ids(turns))
     if not support.shows_parallel_calls:
@@ -124,8 +134,9 @@ def _one_call_a_turn(turns: Sequence[RawMessage]) -> Iterator[RawMessage]:
         results = list(itertools.takewhile(lambda t: t["role"] in RESULT_ROLES, turns[at:]))
         at += len(results)
         ids = [call.get("id") for call in calls]
+        said = dict.fromkeys(["content", "thinking", *REASONING_KEYS])  # only before the first
         for index, call in enumerate(calls):
-            yield {**turn, "content": None if index else turn.get("content"), "tool_calls": [call]}
+            yield {**turn, **(said if index else {}), "tool_calls": [call]}
             own = [r for r in results if r.get("tool_call_id") == ids[index]]
             for result in (own or [r for r in results if r.get("tool_call_id") not in ids])[:1]:
                 results.remove(result)

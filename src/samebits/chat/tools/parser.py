@@ -15,6 +15,7 @@ from typing import Any
 from samebits.chat.grammars.schema import Schema
 from samebits.chat.grammars.validator import ARGUMENTS_DECODER, DECODER, unrepeated, validate
 from samebits.chat.tools import formats
+from samebits.chat.tools.quoted import read_quoted
 from samebits.chat.tools.tags import tagged_arguments
 
 _NAME = r'"name"\s*:\s*"(?P<name>[^"]*)"'
@@ -25,6 +26,7 @@ _ARGUMENTS_FIRST = re.compile(rf"{_BRACE}{_KEY}(?=\{{)")
 _NAME_LAST = re.compile(rf"\s*,\s*{_NAME}")
 _JSON_END = re.compile(r'(?:\s*,\s*"id"\s*:\s*"[\w-]*")?\s*\}')
 _TAG_HEAD = re.compile(r"<function=(?P<name>[\w.:/-]+)>\s*")
+_QUOTED_HEAD = re.compile(rf"{formats.BEFORE_NAME}(?P<name>[\w.:/-]+)(?=\{{)")
 _AFTER_OPENER = (
     rf"\s*(?P<name>[\w.:/-]+)\s*(?:{re.escape(formats.BEFORE_ID)}[\w-]*\s*)?"
     rf"(?:{re.escape(formats.BEFORE_ARGUMENTS)}\s*)?(?=\{{)"
@@ -65,11 +67,15 @@ class CallParser:
         self._after_text = after_text
         style, opener = call_format.style, call_format.opener or ""
         marks = [*formats.MARKS, *filter(None, [opener, call_format.closer])]
-        skipped = [mark for mark in marks if (style, mark) != ("name_first", opener)]
+        opens_name = style in ("name_first", "channels")
+        skipped = [mark for mark in marks if not (opens_name and mark == opener)]
         self._between_calls = re.compile(rf"(?:\s|;|{'|'.join(map(re.escape, skipped))})*")
         self._closer = call_format.needs_marks and after_text and call_format.closer
-        own_heads = {"tags": _TAG_HEAD, "name_first": re.compile(re.escape(opener) + _AFTER_OPENER)}
-        self._own_head = own_heads.get(style, _JSON_HEAD)  # that of calls which are constrained
+        self._quote = call_format.quote
+        # That of calls which are constrained.
+        self._own_head = {"tags": _TAG_HEAD, "quoted": _QUOTED_HEAD}.get(style, _JSON_HEAD)
+        if opens_name:
+            self._own_head = re.compile(re.escape(opener) + _AFTER_OPENER)
         self._heads = (*marks, *(head for name in schemas for head in _heads(name, style)))
         self._longest_head = max(map(len, self._heads))
 
@@ -106,7 +112,7 @@ class CallParser:
 
     def unfit_call(self, content: str) -> str | None:
         """What is wrong with a call that `split` left, in the style that the grammar constrains."""
-        for found in re.finditer(r"[<{\[]", content):
+        for found in re.finditer(rf"[<{{\[]|{self._own_head.pattern}", content):
             at = found.start()
             if self._own_head.match(content, at) or _ARGUMENTS_FIRST.match(content, at):
                 try:
@@ -161,6 +167,8 @@ class CallParser:
             return _python_arguments(text, head.end())
         if head.re is _TAG_HEAD:
             return tagged_arguments(self._schemas[head["name"]]).read(text, head.end())
+        if head.re is _QUOTED_HEAD:
+            return read_quoted(text, head.end(), self._quote)
         arguments, end = ARGUMENTS_DECODER.raw_decode(text, head.end())
         if head.re is _ARGUMENTS_FIRST:
             end = _skip(_NAME_LAST, text, end)
@@ -189,8 +197,9 @@ def _heads(name: str, style: str) -> list[str]:
         f'{{{kind}"name":"{name}","{key}"' for kind in kinds for key in formats.ARGUMENT_KEYS
     ]
     in_json += [f'{{{kind}"{key}":{{' for kind in kinds for key in formats.ARGUMENT_KEYS]
-    in_tags = [f"<function={name}>"] if style == "tags" else []
-    return [bracket + head for head in [*in_json, *in_tags, f"{name}("] for bracket in ("", "[")]
+    own = {"tags": [f"<function={name}>"], "quoted": [f"{formats.BEFORE_NAME}{name}{{"]}
+    heads = [*in_json, *own.get(style, ()), f"{name}("]
+    return [bracket + head for head in heads for bracket in ("", "[")]
 
 
 def _skip(pattern: re.Pattern[str], text: str, position: int) -> int:

@@ -9,8 +9,15 @@ import json
 from collections.abc import Callable
 
 from samebits.chat.grammars.json_rules import WHITESPACE
+from samebits.chat.thinking import channels
 from samebits.chat.tools.declarations import ToolChoice
-from samebits.chat.tools.formats import ARGUMENT_KEYS, BEFORE_ARGUMENTS, BEFORE_ID, CallFormat
+from samebits.chat.tools.formats import (
+    ARGUMENT_KEYS,
+    BEFORE_ARGUMENTS,
+    BEFORE_ID,
+    BEFORE_NAME,
+    CallFormat,
+)
 
 Mark = Callable[[str], str]
 
@@ -29,7 +36,7 @@ def call_rules(choice: ToolChoice, call_format: CallFormat, has_answer: bool, ma
     opener = mark(call_format.opener) if call_format.opener else ""
     closer = mark(call_format.closer) if call_format.closer else ""
     rules = _STYLES[call_format.style](choice, mark)
-    may_be_bare = call_format.style in ("object", "tags")
+    may_be_bare = call_format.style in ("object", "tags", "quoted")
 
     # Llama 4's template puts both marks before the calls, and its models put one each side.
     opening = f"{opener} {closer}?" if closer and not call_format.needs_marks else opener
@@ -56,9 +63,23 @@ def call_rules(choice: ToolChoice, call_format: CallFormat, has_answer: bool, ma
         starts.append(f"TEXT? {opening} GAP? call")
     rules.append(f"first: {' | '.join(starts)}")
     # Text can go on only after a closer that the parser will see.
-    is_closed = choice.is_parallel and call_format.needs_marks and closer.startswith('"')
+    is_visible = closer.startswith('"') or call_format.style == "quoted"
+    is_closed = choice.is_parallel and call_format.needs_marks and is_visible
     earlier = f"(first {others} GAP? {closer})*" if is_closed else ""
     return "\n".join([f"start: {earlier} (TEXT? | first more)", *rules, *_TERMINALS])
+
+
+def message_rules(choice: ToolChoice, call_format: CallFormat, mark: Mark) -> str:
+    """One call on a channel, from after its role. Models put the recipient on either side of the
+    channel, and also call from that of their thoughts."""
+    named = (f'"{tool.name}" rest @arguments_{i}' for i, tool in enumerate(choice.tools))
+    rules = [
+        f'start: channel? " {call_format.opener}" ({" | ".join(named)}) GAP?',
+        f'channel: {mark(channels.CHANNEL)} ("{channels.ASIDES}" | "{channels.THOUGHTS}")',
+        f'kind: (" " | " "? {mark(channels.CONSTRAIN)}) ("json" | "code")',
+        f"rest: channel? kind? {mark(channels.MESSAGE)} GAP?",
+    ]
+    return "\n".join([*rules, *_TERMINALS])
 
 
 def _objects(choice: ToolChoice, mark: Mark) -> list[str]:
@@ -105,7 +126,30 @@ def _tags(choice: ToolChoice, mark: Mark) -> list[str]:
     ]
 
 
-_STYLES = {"object": _objects, "list": _list, "name_first": _name_first, "tags": _tags}
+def _quoted(choice: ToolChoice, mark: Mark) -> list[str]:
+    """A head in the text ends with the first name that it meets, which may start a longer one."""
+    names = [tool.name for tool in choice.tools]
+    starts = [min(filter(name.startswith, names), key=len) for name in names]
+    heads = {start: f"head_{i}" for i, start in enumerate(starts)}
+    named = (f'"{name}" @arguments_{i}' for i, name in enumerate(names))
+    in_text = (
+        f'{heads[start]} "{name.removeprefix(start)}" @arguments_{i}'
+        for i, (name, start) in enumerate(zip(names, starts, strict=True))
+    )
+    return [
+        f'call: "{BEFORE_NAME}" ({" | ".join(named)})',
+        *(rf'{head}[lazy]: (TEXT? "\n")? "{BEFORE_NAME}{start}"' for start, head in heads.items()),
+        f"in_text: {' | '.join(in_text)}",
+    ]
+
+
+_STYLES = {
+    "object": _objects,
+    "list": _list,
+    "name_first": _name_first,
+    "tags": _tags,
+    "quoted": _quoted,
+}
 
 
 def _object_rules(choice: ToolChoice) -> list[str]:

@@ -12,14 +12,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from llguidance import regex_to_lark
-
+from samebits.chat.grammars.bare_strings import all_of, demands, lark_regex
 from samebits.chat.grammars.forms import Form, JsonForm
 from samebits.chat.grammars.guidance import lark_literal
 from samebits.chat.grammars.members import BITS, Members
 from samebits.chat.grammars.schema import Schema
 from samebits.chat.grammars.structure import definition_number
-from samebits.chat.grammars.validator import ARGUMENTS_DECODER, unrepeated, validate
+from samebits.chat.grammars.validator import ARGUMENTS_DECODER, fits, unrepeated
 from samebits.util.validation import Json, atoms
 
 # A value ends at a closing tag that has a line to itself. Any other closing tag may be part of the
@@ -32,18 +31,6 @@ _FUNCTION_END = re.compile(r"\s*</function>")
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}  # templates print these
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs"}
 _ON_A_LINE = r"[^\r\n]"
-
-# With the patterns that the plain form adds to them, these admit only what the format does.
-_DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|[12]\d|30)|(0[13578]|1[02])-31)"
-_CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
-_TIME = rf"{_CLOCK}:[0-5]\d(\.\d+)?(Z|[+-]{_CLOCK})"
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
-    "email": r"[\w+-]+(\.[\w+-]+)*@[a-zA-Z\d]+([.-][a-zA-Z\d]+)*",
-    "uuid": r"[\da-fA-F]{8}(-[\da-fA-F]{4}){3}-[\da-fA-F]{12}",
-}
 
 
 class TaggedArguments:
@@ -97,7 +84,7 @@ class TaggedArguments:
                     ("more", f"{_SLIPPED}<parameter=", more),
                     ("last", f"{_SLIPPED}</function>", members.if_complete),
                 ]:
-                    rules.append(f"{own}_{end}[lazy]: ({value.bare}) {_regex(regex)}")
+                    rules.append(f"{own}_{end}[lazy]: ({value.bare}) {lark_regex(regex)}")
                     ways.append(f"{own}_{end} {rest}")
             if value.form:
                 parts[f"{own}_json"] = value.form
@@ -155,11 +142,7 @@ class _Value:
         return next(filter(self._fits, readings), text)
 
     def _fits(self, value: Any) -> bool:
-        try:
-            validate(value, self._schema)
-        except ValueError:
-            return False
-        return True
+        return fits(value, self._schema)
 
     def _bare(self, branch: Json) -> list[str] | None:
         """Lark terminals for the strings that fit a branch, or None if they need quotes."""
@@ -178,13 +161,11 @@ class _Value:
         # No value may hold an end before it fits. Negating the end would say so exactly, but on a
         # large vocabulary it takes llguidance past its limits. So no line ends that early.
         least, most = branch.get("minLength", 0), branch.get("maxLength")
-        regexes = [_whole_match(each["pattern"]) for each in [branch, *shares] if "pattern" in each]
-        regexes += [_FORMATS.get(branch["format"])] if "format" in branch else []
-        if None in regexes or (most is not None and most < least):
+        regexes = demands([branch, *shares], ".*")
+        if regexes is None or (most is not None and most < least):
             return None
         rest = f"{_ON_A_LINE if regexes else '(?s:.)'}{{0,{'' if most is None else most - least}}}"
-        terms = [f"{_ON_A_LINE}{{{least}}}{rest}", *filter(None, regexes)]
-        return [f"({' & '.join(map(_regex, terms))})"]
+        return [all_of([f"{_ON_A_LINE}{{{least}}}{rest}", *regexes])]
 
 
 def _branches(node: Any, definitions: Json, seen: set[int]) -> Iterator[Json]:
@@ -207,18 +188,3 @@ def _may_be_string(node: Json) -> bool:
 
 def _is_only_pattern(node: Any) -> bool:
     return isinstance(node, dict) and node.keys() == {"pattern"}
-
-
-def _whole_match(pattern: str) -> str | None:
-    """A regex for whole lines in which the pattern is found, unless that takes a line break or
-    an anchor in the middle."""
-    pieces = re.findall(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|.", pattern, re.DOTALL)
-    starts, ends = pieces[:1] == ["^"], pieces[-1:] == ["$"]
-    inner = pieces[starts : len(pieces) - ends]
-    if {"^", "$", r"\A", r"\z", r"\n", "\n"} & {*inner}:
-        return None
-    return f"{'' if starts else '.*'}(?:{''.join(inner)}){'' if ends else '.*'}"
-
-
-def _regex(regex: str) -> str:
-    return f"/{regex_to_lark(regex, 'dw')}/"

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from samebits.checkpoint.gguf.conventions import Splitting
 from samebits.checkpoint.gguf.layout import Layout
 from samebits.checkpoint.splitting import LEAD, SPACES, by_case, pre_tokenizer
-from samebits.families.family import Architecture, CallFormat, Family, Published
+from samebits.families.family import Architecture, CallFormat, Family, Published, ThinkingMarks
 from samebits.families.mistral.templates import NAMED_TEMPLATES
 from samebits.families.mistral.text import TEXT_TYPES, Mistral
 from samebits.families.mistral.tiler import PixtralTiler
@@ -48,6 +48,6 @@ FAMILY = Family(
     gguf_templates=NAMED_TEMPLATES,
     mendings={_TOKENIZER: _tekken},
     call_formats={"[ARGS]": _NAMED_CALLS, "[TOOL_CALLS]": _LISTED_CALLS},
-    thinking_marks=[("[THINK]", "[/THINK]")],
+    thinking_marks=[ThinkingMarks("[THINK]", "[/THINK]")],
     sampling=[Published("", "[THINK]", {"temperature": 0.7, "top_p": 0.95})],
 )

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from samebits.checkpoint.gguf.layout import Layout, WantedTensors
-from samebits.families.family import Architecture, Family, Published
+from samebits.families.family import Architecture, Family, Published, ThinkingMarks
 from samebits.families.qwen3.text import Qwen3
 
 
@@ -33,7 +33,7 @@ FAMILY = Family(
         "qwen3_moe": Architecture(partial(Qwen3, has_experts=True)),
     },
     gguf_layouts={"qwen3": Qwen3Layout, "qwen3moe": Qwen3MoeLayout},
-    thinking_marks=[("<think>", "</think>")],
+    thinking_marks=[ThinkingMarks("<think>", "</think>")],
     sampling=[
         Published("qwen3", "<think>", {"temperature": 0.6, "top_p": 0.95, "top_k": 20}),
         Published("qwen3", "", {"temperature": 0.7, "top_p": 0.8, "top_k": 20}),
