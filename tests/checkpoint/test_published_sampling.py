@@ -31,6 +31,8 @@ def assert_samples_with(model, settings):
         ("llama", {TEMPLATE: SAYS + "<\uff5cAssistant\uff5c><think>"}, R1),
         ("llama", {}, {"temperature": 0.6, "top_p": 0.9}),
         ("gemma3_text", {}, {"temperature": 1, "top_p": 0.95, "top_k": 64}),
+        ("gemma4_text", {}, {"temperature": 1, "top_p": 0.95, "top_k": 64}),
+        ("gpt_oss", {}, {"temperature": 1, "top_p": 1}),
         ("llama", {TEMPLATE: SAYS + "<|im_start|>"}, {"temperature": 0}),
         ("qwen3", {"general.sampling.temp": 1.3}, {"temperature": 1.3}),
         ("qwen3", {"general.sampling.top_k": 64}, {"top_k": 64}),
