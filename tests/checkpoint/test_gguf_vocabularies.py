@@ -8,6 +8,7 @@ import tokenizers
 
 from samebits import LLM, CheckpointError, SamplingParams, StructuredOutputsParams
 from samebits.chat.prompts.tokenizer import Tokenizer
+from samebits.families import gemma4
 from tests.support.checkpoints import edited_copy
 from tests.support.gguf_files import GgufModel, convert
 from tests.support.pictures import user
@@ -56,8 +57,8 @@ def test_sentencepiece_joins_by_score_and_starts_each_run_with_a_space(tmp_path)
 
 def test_gemma_4_merges_characters_by_rank_and_its_fences_are_control_tokens(tmp_path):
     keys = sentencepiece_keys(259 + len(PIECES))
-    keys["tokenizer.ggml.tokens"] += ["<|tool_call>", "<table>"]
-    keys["tokenizer.ggml.token_type"] += [4, 4]
+    keys["tokenizer.ggml.tokens"] += [*gemma4.FAMILY.control_tokens, "<table>"]
+    keys["tokenizer.ggml.token_type"] += [4] * 8
     keys |= {"tokenizer.ggml.model": "gemma4", "tokenizer.ggml.merges": ["b c", "a b", "▁ a"]}
     tokenizer = tokenizer_of(keys, tmp_path)
     ids = [259 + PIECES.index(piece) for piece in ("a", "bc", "▁a")]

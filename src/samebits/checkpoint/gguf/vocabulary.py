@@ -1,6 +1,5 @@
 """A GGUF file's vocabulary as tokenizer.json and tokenizer_config.json, with llama.cpp's ids."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,20 +24,10 @@ _OTHER_END_TOKENS = (
     {"<|return|>", "<|call|>", "<|endoftext|>"},  # harmony, where <|end|> only closes a channel
     {"<turn|>", "<|tool_response>", "<eos>"},
 )
-_FENCE = re.compile(r'<\|\w+>|<\w+\|>|<\|"\|>')
 
 
 def tokenizer_definition(keys: Config, known: Sequence[Splitting]) -> Json:
     tokens, kinds = _tokens(keys)
-    name = keys.text(_KEY + "model", "none")
-    merges_characters = any(name == each.names and not each.patterns for each in known)
-    if merges_characters:  # the converter makes some control tokens plain, for llama.cpp's parser
-        kinds = [
-            TokenType.CONTROL
-            if kind == TokenType.USER_DEFINED and _FENCE.fullmatch(token)
-            else kind
-            for token, kind in zip(tokens, kinds, strict=True)
-        ]
     whole = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     added = [
@@ -51,12 +40,12 @@ def tokenizer_definition(keys: Config, known: Sequence[Splitting]) -> Json:
         raise CheckpointError(f"{keys.where} lists a token twice. {_ADVICE}")
     # Merges never make a control token, so that one spelled out in a message stays text.
     plain = ids.keys() - {token["content"] for token in added if token["special"]}
-    match name:
+    match keys.text(_KEY + "model", "none"):
         case "gpt2":
             steps, model = _byte_level(keys, plain, _splitting(keys, known))
         case "llama":
             steps, model = _sentencepiece(keys, tokens, kinds, plain)
-        case _ if merges_characters:
+        case name if any(name == each.names and not each.patterns for each in known):
             steps, model = _spaces(False), {"merges": _merges(keys, plain), "byte_fallback": True}
         case _:
             raise keys.fault(_KEY + "model", f"that kind of tokenizer is not known. {_ADVICE}")
