@@ -6,12 +6,15 @@ from dataclasses import replace
 from samebits.engine.requests.ticket import TokenEvent
 from samebits.openai_api.bodies import ChatBody, StreamOptions
 from samebits.openai_api.call import Call, token_counts, usage
+from samebits.openai_api.errors import error_body
 from samebits.outputs import RequestOutput
 from samebits.util.validation import Json
 
 
 class Chunks:
     """Each chunk holds one choice, since many clients read only the first. `row` is a prompt's."""
+
+    ending = b"data: [DONE]\n\n"
 
     def __init__(self, call: Call, *, id: str, created: int) -> None:
         self._call = call
@@ -47,6 +50,9 @@ class Chunks:
     def closing(self, results: Sequence[RequestOutput]) -> Iterator[Json]:
         if self._options.include_usage:
             yield self._head | {"choices": [], "usage": usage(results)}
+
+    def failure(self, error: Exception) -> Iterator[Json]:
+        yield error_body(error)
 
     def _chunk(self, choice: Json) -> Json:
         chunk = self._head | {"choices": [choice]}

@@ -8,7 +8,7 @@ from concurrent.futures import Executor
 from starlette.requests import ClientDisconnect
 from starlette.types import Send
 
-from samebits.openai_api import Call, error_body
+from samebits.openai_api import Call
 from samebits.openai_api.call import usage
 from samebits.openai_api.chunks import Chunks
 from samebits.openai_api.responses import Events, ResponsesCall
@@ -21,6 +21,7 @@ from samebits.util.validation import Json
 UNREAD_SECONDS = 300  # after which a client that takes nothing counts as gone
 
 _BLOCK_BYTES = 256_000
+_STREAM_FORMS: dict[type[Call], type[Chunks]] = {ResponsesCall: Events}
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -88,10 +89,8 @@ class Delivery:
             await self._write_block(block, is_last=count == len(blocks))
 
     async def _write_stream(self, running: Running) -> None:
-        if isinstance(self._call, ResponsesCall):
-            chunks: Chunks = Events(self._call, id=self._id, created=self._created)
-        else:
-            chunks = Chunks(self._call, id=self._id, created=self._created)
+        form = _STREAM_FORMS.get(type(self._call), Chunks)
+        chunks = form(self._call, id=self._id, created=self._created)
         await self._start(_STREAM_HEADERS)
         await self._write_events(chunks.opening())
         try:
@@ -113,11 +112,8 @@ class Delivery:
             raise
         except Exception as error:  # the status has gone out, so the error must go as an event
             self._visit.note_error(error)
-            await self._write_events(
-                chunks.failure(error) if isinstance(chunks, Events) else [error_body(error)]
-            )
-        ending = b"" if isinstance(chunks, Events) else b"data: [DONE]\n\n"
-        await self._write_block(ending, is_last=True)
+            await self._write_events(chunks.failure(error))
+        await self._write_block(chunks.ending, is_last=True)
 
     async def _write_events(self, events: Iterable[Json]) -> None:
         def framed(event: Json) -> str:

@@ -1,12 +1,12 @@
-"""A request to `/v1/responses`. What it shares with a chat request is checked as part of that."""
+"""A request to `/v1/responses`."""
 
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BaseModel, Field, SkipValidation, create_model
+from pydantic import BaseModel, Field, SkipValidation
 
 from samebits.errors import InvalidRequestError
-from samebits.openai_api.bodies import Body, ChatBody
-from samebits.util.validation import Json, field_error
+from samebits.openai_api.translated import TranslatedBody
+from samebits.util.validation import Json
 
 NOTHING_IS_STORED = "this server stores nothing. Send the whole conversation in input each time"
 
@@ -20,11 +20,6 @@ _CHAT_ONLY = {
     "reasoning_effort": "use reasoning.effort",
     "logprobs": 'use include: ["message.output_text.logprobs"]',
     **dict.fromkeys(("n", "prompt_logprobs", "return_token_ids"), "use /v1/chat/completions"),
-}
-SHARED_FIELDS: Json = {
-    name: (field.annotation, field)
-    for name, field in ChatBody.model_fields.items()
-    if name not in _CHAT_ONLY
 }
 
 
@@ -46,11 +41,8 @@ class Reasoning(BaseModel, strict=True, extra="forbid"):
     mode: Literal["standard"] | None = None
 
 
-_SharedBody = create_model("_SharedBody", __base__=Body, **SHARED_FIELDS)
-
-
-class ResponsesBody(_SharedBody):  # type: ignore[valid-type, misc]
-    neutral: ClassVar[Json] = ChatBody.neutral | {"background": False, "n": 1}
+class ResponsesBody(TranslatedBody.without(_CHAT_ONLY)):  # type: ignore[misc]
+    neutral: ClassVar[Json] = TranslatedBody.neutral | {"background": False}
 
     input: SkipValidation[str | list[Json]] = Field(examples=["Name a fruit."])
     instructions: str | None = None
@@ -66,7 +58,5 @@ class ResponsesBody(_SharedBody):  # type: ignore[valid-type, misc]
         for name, value in body.items():
             if name in _NEED_STORAGE and value:
                 raise needs_storage(name)
-            if name in _CHAT_ONLY and value not in (None, cls.neutral.get(name)):
-                raise field_error(name, f"is not a field of this route: {_CHAT_ONLY[name]}")
         read: Self = super().read(body)
         return read

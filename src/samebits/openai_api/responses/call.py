@@ -6,15 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from samebits.engine.requests.ticket import TokenEvent
 from samebits.openai_api.call import Call, usage
-from samebits.openai_api.chunks import Chunks
 from samebits.openai_api.errors import error_body
 from samebits.openai_api.request_limits import RequestLimits
 from samebits.openai_api.responses.body import ResponsesBody
 from samebits.openai_api.responses.items import Items
 from samebits.openai_api.responses.tools import Tools
 from samebits.openai_api.responses.translation import Translation
+from samebits.openai_api.translated import TranslatedChunks, naming
 from samebits.outputs import RequestOutput
 from samebits.util.validation import Json, field_error
 
@@ -32,7 +31,7 @@ class ResponsesCall(Call):
     ) -> Self:
         read = ResponsesBody.read(body)
         translation = Translation(read)
-        with translation.naming_origins():
+        with naming(translation.origins):
             call = prepare_chat(translation.chat)
         sampling = call.requests[0].sampling
         echo = {
@@ -72,9 +71,7 @@ class ResponsesCall(Call):
     lazy_response = response
 
 
-class Events(Chunks):
-    """The chat stream's chunks, each turned into events."""
-
+class Events(TranslatedChunks):
     def __init__(self, call: ResponsesCall, *, id: str, created: int) -> None:
         super().__init__(call, id=id, created=created)
         reasoning = call.echo["reasoning"]
@@ -102,12 +99,6 @@ class Events(Chunks):
     def opening(self) -> Iterator[Json]:
         names = ("response.created", "response.in_progress")
         return self._numbered({"type": name, "response": self._response} for name in names)
-
-    def token(self, row: int, event: TokenEvent) -> Iterator[Json]:
-        return self._of_chunks(super().token(row, event))
-
-    def finished(self, row: int, result: RequestOutput) -> Iterator[Json]:
-        return self._of_chunks(super().finished(row, result))
 
     def closing(self, results: Sequence[RequestOutput]) -> Iterator[Json]:
         (result,) = results
@@ -148,9 +139,6 @@ class Events(Chunks):
             # The Agents SDK keeps a response's items, and little else.
             marks = {"digest": choice["digest"]} | {n: self._response[n] for n in ("seed", "date")}
             yield from self._numbered(self._items.finish(_status(reason), marks))
-
-    def _of_chunks(self, chunks: Iterable[Json]) -> Iterator[Json]:
-        return (event for chunk in chunks for event in self.of_choice(chunk["choices"][0]))
 
     def _numbered(self, events: Iterable[Json]) -> Iterator[Json]:
         return (event | {"sequence_number": next(self._numbers)} for event in events)

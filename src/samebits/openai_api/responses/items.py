@@ -1,8 +1,4 @@
-"""A chat choice as a response's output items, and the events that build them up.
-
-A plain response is the case in which the whole message is the only piece, so a stream always ends
-in the same items.
-"""
+"""A chat choice as a response's output items, and the events that build them up."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,12 +1,8 @@
 """A request to `/v1/responses` as the chat request that means the same."""
 
-import contextlib
-import re
-from collections.abc import Iterator
 from typing import Any
 
-from samebits.errors import InvalidRequestError
-from samebits.openai_api.responses.body import SHARED_FIELDS, ResponsesBody, needs_storage
+from samebits.openai_api.responses.body import ResponsesBody, needs_storage
 from samebits.openai_api.responses.tools import Tools, called_function, chat_tool_choice
 from samebits.util.validation import Json, brief, check_text, field_error
 
@@ -20,11 +16,11 @@ _RENAMED = {
 
 
 class Translation:
-    """`chat` is the body. It remembers where each piece came from, so that errors can say."""
+    """`chat` is the body. `origins` has where each piece came from, so that errors can say."""
 
     def __init__(self, body: ResponsesBody) -> None:
         self.tools = Tools(body.tools or ())
-        self._origins = _RENAMED | self.tools.origins
+        self.origins = _RENAMED | self.tools.origins
         self._messages: list[Json] = []
         if body.instructions:
             self._add("instructions", role="system", content=body.instructions)
@@ -35,8 +31,7 @@ class Translation:
                 self._add_item(item, f"input[{index}]")
         else:
             raise field_error("input", f"must be a string or a list, not {brief(body.input)}")
-        shared = {name: getattr(body, name) for name in body.model_fields_set & set(SHARED_FIELDS)}
-        self.chat: Json = shared | {
+        self.chat: Json = body.shared() | {
             "messages": self._messages,
             "tools": self.tools.functions,
             "tool_choice": chat_tool_choice(body.tool_choice),
@@ -46,20 +41,6 @@ class Translation:
             "max_tokens": body.max_output_tokens,
             "logprobs": bool(body.top_logprobs) or "message.output_text.logprobs" in body.include,
         }
-
-    @contextlib.contextmanager
-    def naming_origins(self) -> Iterator[None]:
-        """An error about the chat request then names the field that the client wrote."""
-        try:
-            yield
-        except InvalidRequestError as error:
-            param = error.param or ""
-            ends = [step.start() for step in re.finditer(r"[.[]|$", param[:100])]
-            if known := [param[:end] for end in ends if param[:end] in self._origins]:
-                error.param = param.replace(known[-1], self._origins[known[-1]], 1)
-                if str(error).startswith(param):
-                    error.args = (error.param + str(error).removeprefix(param),)
-            raise
 
     def _add_item(self, item: Any, where: str) -> None:
         match item:
@@ -121,7 +102,7 @@ class Translation:
         return self._messages[-1]
 
     def _note(self, place: str, origin: str) -> None:
-        self._origins[f"messages[{len(self._messages) - 1}]{place}"] = origin
+        self.origins[f"messages[{len(self._messages) - 1}]{place}"] = origin
 
 
 def _content(content: object, where: str) -> object:
