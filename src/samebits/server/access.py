@@ -9,7 +9,7 @@ from typing import Annotated
 from urllib.parse import urlsplit
 
 from fastapi import Depends
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi.security import APIKeyHeader, HTTPAuthorizationCredentials, HTTPBearer
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -21,7 +21,8 @@ from samebits.server.settings import ServerSettings
 from samebits.util.validation import Json, brief
 
 _BEARER = HTTPBearer(auto_error=False)
-_CLIENT_HEADERS = ("authorization", "x-forwarded-for", "x-real-ip", "forwarded")
+_KEY_HEADER = APIKeyHeader(name="x-api-key", auto_error=False)  # Anthropic's
+_PROXY_HEADERS = ("x-forwarded-for", "x-real-ip", "forwarded")
 _CLIENT_FIELDS = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
 
 
@@ -66,11 +67,14 @@ def key_check(api_key: str) -> Callable[..., Awaitable[None]]:
 
     async def check(
         bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)],
+        key: Annotated[str | None, Depends(_KEY_HEADER)],
     ) -> None:
-        given = hashlib.sha256(bearer.credentials.encode() if bearer else b"").digest()
-        if not hmac.compare_digest(given, expected):
+        given = (bearer.credentials if bearer else "", key or "")
+        digests = (hashlib.sha256(each.encode()).digest() for each in given)
+        if not any(hmac.compare_digest(digest, expected) for digest in digests):
             raise SamebitsError(
-                "the API key is missing or wrong. Send it as 'Authorization: Bearer KEY'",
+                "the API key is missing or wrong. Send it as 'Authorization: Bearer KEY' "
+                "or 'x-api-key: KEY'",
                 code="invalid_api_key",
             )
 
@@ -83,8 +87,11 @@ def client_salt(request: Request, body: Json) -> str:
     Anyone can write a proxy's headers, so they count beside the connection's address, not for it.
     """
     SamplingParams(cache_salt=body.get("cache_salt"))  # a wrong one is refused, not hashed
-    headers = [request.headers.getlist(name) for name in _CLIENT_HEADERS]
-    client = [Visit.of(request.scope).peer, headers, *map(body.get, _CLIENT_FIELDS)]
+    given, metadata = request.headers.getlist, body.get("metadata")
+    keys = {*(each.removeprefix("Bearer ") for each in given("authorization")), *given("x-api-key")}
+    client = [Visit.of(request.scope).peer, sorted(keys), *map(given, _PROXY_HEADERS)]
+    client += map(body.get, _CLIENT_FIELDS)
+    client.append(metadata.get("user_id") if isinstance(metadata, dict) else None)  # Anthropic's
     return hashlib.sha256(json.dumps(client).encode()).hexdigest()
 
 

@@ -8,6 +8,7 @@ from concurrent.futures import Executor
 from starlette.requests import ClientDisconnect
 from starlette.types import Send
 
+from samebits.anthropic_api import MessageEvents, MessagesCall
 from samebits.openai_api import Call
 from samebits.openai_api.call import usage
 from samebits.openai_api.chunks import Chunks
@@ -21,7 +22,7 @@ from samebits.util.validation import Json
 UNREAD_SECONDS = 300  # after which a client that takes nothing counts as gone
 
 _BLOCK_BYTES = 256_000
-_STREAM_FORMS: dict[type[Call], type[Chunks]] = {ResponsesCall: Events}
+_STREAM_FORMS: dict[type[Call], type[Chunks]] = {ResponsesCall: Events, MessagesCall: MessageEvents}
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -46,7 +47,7 @@ def _has_logprobs(call: Call) -> bool:
 def _timed(chunk: Json, stopwatch: Stopwatch) -> Json:
     """Any chunk that may be a stream's last says how long the call has taken."""
     match chunk:
-        case {"choices": [] | [{"finish_reason": str()}]}:
+        case {"choices": [] | [{"finish_reason": str()}]} | {"type": "message_delta"}:
             return chunk | {"timing": stopwatch.read()}
         case {"type": "response.completed" | "response.incomplete", "response": response}:
             return chunk | {"response": response | {"timing": stopwatch.read()}}

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
 
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from samebits.anthropic_api import MESSAGES_URL, anthropic_error
 from samebits.errors import SamebitsError
 from samebits.openai_api import error_body, error_status
 from samebits.server.metrics import Metrics
@@ -69,13 +71,16 @@ def _address(scope: Scope) -> str:
 
 
 def refuse(scope: Scope, error: Exception) -> Response:
+    """Anthropic's clients name their version, also on the routes that both APIs have."""
     Visit.of(scope).note_error(error)
+    if scope["path"].startswith(MESSAGES_URL) or "anthropic-version" in Headers(scope=scope):
+        return json_response(anthropic_error(error), error_status(error))
     return json_response(error_body(error), error_status(error))
 
 
 @dataclass
 class ErrorsAsJson:
-    """Answers whatever the layers below raise in OpenAI's shape."""
+    """Answers whatever the layers below raise in the shape that the client expects."""
 
     app: ASGIApp
 
