@@ -1,5 +1,6 @@
 """The routes, and the layers that a request passes on its way to them."""
 
+import functools
 import mimetypes
 from importlib.metadata import version
 
@@ -12,6 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.staticfiles import StaticFiles
 from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
+from samebits.anthropic_api import COUNT_TOKENS_URL, MESSAGES_URL, MessagesBody, count_tokens
 from samebits.errors import SamebitsError
 from samebits.openai_api import CHAT_URL, COMPLETIONS_URL, bodies, pooling
 from samebits.openai_api.responses import NOTHING_IS_STORED, RESPONSES_URL, ResponsesBody
@@ -27,6 +29,7 @@ _BODIES = (
     bodies.ChatBody,
     bodies.CompletionBody,
     ResponsesBody,
+    MessagesBody,
     bodies.ConversationBody,
     bodies.TokenizeBody,
     *(pooling.EmbeddingBody, pooling.RerankBody, pooling.ScoreBody, pooling.ClassifyBody),
@@ -97,6 +100,16 @@ def _api_routes(service: Service, metrics: Metrics) -> APIRouter:
     async def responses(request: Request) -> Response:
         """Answer a conversation, in the form of OpenAI's Responses API. Nothing is stored."""
         return service.generate(request, RESPONSES_URL)
+
+    @router.post(MESSAGES_URL, openapi_extra=_takes(MessagesBody))
+    async def messages(request: Request) -> Response:
+        """Answer a conversation, in the form of Anthropic's Messages API."""
+        return service.generate(request, MESSAGES_URL)
+
+    @router.post(COUNT_TOKENS_URL, openapi_extra=_takes(MessagesBody))
+    async def count_message_tokens(request: Request) -> Response:
+        """How many tokens the prompt of such a request has."""
+        return await service.compute(request, functools.partial(count_tokens, service.tokenize))
 
     @router.post(pooling.EMBEDDINGS_URL, openapi_extra=_takes(pooling.EmbeddingBody))
     async def embeddings(request: Request) -> Response:

@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from samebits.anthropic_api import MESSAGES_URL, MessagesCall
 from samebits.chat.prompts.fetch import AddressPolicy, Fetcher
 from samebits.chat.prompts.images import FETCH_SECONDS, decoding_bytes
 from samebits.engine.requests.request import Request as EngineRequest
@@ -156,6 +157,10 @@ class Service:
     def _prepare_call(
         self, url: str, body: Json, load_image: ImageLoader, limits: RequestLimits
     ) -> Call:
+        if url == MESSAGES_URL:
+            return MessagesCall.prepare(
+                body, lambda chat: self._prepare_call(CHAT_URL, chat, load_image, limits)
+            )
         if url == RESPONSES_URL:
             return ResponsesCall.prepare(
                 body, lambda chat: self._prepare_call(CHAT_URL, chat, load_image, limits), limits
