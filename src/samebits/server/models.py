@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from samebits.adapters.named import check_name, read_modules
+from samebits.anthropic_api import anthropic_card
 from samebits.errors import CheckpointError, InvalidRequestError, SamebitsError
 from samebits.openai_api.bodies import Body
 from samebits.openai_api.call import served_fingerprint
@@ -141,7 +142,7 @@ class Models:
             "input_modalities": ["text", "image"] if variant.takes_images else ["text"],
             "system_fingerprint": served_fingerprint(variant, self._settings.chat_template),
         }
-        return ModelName(name, variant, card)
+        return ModelName(name, variant, card | anthropic_card(card))
 
 
 def own_name(place: str) -> str:
