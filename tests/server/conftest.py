@@ -1,10 +1,13 @@
+import itertools
 import shutil
 
 import pytest
 
 from samebits import LLM
+from tests.chat.structured.helpers import insisting
 from tests.server.browser import Chat
 from tests.server.running import PATIENCE, running
+from tests.support.seams import variant_of
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +28,25 @@ def thinking_server(tmp_path_factory):
         running(llm, chat_template=template, served_model_name="org/thinker") as started,
     ):
         yield started
+
+
+@pytest.fixture
+def script(server, monkeypatch):
+    """`script(*texts)` has the model say them in turn, and gives the list of prompts it sees."""
+    constrainer = variant_of(server.llm).constrainer
+    real = constrainer.constrain
+
+    def start(*texts):
+        turns, prompts = itertools.cycle(texts), []
+
+        def constrain(request, constraint):
+            prompts.append(server.llm.detokenize(request.prompt.token_ids))
+            return insisting(server.llm, real(request, constraint), next(turns))
+
+        monkeypatch.setattr(constrainer, "constrain", constrain)
+        return prompts
+
+    return start
 
 
 @pytest.fixture(scope="module")

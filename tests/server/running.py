@@ -15,6 +15,7 @@ from tests.support.seams import engine_of, variant_of
 CHAT = "/v1/chat/completions"
 TEXT = "/v1/completions"
 RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 PATIENCE = 120  # seconds; only a failing test waits this long
 
 

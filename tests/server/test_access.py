@@ -107,12 +107,14 @@ def test_an_api_key_guards_all_but_the_page_and_health(server):
         client = locked.client
         spec = client.get("/openapi.json").json()["paths"]
         guarded = [(m, path) for path in spec for m in spec[path] if path != "/health"]
-        assert len(guarded) == 14
+        assert len(guarded) == 16
         guarded += [("post", alias) for alias in ("/rerank", "/v2/rerank", "/v1/score")]
         for method, path in guarded:
             for given in (b"", b"Bearer sesam", b"Bearer sesame1", b"Basic sesame", b"Bearer \xe9"):
                 response = client.request(method, path, headers={"Authorization": given})
                 assert refusal(response, 401)["code"] == "invalid_api_key"
+            refusal(client.request(method, path, headers={"x-api-key": "sesam"}), 401)
+        assert client.post(TEXT, json=BODY, headers={"x-api-key": "sesame"}).is_success
         assert client.post(TEXT, json=BODY, headers={"Authorization": "Bearer sesame"}).is_success
         assert client.get("/").is_success and client.get("/health").is_success
 

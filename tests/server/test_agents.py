@@ -5,7 +5,6 @@ A tiny model is made to say each turn. Its digest still depends on every token o
 
 import asyncio
 import functools
-import itertools
 import json
 from typing import Literal
 
@@ -13,7 +12,6 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from tests.chat.structured.helpers import insisting
 from tests.server.running import CHAT, running
 from tests.support.seams import variant_of
 
@@ -62,25 +60,6 @@ def run():
     """One loop for all, since the clients keep their connections."""
     with asyncio.Runner() as runner:
         yield runner.run
-
-
-@pytest.fixture
-def script(server, monkeypatch):
-    """`script(*texts)` has the model say them in turn, and gives the list of prompts it sees."""
-    constrainer = variant_of(server.llm).constrainer
-    real = constrainer.constrain
-
-    def start(*texts):
-        turns, prompts = itertools.cycle(texts), []
-
-        def constrain(request, constraint):
-            prompts.append(server.llm.detokenize(request.prompt.token_ids))
-            return insisting(server.llm, real(request, constraint), next(turns))
-
-        monkeypatch.setattr(constrainer, "constrain", constrain)
-        return prompts
-
-    return start
 
 
 def chat_digest(server, **body):

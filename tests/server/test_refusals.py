@@ -317,7 +317,7 @@ def test_schemathesis_finds_no_server_error(small):
             answered.add((case.path, response.status_code))
 
         call()
-    assert len(operations) == 15 and {(TEXT, 200), (TEXT, 400), (CHAT, 400)} <= answered
+    assert len(operations) == 17 and {(TEXT, 200), (TEXT, 400), (CHAT, 400)} <= answered
 
 
 _WORDS = "type text image_url url role user assistant content function name parameters arguments"
