@@ -1,6 +1,6 @@
 """A request to `/v1/messages`. Its messages and tools are checked as they are translated."""
 
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, Field, SkipValidation
 
@@ -95,7 +95,7 @@ class MessagesBody(TranslatedBody.without(_CHAT_ONLY)):  # type: ignore[misc]
         return read
 
 
-def known_keys(given: Json, where: str, *known: str) -> Json:
+def known_keys(given: dict[Any, Any], where: str, *known: str) -> Json:
     """Those that are not null. Any other key is refused, unless it asks for nothing."""
     given = {key: value for key, value in given.items() if value is not None}
     try:

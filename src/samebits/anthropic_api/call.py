@@ -66,7 +66,7 @@ class MessageEvents(TranslatedChunks):
     def opening(self) -> Iterator[Json]:
         """How much of the prompt is cached is known only at the end."""
         labels = ("id", "model", "system_fingerprint", "seed", "date")
-        message = {name: self._head[name] for name in labels} | {
+        message: Json = {name: self._head[name] for name in labels} | {
             "type": "message",
             "role": "assistant",
             "content": [],

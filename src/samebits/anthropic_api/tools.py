@@ -43,7 +43,7 @@ class Tools:
         shown = [each for name, each in self._declared.items() if name not in hidden]
         if choice.type == "any" and not shown:
             raise field_error("tool_choice", 'has the type "any", but there are no tools')
-        origins = {}
+        origins: dict[str, str] = {}
         for index, (_, where) in enumerate(shown):
             place = f"tools[{index}].function"
             origins |= {place: where, f"{place}.parameters": f"{where}.input_schema"}
@@ -57,7 +57,7 @@ class Tools:
 
     def _declare(self, tool: Any, where: str) -> str:
         match tool:
-            case {"type": str(kind)} if kind != "custom":
+            case {"type": kind} if kind not in ("custom", None):
                 problem = "which is not offered: only tools with their own input_schema are"
                 raise field_error(where, f"has the type {brief(kind)}, {problem}")
             case {"name": str(name), "input_schema": schema, **rest}:

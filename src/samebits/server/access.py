@@ -89,9 +89,9 @@ def client_salt(request: Request, body: Json) -> str:
     SamplingParams(cache_salt=body.get("cache_salt"))  # a wrong one is refused, not hashed
     given, metadata = request.headers.getlist, body.get("metadata")
     keys = {*(each.removeprefix("Bearer ") for each in given("authorization")), *given("x-api-key")}
-    client = [Visit.of(request.scope).peer, sorted(keys), *map(given, _PROXY_HEADERS)]
-    client += map(body.get, _CLIENT_FIELDS)
-    client.append(metadata.get("user_id") if isinstance(metadata, dict) else None)  # Anthropic's
+    headers = [sorted(keys), *map(given, _PROXY_HEADERS)]
+    user_id = metadata.get("user_id") if isinstance(metadata, dict) else None  # Anthropic's `user`
+    client = [Visit.of(request.scope).peer, headers, user_id, *map(body.get, _CLIENT_FIELDS)]
     return hashlib.sha256(json.dumps(client).encode()).hexdigest()
 
 
