@@ -30,6 +30,12 @@ def thinking_server(tmp_path_factory):
         yield started
 
 
+@pytest.fixture(autouse=True)
+def no_heartbeats(monkeypatch):
+    """A pause, as for compiling a kernel, must add no event to a stream."""
+    monkeypatch.setattr("samebits.server.delivery.QUIET_SECONDS", PATIENCE)
+
+
 @pytest.fixture
 def script(server, monkeypatch):
     """`script(*texts)` has the model say them in turn, and gives the list of prompts it sees."""

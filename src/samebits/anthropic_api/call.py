@@ -101,6 +101,9 @@ class MessageEvents(TranslatedChunks):
         yield {"type": "message_delta", **end}
         yield {"type": "message_stop"}
 
+    def heartbeat(self) -> Iterator[Json]:
+        yield {"type": "ping"}
+
     def failure(self, error: Exception) -> Iterator[Json]:
         yield anthropic_error(error)
 

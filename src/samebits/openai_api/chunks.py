@@ -51,6 +51,10 @@ class Chunks:
         if self._options.include_usage:
             yield self._head | {"choices": [], "usage": usage(results)}
 
+    def heartbeat(self) -> Iterator[Json]:
+        """Events that say nothing, where the format has any."""
+        return iter(())
+
     def failure(self, error: Exception) -> Iterator[Json]:
         yield error_body(error)
 

@@ -78,6 +78,13 @@ class Running:
         self._failure = error
         self._arrived.set()
 
+    async def has_news_within(self, seconds: float) -> bool:
+        """Being finished counts as news."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                return not self._unfinished or await self._arrived.wait()
+        return False
+
     def __aiter__(self) -> Self:
         return self
 

@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Send
 
 from samebits.anthropic_api import MessageEvents, MessagesCall
+from samebits.engine.requests.ticket import TokenEvent
 from samebits.openai_api import Call
 from samebits.openai_api.call import usage
 from samebits.openai_api.chunks import Chunks
@@ -20,6 +21,7 @@ from samebits.server.wire import json_in_pieces, whole_json
 from samebits.util.validation import Json
 
 UNREAD_SECONDS = 300  # after which a client that takes nothing counts as gone
+QUIET_SECONDS = 15  # agents drop a stream that is silent for minutes, as a long prompt can be
 
 _BLOCK_BYTES = 256_000
 _STREAM_FORMS: dict[type[Call], type[Chunks]] = {ResponsesCall: Events, MessagesCall: MessageEvents}
@@ -95,7 +97,7 @@ class Delivery:
         await self._start(_STREAM_HEADERS)
         await self._write_events(chunks.opening())
         try:
-            async for news in running:
+            while (news := await self._next(running, chunks)) is not None:
                 self._visit.note_token()
                 await self._write_events(
                     _timed(chunk, running.stopwatch)
@@ -115,6 +117,13 @@ class Delivery:
             self._visit.note_error(error)
             await self._write_events(chunks.failure(error))
         await self._write_block(chunks.ending, is_last=True)
+
+    async def _next(
+        self, running: Running, chunks: Chunks
+    ) -> Sequence[tuple[int, TokenEvent | RequestOutput]] | None:
+        while not await running.has_news_within(QUIET_SECONDS):
+            await self._write_events(chunks.heartbeat())
+        return await anext(running, None)
 
     async def _write_events(self, events: Iterable[Json]) -> None:
         def framed(event: Json) -> str:

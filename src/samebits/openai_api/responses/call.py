@@ -100,6 +100,9 @@ class Events(TranslatedChunks):
         names = ("response.created", "response.in_progress")
         return self._numbered({"type": name, "response": self._response} for name in names)
 
+    def heartbeat(self) -> Iterator[Json]:
+        return self._numbered([{"type": "response.in_progress", "response": self._response}])
+
     def closing(self, results: Sequence[RequestOutput]) -> Iterator[Json]:
         (result,) = results
         (output,), counts = result.outputs, usage(results)
