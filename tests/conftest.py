@@ -27,6 +27,14 @@ def own_mapped_weights(monkeypatch):
     monkeypatch.setattr(machine, "_mapped", type(machine._mapped)())
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_ollama_store(tmp_path_factory):
+    """What this machine's Ollama has stored must not change what a name means."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.getbasetemp() / "no-ollama"))
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(name)` is the folder of a tiny checkpoint. Copy it before changing it."""
