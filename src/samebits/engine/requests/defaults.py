@@ -105,7 +105,8 @@ class SamplingDefaults:
         self._context = context
         self._samples = generation.flag("do_sample", False)
         suggested: dict[str, Any] = {
-            name: generation.values.get(_CHECKPOINT_NAMES.get(name, name)) for name in _UNSET
+            name: generation.values.get(_CHECKPOINT_NAMES.get(name, name))
+            for name in (*_UNSET, "repeat_last_n")
         }
         try:
             self._suggested = SamplingParams(**suggested)
@@ -153,6 +154,7 @@ class SamplingDefaults:
             values["min_tokens"] = max(self._min_length - len(prompt.token_ids), 0)
         is_prose = not asked.ignore_eos and asked.structured_outputs is None
         seed = None if asked.seed == RANDOM_SEED else asked.seed
+        last_n = (self._suggested if asked.repeat_last_n is None else asked).repeat_last_n
         stop_tokens = frozenset(asked.stop_token_ids or ())
         return Sampling(
             **values,
@@ -162,7 +164,7 @@ class SamplingDefaults:
             stop=[*(asked.stop or ()), *(self._stops if is_prose else ())],
             end_tokens=stop_tokens if asked.ignore_eos else stop_tokens | self.end_tokens,
             logit_bias=asked.logit_bias or {},
-            penalised_tokens=None if asked.repeat_last_n == -1 else asked.repeat_last_n,
+            penalised_tokens=None if last_n == -1 else last_n,
             rules=self._rules,
             logprobs=asked.logprobs,
             prompt_logprobs=asked.prompt_logprobs,
