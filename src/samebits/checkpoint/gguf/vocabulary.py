@@ -40,16 +40,25 @@ def tokenizer_definition(keys: Config, known: Sequence[Splitting]) -> Json:
         raise CheckpointError(f"{keys.where} lists a token twice. {_ADVICE}")
     # Merges never make a control token, so that one spelled out in a message stays text.
     plain = ids.keys() - {token["content"] for token in added if token["special"]}
-    match keys.text(_KEY + "model", "none"):
+    match known_kind(keys, known):
         case "gpt2":
-            steps, model = _byte_level(keys, plain, _splitting(keys, known))
+            steps, model = _byte_level(keys, plain, _known_splitting(keys, known))
         case "llama":
             steps, model = _sentencepiece(keys, tokens, kinds, plain)
-        case name if any(name == each.names and not each.patterns for each in known):
-            steps, model = _spaces(False), {"merges": _merges(keys, plain), "byte_fallback": True}
         case _:
-            raise keys.fault(_KEY + "model", f"that kind of tokenizer is not known. {_ADVICE}")
+            steps, model = _spaces(False), {"merges": _merges(keys, plain), "byte_fallback": True}
     return {"added_tokens": added, **steps, "model": {"type": "BPE", "vocab": ids, **model}}
+
+
+def known_kind(keys: Config, known: Sequence[Splitting]) -> str:
+    """It refuses a tokenizer that cannot be built, far sooner than building would."""
+    name = keys.text(_KEY + "model", "none")
+    merges_characters = any(name == each.names and not each.patterns for each in known)
+    if name not in ("gpt2", "llama") and not merges_characters:
+        raise keys.fault(_KEY + "model", f"that kind of tokenizer is not known. {_ADVICE}")
+    if name == "gpt2":
+        _known_splitting(keys, known)
+    return name
 
 
 def tokenizer_settings(keys: Config, known: Sequence[Splitting]) -> Json:
@@ -120,11 +129,15 @@ def _splitting(keys: Config, known: Sequence[Splitting]) -> Splitting | None:
     return found[0] if found else None
 
 
-def _byte_level(keys: Config, plain: set[str], splitting: Splitting | None) -> tuple[Json, Json]:
-    if splitting is None and not keys.text(_KEY + "pre", ""):
+def _known_splitting(keys: Config, known: Sequence[Splitting]) -> Splitting:
+    if splitting := _splitting(keys, known):
+        return splitting
+    if not keys.text(_KEY + "pre", ""):
         raise CheckpointError(f"{keys.where} does not say how to split text. {_ADVICE}")
-    if splitting is None:
-        raise keys.fault(_KEY + "pre", f"that way of splitting text is not known. {_ADVICE}")
+    raise keys.fault(_KEY + "pre", f"that way of splitting text is not known. {_ADVICE}")
+
+
+def _byte_level(keys: Config, plain: set[str], splitting: Splitting) -> tuple[Json, Json]:
     steps = {"pre_tokenizer": pre_tokenizer(*splitting.patterns), "decoder": BYTE_LEVEL}
     return steps, {"merges": _merges(keys, plain), "ignore_merges": splitting.keeps_words}
 
