@@ -23,6 +23,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.name = NAME
         self.commits, self.branches = {}, {}
+        self.others = {}  # the branches of further repositories, by name
         self.full = False  # whether it has listings and error codes, as huggingface.co does
         self.serves_commits = True
         self.ranges = True  # whether it serves the start of a file alone
@@ -33,11 +34,11 @@ class Hub(ThreadingHTTPServer):
         self.downloads = []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
-    def publish(self, folder, branch="main"):
+    def publish(self, folder, branch="main", name=None):
         commit = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
         files = (path for path in folder.rglob("*") if path.is_file())
         self.commits[commit] = {f.relative_to(folder).as_posix(): f.read_bytes() for f in files}
-        self.branches[branch] = commit
+        (self.others.setdefault(name, {}) if name else self.branches)[branch] = commit
         return commit
 
     def stop(self):
@@ -77,11 +78,12 @@ class _Handler(BaseHTTPRequestHandler):
         hub.before(wanted)
         if wanted in hub.failing:
             return hub.failing[wanted] and self.answer(hub.failing[wanted])
-        if name != hub.name:
+        if name != hub.name and name not in hub.others:
             return self.refuse(401 if hub.full else 404, "RepoNotFound")
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.refuse(401, "GatedRepo")
-        commit = hub.branches.get(revision, hub.serves_commits and revision)
+        branches = hub.others.get(name, hub.branches)
+        commit = branches.get(revision, hub.serves_commits and revision)
         if commit not in hub.commits:
             return self.refuse(404, "RevisionNotFound")
         files = hub.commits[commit]

@@ -8,19 +8,25 @@ from typing import TYPE_CHECKING
 
 from samebits.checkpoint.gguf import names
 from samebits.checkpoint.gguf.conventions import Conventions
+from samebits.checkpoint.ollama import store as ollama
 from samebits.checkpoint.source import ADAPTER, CONFIG, HUB_NAME, MODELOPT, NAME_A_MODEL, Source
 from samebits.errors import CheckpointError
 
 if TYPE_CHECKING:
     from samebits.checkpoint.gguf.source import GgufSource
+    from samebits.checkpoint.hub import Access
 
 
 @dataclass(frozen=True)
 class Finder:
-    """The hub's client and the GGUF reader are slow to import, so each waits until it is needed."""
+    """A name is a file or folder, or else a model that Ollama has stored, or else the hub's.
+
+    The hub's client and the GGUF reader are slow to import, so each waits until it is needed.
+    """
 
     gguf: Conventions
     download_dir: str | None = None
+    is_offline: bool = False
 
     def model(self, model: str | os.PathLike[str], revision: str | None = None) -> Source:
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
@@ -65,7 +71,7 @@ class Finder:
         if filename and repository != model.repository:
             from samebits.checkpoint.gguf.hub import GgufRepository
 
-            return GgufRepository(repository, None, self._cache).download(filename)
+            return GgufRepository(repository, None, self._access).download(filename)
         if not names.is_gguf(name) or path.is_absolute():
             raise CheckpointError(
                 f"there is no file {name}. Give its path, or owner/repo:FILE.gguf",
@@ -74,8 +80,11 @@ class Finder:
         return model.fetch(filename or name)
 
     @property
-    def _cache(self) -> Path | None:
-        return Path(self.download_dir).expanduser().resolve() if self.download_dir else None
+    def _access(self) -> "Access":
+        from samebits.checkpoint.hub import Access
+
+        cache = Path(self.download_dir).expanduser().resolve() if self.download_dir else None
+        return Access(cache, self.is_offline)
 
     def _open(self, model: str | os.PathLike[str], revision: str | None, needed: str) -> Source:
         name = os.fspath(model)
@@ -86,30 +95,53 @@ class Finder:
                 )
             return source
         on_hub = HUB_NAME.fullmatch(name) if isinstance(model, str) else None
+        may_be_ollamas = isinstance(model, str) and needed != ADAPTER and not (on_hub and revision)
+        if may_be_ollamas and (manifest := ollama.find(name)):
+            if revision is not None:
+                raise CheckpointError(f"revision applies to hub models, but {name} is Ollama's")
+            from samebits.checkpoint.ollama.source import OllamaSource
+
+            return OllamaSource(name, manifest, self.gguf)
         # A repository may be called NAME.gguf too, but then NAME's folder is not here.
         if names.is_gguf(name) and not (on_hub and (on_hub[2] or not Path(name).parent.is_dir())):
             raise CheckpointError(f"there is no file {name}", code="model_not_found")
-        if on_hub:
-            return self._on_hub(on_hub, revision, needed)
+        try:
+            if on_hub:
+                return self._on_hub(on_hub, revision, needed)
+            raise self._unknown(name, may_be_ollamas)
+        except CheckpointError as error:
+            if not (may_be_ollamas and (others := ollama.tags_of(name))):
+                raise
+            stored = ", ".join(each.name for each in others)
+            raise CheckpointError(f"{error}. Ollama has stored {stored}", code=error.code) from None
+
+    def _unknown(self, name: str, may_be_ollamas: bool) -> CheckpointError:
         stems = "|".join(re.split(r"\d", architecture)[0] for architecture in self.gguf.layouts)
-        if needed != ADAPTER and re.fullmatch(rf"\w[\w.-]+:[\w.-]+|({stems})[\w.-]*", name):
-            raise CheckpointError(f"{name} looks like an Ollama name. {NAME_A_MODEL}")
-        raise CheckpointError(f"{name} is neither a folder nor a hub name of the form owner/model")
+        if may_be_ollamas and re.fullmatch(rf"\w[\w.-]+:[\w.-]+|({stems})[\w.-]*", name):
+            closed = "".join(f" (this user may not read {each})" for each in ollama.closed_stores())
+            return CheckpointError(
+                f"{name} looks like an Ollama name, but is not in Ollama's store{closed}, and only "
+                f"`ollama pull` can put it there. {NAME_A_MODEL}"
+            )
+        advice = ". `samebits list` shows the models on this machine" * may_be_ollamas
+        return CheckpointError(
+            f"{name} is neither a folder nor a hub name of the form owner/model{advice}"
+        )
 
     def _on_hub(self, name: re.Match[str], revision: str | None, needed: str) -> Source:
         from samebits.checkpoint.hub import HubSource
 
-        (repository, tag), failure, cache = name.groups(), None, self._cache
+        (repository, tag), failure, access = name.groups(), None, self._access
         if not tag and not re.search(r"[._-]gguf$", repository, re.I):
             try:
-                return HubSource(repository, revision, needed, cache)
+                return HubSource(repository, revision, needed, access)
             except CheckpointError as error:
                 if needed == ADAPTER:
                     raise
                 failure = error
         from samebits.checkpoint.gguf.hub import GgufRepository, HubGgufSource
 
-        files = GgufRepository(repository, revision, cache)
+        files = GgufRepository(repository, revision, access)
         # An error with a cause is the hub's own, and one without says that there is no config.
         if failure and not (
             files.cached_models()[1] if failure.__cause__ else files.listed_models()
@@ -134,12 +166,26 @@ class Finder:
         if not tag and (is_whole or folder.find("adapter_model.safetensors")):
             return folder
         models = names.models_among(folder.find("*") + folder.find("*/*"))
+        if tag and not models and ollama.find(name):  # the folder only starts like that name
+            return None
         return self._gguf(name, path, names.choose(place, models, tag)) if models or tag else folder
 
     def _gguf(self, name: str, folder: Path, filename: str) -> Source:
         from samebits.checkpoint.gguf.source import GgufSource
 
         return GgufSource(name, folder, filename, self.gguf)
+
+
+def is_local(name: str) -> bool:
+    """Whether it names a file, a folder or `FOLDER:TAG`."""
+    path = os.path.expanduser(name)  # noqa: PTH111  (Path's own methods raise on odd names)
+    return os.path.lexists(path) or os.path.lexists(path.rpartition(":")[0])
+
+
+def spelling_for_hub(name: str) -> str:
+    """One that no folder and no model of Ollama's has taken."""
+    spellings = (name, f"hf.co/{name}", f"huggingface.co/{name}")
+    return next((each for each in spellings if not (is_local(each) or ollama.find(each))), name)
 
 
 def _starts_as_gguf(file: Path) -> bool:

@@ -10,6 +10,7 @@ import functools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
@@ -34,7 +35,13 @@ _OPTIONAL = (
     source.MODULES,
     source.INDEX,
 )
+NOT_DOWNLOADED = "not_downloaded"  # an error's code
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+
+
+class Access(NamedTuple):
+    cache: Path | None = None  # it stands in for the hub's own cache folder
+    is_offline: bool = False  # then every request fails, as if the hub were away
 
 
 class Repository:
@@ -42,17 +49,22 @@ class Repository:
 
     repository: str
 
-    def __init__(self, repository: str, revision: str | None, cache: Path | None) -> None:
-        """`cache` stands in for the hub's own cache folder."""
-        self._cache = cache
+    def __init__(self, repository: str, revision: str | None, access: Access) -> None:
+        self._access, self._cache = access, access.cache
         self.repository = repository
         self._revision = revision or "main"
 
+    def _check_online(self) -> None:
+        if self._access.is_offline:
+            raise ConnectionError
+
     def _metadata(self, filename: str, revision: str) -> hub.HfFileMetadata:
+        self._check_online()
         url = hub.hf_hub_url(self.repository, filename, revision=revision)
         return hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
 
     def _download(self, filename: str, revision: str) -> str:
+        self._check_online()
         return hub.hf_hub_download(
             self.repository, filename, revision=revision, cache_dir=self._cache
         )
@@ -76,6 +88,9 @@ class Repository:
             raise self._explain(error, wanted) from error
 
     def _explain(self, error: BaseException, wanted: str) -> CheckpointError:
+        if self._access.is_offline:
+            message = f"{wanted} of {self.repository} is not downloaded"
+            return CheckpointError(message, code=NOT_DOWNLOADED)
         if isinstance(error, errors.LocalEntryNotFoundError):
             error = error.__cause__ or error
         refusal = None
@@ -108,8 +123,8 @@ class Repository:
 class HubSource(Repository, Source):
     """`needed` is the file by which the repository is found."""
 
-    def __init__(self, name: str, revision: str | None, needed: str, cache: Path | None) -> None:
-        super().__init__(name, revision, cache)
+    def __init__(self, name: str, revision: str | None, needed: str, access: Access) -> None:
+        super().__init__(name, revision, access)
         self.name, self._needed = name, needed
         has = {each: isinstance(self._cached(each, revision), str) for each in (CONFIG, ADAPTER)}
         if needed == CONFIG and has[ADAPTER] and not has[CONFIG] and self._probe(self._revision):
@@ -213,10 +228,9 @@ class HubSource(Repository, Source):
             raise self._unknown_offline(outage, unknown)
 
     def _unknown_offline(self, outage: Exception, filename: str) -> CheckpointError:
-        return CheckpointError(
-            f"{self._explain(outage, filename)}. If the model has no such file, load its "
-            f"folder, {self.folder}"
-        )
+        error = self._explain(outage, filename)
+        advice = f"If the model has no such file, load its folder, {self.folder}"
+        return CheckpointError(f"{error}. {advice}", code=error.code)
 
     def _is_unknown(self, filename: str) -> bool:
         """Whether the cache has neither the file nor a record of its absence."""

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -34,6 +35,7 @@ class Source:
     has_configs = True  # false if they come only with the weights, which are still to be fetched
     repository = ""  # its name on the hub, if it is there
     is_gguf = False
+    opening: Sequence[Mapping[str, str]] = ()  # the messages that it starts every chat with
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name
@@ -61,6 +63,9 @@ class Source:
     def obtain(self, filename: str) -> bool:
         """Have a file at hand that few models need. False if there is none."""
         return (self.folder / filename).exists()
+
+    def fetch_configs(self, checks_tokenizer: bool) -> None:
+        """Where they come only with the weights. It first refuses what it can without those."""
 
     def find(self, pattern: str) -> list[str]:
         """The names of the files that match."""

@@ -14,8 +14,9 @@ from samebits.cli.options import with_shared_options
 from samebits.cli.porting import PortingCommand
 from samebits.errors import GenerationError, SamebitsError
 
-# Each is a function in the module of the same name.
-_COMMANDS = ("generate", "chat", "embed", "serve", "batch", "check", "replay", "diff", "report")
+# Each is a function in a module of the same name, unless that would hide a builtin.
+_COMMANDS = "generate chat embed serve list pull rm batch check replay diff report"
+_MODULES = {"list": "listing"}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -27,8 +28,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_root)
     # Only the command that was asked for pays for its imports.
-    for name in [name for name in _COMMANDS if name in arguments[:1]] or _COMMANDS:
-        command = getattr(importlib.import_module(f"{__name__}.{name}"), name)
+    names = _COMMANDS.split()
+    for name in [name for name in names if name in arguments[:1]] or names:
+        module = _MODULES.get(name, name)
+        command = getattr(importlib.import_module(f"{__name__}.{module}"), module)
         app.command(name, cls=PortingCommand)(with_shared_options(command))
     try:
         app(list(arguments), prog_name="samebits")

@@ -5,11 +5,13 @@ import dataclasses
 import datetime
 import importlib
 import sys
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from samebits.chat.prompts.images import Picture, open_picture
 from samebits.cli.conversation import ChatFlags, show_thinking, summary, user_message
-from samebits.cli.options import ModelArgument
+from samebits.cli.options import MODEL_HELP
 from samebits.errors import CapacityError, InvalidRequestError, SamebitsError
 from samebits.llm import LLM
 from samebits.outputs import RequestOutput
@@ -26,9 +28,16 @@ _HELP = (
 
 
 def chat(
-    model: ModelArgument, flags: ChatFlags, settings: EngineSettings, params: SamplingParams
+    flags: ChatFlags,
+    settings: EngineSettings,
+    params: SamplingParams,
+    model: Annotated[str | None, typer.Argument(help=MODEL_HELP)] = None,
 ) -> None:
-    """Chat in the terminal."""
+    """Chat in the terminal. With no model, say which are stored."""
+    if model is None:
+        from samebits.cli.listing import ask_for_a_model  # the hub's client is slow to import
+
+        ask_for_a_model("chat", settings.download_dir)
     if (params.n or 1) > 1 or params.logprobs is not None or params.prompt_logprobs is not None:
         raise InvalidRequestError(
             "chat shows one answer as text; use generate for --n or --logprobs"

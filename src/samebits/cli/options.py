@@ -21,8 +21,13 @@ from samebits.params import SamplingParams, StructuredOutputsParams
 from samebits.settings import ROUND_COUNTS
 from samebits.util.validation import brief
 
-ModelArgument = Annotated[
-    str, typer.Argument(help="A hub name, a folder or a GGUF file. NAME:Q4_K_M picks a GGUF file.")
+MODEL_HELP = (
+    "A hub name, a folder, a GGUF file or a model that Ollama has stored. NAME:Q4_K_M picks a GGUF "
+    "file."
+)
+ModelArgument = Annotated[str, typer.Argument(help=MODEL_HELP)]
+DownloadDirOption = Annotated[
+    str | None, typer.Option(help="The folder of hub files, if it is not the hub's own cache.")
 ]
 
 _COUNTS = re.compile(r"\w+=\d{1,9}(, ?\w+=\d{1,9})*")  # as in image=4,video=0

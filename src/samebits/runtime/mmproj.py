@@ -35,6 +35,7 @@ class Mmproj:
     def __init__(self, settings: EngineSettings) -> None:
         self.whole: WithTower | None = None
         self.why_absent = ""
+        self.failed_to_download = False
         self._settings = settings
 
     def open(self, source: Source, tokenizer: Tokenizer) -> None:
@@ -49,6 +50,7 @@ class Mmproj:
                 if settings.mmproj is not None:
                     raise CheckpointError(f"mmproj: {error}", code=error.code) from None
                 self._go_without(error)
+                self.failed_to_download = error.__cause__ is not None  # the hub's own fault
         elif settings.mmproj is not None:
             raise field_error("mmproj", f"is for a GGUF model, and {source.name} is not one")
         if self.why_absent and settings.mm_processor_kwargs:

@@ -54,8 +54,8 @@ class Model:
         if not source.has_configs:  # they come with the weights, which must be known to fit
             # Until then, only a name tells if they are quantised.
             with contextlib.closing(self._open_share()) as share, self._downloading(share):
-                source.read_text(CONFIG)
-        self.config = Config(source.read_json("config.json"), "config.json")
+                source.fetch_configs(checks_tokenizer=settings.tokenizer is None)
+        self.config = Config(source.read_json(CONFIG), CONFIG)
         self.pipeline = pipeline = read_pipeline(source, self.config, is_encoder(self.config))
         self.generation = (
             Config({}, GENERATION) if pipeline else generation_config(source, self.config)
@@ -166,6 +166,10 @@ class Model:
         if self.settings.mm_processor_kwargs or not (kind and kind.optional):
             raise cause
         self._tiler, self._why_no_tiler = None, str(cause)
+
+    def check_fits(self) -> None:
+        """In the memory that is now free."""
+        self._open_share().close()
 
     def load_weights(self, pairs: Pairs) -> None:
         engine = self.engine

@@ -224,6 +224,7 @@ class Variant:
         self, messages: object, options: ChatOptions, context: int | None = None
     ) -> Prompt:
         self.check_does("generate", "chat")
+        messages = self.language.opened(messages)
         return self.prompts.from_chat(*self._chats.for_template(messages, options), context)
 
     def detokenize(self, name: str, token_ids: object) -> str:

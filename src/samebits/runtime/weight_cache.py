@@ -6,7 +6,7 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -40,7 +40,8 @@ def cached(
     # The hub names a file by its hash, and a damaged copy may since have been downloaded again.
     stored = [digest, list(map(file_state, files)), config.values]
     choices = [weights.makes_int8, weights.full_precision, weights.predicts_tokens]
-    path = folder / hash_content([stored, choices, backend.packing, _sources_digest()])
+    form = hash_content([stored, choices, backend.packing, _sources_digest()])
+    path = folder / f"{_origin(files[0])}-{form}"
     if content := backend.packed_files.read(path):
         with contextlib.suppress(OSError):
             os.utime(path)
@@ -55,6 +56,16 @@ def cached(
         path.unlink(missing_ok=True)
         if _make_room(folder, size := backend.packed_files.size(content), most_bytes):
             _write(backend.packed_files, content, path, size)
+
+
+def copies_of(files: Iterable[Path]) -> list[Path]:
+    """The packed weights of any model whose first file is among these."""
+    origins, folder = set(map(_origin, files)), lasting_folder("weights")
+    return [p for p in (folder.iterdir() if folder else ()) if p.name.partition("-")[0] in origins]
+
+
+def _origin(file: Path) -> str:
+    return hash_content(os.path.realpath(file))
 
 
 def _write(packed_files: Any, content: object, path: Path, size: int) -> None:

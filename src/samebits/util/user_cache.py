@@ -27,6 +27,15 @@ def lasting_folder(name: str) -> Path | None:
         return None
 
 
+def is_closed(folder: Path) -> bool:
+    """Whether this user may not look there. A folder that is known to be absent is not."""
+    try:
+        os.scandir(folder).close()
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False
+
+
 @functools.cache
 def _temporary_folder(name: str) -> Path:
     folder = tempfile.mkdtemp(prefix=f"samebits-{Path(name).name}-")

@@ -10,7 +10,7 @@ import huggingface_hub as hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from samebits.checkpoint.gguf import names
+from samebits.checkpoint.gguf import names, vocabulary
 from samebits.checkpoint.gguf.container import DamagedFileError, read_header
 from samebits.checkpoint.gguf.conventions import Conventions
 from samebits.checkpoint.gguf.source import GgufSource, read_model
@@ -29,6 +29,7 @@ class GgufRepository(Repository):
     def listed_files(self) -> list[str] | None:
         """None if the hub does not list its files."""
         try:
+            self._check_online()
             found = hub.list_repo_tree(self.repository, recursive=True, revision=self._revision)
             return [entry.path for entry in found]
         except Exception:  # then a request for a file tells whether more is wrong
@@ -60,7 +61,7 @@ class HubGgufSource(GgufRepository, GgufSource):
     """Nothing is fetched until a config or a weight is asked for."""
 
     def __init__(self, name: str, place: Repository, tag: str | None, known: Conventions) -> None:
-        super().__init__(place.repository, place._revision, place._cache)
+        super().__init__(place.repository, place._revision, place._access)
         self.name, self._known = name, known
         self._fetched: list[Path] = []
         self._is_away = False
@@ -106,9 +107,14 @@ class HubGgufSource(GgufRepository, GgufSource):
         return [*(each for each in GGUF if each in name), *["Q6_K"] * ("Q8_0" not in name)]
 
     def read_text(self, filename: str) -> str | None:
-        if filename == CONFIG and not self.has_configs:
-            self._check_heads()
+        if filename == CONFIG:
+            self.fetch_configs(checks_tokenizer=True)
         return super().read_text(filename)
+
+    def fetch_configs(self, checks_tokenizer: bool) -> None:
+        if not self.has_configs:
+            self._check_heads(checks_tokenizer)
+            self.weight_files()
 
     def weight_files(self) -> list[Path]:
         if not self._fetched:
@@ -146,7 +152,7 @@ class HubGgufSource(GgufRepository, GgufSource):
                 return read_header([head], only_heads=True)
         return read_header([self.fetch(filename)])
 
-    def _check_heads(self) -> None:
+    def _check_heads(self, checks_tokenizer: bool) -> None:
         """Refuse what the headers show, before the download. A header that is longer than we read,
         or on a mirror that serves no ranges, is judged after it."""
         with tempfile.TemporaryDirectory() as folder, contextlib.suppress(DamagedFileError):
@@ -158,8 +164,11 @@ class HubGgufSource(GgufRepository, GgufSource):
             header = read_header(heads, only_heads=True)
             header.tensors.pop(ROPE_DIVISORS, None)  # whose values are not here
             read_model(header, self._known)
+            if checks_tokenizer:
+                vocabulary.known_kind(header.keys, self._known.splittings)
 
     def _read_head(self, part: str, size: int) -> bytes:
+        self._check_online()
         with hub.get_session().stream(
             "GET",
             hub.hf_hub_url(self.repository, part, revision=self._revision),

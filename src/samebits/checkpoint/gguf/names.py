@@ -69,6 +69,17 @@ def choose(place: str, models: list[str], tag: str | None) -> str:
     raise CheckpointError(f"{place} has {problem}{advice * bool(models)}", code="model_not_found")
 
 
+def tag_of(model: str, models: list[str]) -> str:
+    """What chooses it among them: its precision, or else its whole name."""
+    tags = [found[0].upper() for found in _PRECISION.finditer(model.lower())]
+    return next((tag for tag in reversed(tags) if _tagged(models, tag) == [model]), model)
+
+
+def is_projector(filename: str) -> bool:
+    name = PurePosixPath(filename).name
+    return is_gguf(name) and "mmproj" in name.lower() and not name.startswith(".")
+
+
 def projectors_among(filenames: Iterable[str], model: str) -> list[str]:
     """Those in the model's folder or above it, with the best precision first."""
 
@@ -77,12 +88,8 @@ def projectors_among(filenames: Iterable[str], model: str) -> list[str]:
         order = [*_BEST_PRECISIONS, precision := found[0] if found else ""]
         return order.index(precision), filename
 
-    paths, folders = (
-        map(PurePosixPath, set(filter(is_gguf, filenames))),
-        PurePosixPath(model).parents,
-    )
-    near = (path for path in paths if path.parent in folders and not path.name.startswith("."))
-    return sorted((str(path) for path in near if "mmproj" in path.name.lower()), key=rank)
+    folders, found = PurePosixPath(model).parents, set(filter(is_projector, filenames))
+    return sorted((name for name in found if PurePosixPath(name).parent in folders), key=rank)
 
 
 def without_precision(filename: str) -> str:

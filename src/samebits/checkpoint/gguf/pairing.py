@@ -34,6 +34,8 @@ class Pairing:
 
     def find(self) -> str:
         """The name of the one that lies with the model and is its own. An error says why not."""
+        if self._model.own_projector:
+            return self._model.own_projector
         model, could_see = self._model, any(each.could_serve(self._text) for each in self._known)
         found = model.projector_names() if could_see or not model.repository else []
         found.sort(key=lambda name: not self._has_its_name(name))

@@ -28,6 +28,7 @@ _SAMPLING = {
 
 class GgufSource(Source):
     is_gguf = True
+    own_projector = ""  # the file beside it that it names as its mmproj
 
     def __init__(self, name: str, folder: Path, filename: str, known: Conventions) -> None:
         super().__init__(name, folder)
