@@ -175,7 +175,7 @@ def test_nothing_is_loaded_from_elsewhere(loading, allowed, tmp_path, monkeypatc
     os.mkfifo(shutil.copytree(outside, allowed / "pipe") / "chat_template.jinja")
     opened = []
     with monkeypatch.context() as patch:
-        patch.setattr(loading.service.variant, "with_adapter", opened.append)
+        patch.setattr(loading.variant, "with_adapter", opened.append)
         paths = [str(outside), "../allowed-too", "step-0/../../allowed-too", "link", "loop", "pipe"]
         for path in [*paths, "adapter", "additional", "owner/model", "~", "a\0", "x" * 5000]:
             error = refusal(loading.post(LOAD, lora_name="a", lora_path=path), 400)

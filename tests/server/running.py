@@ -9,7 +9,10 @@ import time
 import httpx
 
 from samebits.server.http_server import HttpServer, bind
+from samebits.server.lineup import line_up
+from samebits.server.rota import Rota
 from samebits.server.settings import ServerSettings
+from samebits.settings import EngineSettings
 from tests.support.seams import engine_of, variant_of
 
 CHAT = "/v1/chat/completions"
@@ -22,11 +25,12 @@ PATIENCE = 120  # seconds; only a failing test waits this long
 class Server:
     def __init__(self, llm, http, client):
         self.llm = llm
-        self.engine = engine_of(llm)
+        self.engine = llm and engine_of(llm)
+        self.variant = llm and variant_of(llm)
         self.http = http
         self.service = http.service
         self.url = http.url
-        self.model = http.service.model
+        self.model = http.service.models.bases[0].name
         self.client = client
 
     def post(self, path, **body):
@@ -74,14 +78,32 @@ class Server:
 def running(llm, **settings):
     """`settings` are fields of `ServerSettings`. Gives a `Server`, with `url` and `model`."""
     settings = ServerSettings(**{"port": 0, "shutdown_seconds": 0} | settings)
+    with _listening(Rota.of_one(variant_of(llm), settings.served_model_name), settings) as both:
+        yield Server(llm, *both)
+
+
+@contextlib.contextmanager
+def running_several(places, engine=None, seed=None, **settings):
+    """As `samebits serve A B C`. `engine` has fields of `EngineSettings`."""
+    settings = ServerSettings(**{"port": 0, "shutdown_seconds": 0} | settings)
+    engine = EngineSettings(**{"device": "cpu"} | (engine or {}))
+    with (
+        line_up(list(map(str, places)), engine, settings, seed) as rota,
+        _listening(rota, settings) as both,
+    ):
+        yield Server(None, *both)
+
+
+@contextlib.contextmanager
+def _listening(rota, settings):
     with bind(settings) as port:
-        http = HttpServer(variant_of(llm), settings, port)
+        http = HttpServer(rota, settings, port)
         thread = threading.Thread(target=http.serve_until_stopped, daemon=True)
         thread.start()
         try:
             wait_for(lambda: http.started or not thread.is_alive())
             with httpx.Client(base_url=http.url, timeout=PATIENCE, trust_env=False) as client:
-                yield Server(llm, http, client)
+                yield http, client
         finally:
             http.should_exit = True
             thread.join(PATIENCE)

@@ -33,7 +33,7 @@ pytestmark = pytest.mark.slow
 
 
 def prompt_of(server, monkeypatch, **body):
-    variant, prompts = server.service.variant, []
+    variant, prompts = server.variant, []
     submit = variant.submit
     monkeypatch.setattr(
         variant, "submit", lambda one, *rest: prompts.append(one.prompt) or submit(one, *rest)

@@ -10,8 +10,8 @@ import httpx
 import pytest
 
 from samebits import InvalidRequestError
-from samebits.server.models import own_name
 from samebits.server.observation import WithoutErrorTexts
+from samebits.server.places import own_name
 from samebits.server.settings import ServerSettings
 from tests.chat.structured.helpers import make_it_say
 from tests.server.running import (
@@ -104,7 +104,7 @@ def test_nor_does_an_error_about_the_checkpoint(llms, tiny, monkeypatch):
         raise InvalidRequestError(f"the tokenizer of {folder} has no such token")
 
     with running(llms("llama")) as server:
-        monkeypatch.setattr(server.service.variant.tokenizer, "encode", refuse)
+        monkeypatch.setattr(server.variant.tokenizer, "encode", refuse)
         for path in (TEXT, "/tokenize"):
             message = refusal(server.post(path, prompt="a"), 400)["message"]
             assert message == f"the tokenizer of {folder.name} has no such token"

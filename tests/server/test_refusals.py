@@ -386,7 +386,7 @@ def test_text_counts_against_memory_before_it_is_tokenised(server, monkeypatch):
     text, cut = "a " * 1_900_000, {"truncate_prompt_tokens": 10}
     with running(server.llm, max_memory_mb=100) as tight:
         assert tight.answer(TEXT, prompt=text[:20_000], max_tokens=1, **cut)
-        monkeypatch.setattr(tight.service.variant.tokenizer, "encode", None)
+        monkeypatch.setattr(tight.variant.tokenizer, "encode", None)
         for path, body in [
             ("/tokenize", {"prompt": text}),
             ("/tokenize", {"messages": [turn(text)]}),

@@ -19,12 +19,14 @@ MESSAGES_URL = "/v1/messages"
 COUNT_TOKENS_URL = "/v1/messages/count_tokens"
 
 
-def count_tokens(tokenize: Callable[..., Json], body: Json, *others: object) -> Json:
+def count_tokens(
+    tokenize: Callable[..., Json], variant: object, body: Json, *others: object
+) -> Json:
     """`tokenize` answers a body of `/tokenize`, which may be longer than the context."""
     translation = Translation(MessagesBody.read(body))
     chat = {k: v for k, v in translation.chat.items() if k in ConversationBody.model_fields}
     with naming(translation.origins):
-        return {"input_tokens": tokenize(chat, *others)["count"]}
+        return {"input_tokens": tokenize(variant, chat, *others)["count"]}
 
 
 @dataclass(frozen=True, kw_only=True)

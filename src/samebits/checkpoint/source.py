@@ -1,5 +1,7 @@
 """A model's files, from a folder or the hub. Weights come last, once they are known to fit."""
 
+import copy
+import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -40,6 +42,18 @@ class Source:
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name
         self.folder = folder
+
+    def offline(self) -> "Source":
+        """The files that have been fetched, read afresh and with no word to the hub."""
+        local = self._without_hub() if self.repository else copy.copy(self)
+        local.repository = self.repository
+        for name in [*vars(local)]:
+            if isinstance(getattr(type(local), name, None), functools.cached_property):
+                delattr(local, name)
+        return local
+
+    def _without_hub(self) -> "Source":
+        return Source(self.name, self.folder)
 
     def read_text(self, filename: str) -> str | None:
         try:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from samebits.device import open_backend
+from samebits.device import count_gpus, open_backend
 from samebits.device.protocol import Backend
 from samebits.errors import CapacityError
 from samebits.settings import EngineSettings, round_count
@@ -18,6 +18,8 @@ class Device:
     """A processor or some GPUs. Models that get it as their `device` take turns on its threads, and
     their weights and caches together keep within `memory`: a number of bytes, as in `"8G"`."""
 
+    _budget_name = "the Device's memory"
+
     def __init__(
         self, name: Any = "auto", *, threads: int | None = None, memory: int | str | None = None
     ) -> None:
@@ -28,7 +30,11 @@ class Device:
         self._lock = threading.Lock()
 
     def open(
-        self, settings: EngineSettings, size: Callable[[bool], int], portable: bool
+        self,
+        settings: EngineSettings,
+        size: Callable[[bool], int],
+        portable: bool,
+        most: int | None = None,
     ) -> "Share":
         """For weights of `size(is_halved)` bytes. A GPU's own arithmetic halves float32 ones."""
         if settings.threads not in (None, self._own.threads):
@@ -38,7 +44,9 @@ class Device:
         with self._lock:
             backend = open_backend(settings, size(is_halved), portable, self._workers())
             self._workers = getattr(backend, "workers", self._workers)
-            share = Share(self, backend)
+            share = Share(self, backend, most)
+            if share.is_cpu and not count_gpus():  # "auto" need not choose, and say so, again
+                self._own = replace(self._own, device="cpu")
             needed, free = size(is_halved and not share.is_cpu), share.free_memory()
             if needed <= free:
                 share.weight_bytes = needed
@@ -46,12 +54,16 @@ class Device:
                 return share
         backend.close()
         is_capped = settings.gpu_memory_utilization is not None and not share.is_cpu
-        limit = "the Device's memory" if self._budget else "gpu_memory_utilization" * is_capped
+        limit = self._budget_name if self._budget else "gpu_memory_utilization" * is_capped
         raise CapacityError(
             f"it has {gigabytes(needed)} of weights, but only {gigabytes(free)} of memory is free. "
             f"{f'Raise {limit}, or use' if limit else 'Use'} a smaller or quantised model, or a "
             "larger machine"
         )
+
+    def has_free(self, size: int) -> bool:
+        """Wherever its models are, and whatever the budget."""
+        return all(size <= each.backend.free_memory() for each in self._shares.copy())
 
 
 def is_cpu(backend: Backend) -> bool:
@@ -65,6 +77,7 @@ class Share:
 
     device: Device
     backend: Backend
+    most_bytes: int | None = None  # its own limit, within the device's
     weight_bytes: int = 0
     cache_bytes: int = 0
 
@@ -72,10 +85,21 @@ class Share:
     def is_cpu(self) -> bool:
         return is_cpu(self.backend)
 
+    @property
+    def has_neighbours(self) -> bool:
+        return len(self.device._shares) > 1
+
+    @property
+    def taken_bytes(self) -> int:
+        return self.weight_bytes + self.cache_bytes
+
     def free_memory(self) -> int:
-        free, budget = self.backend.free_memory(), self.device._budget
-        taken = sum(each.weight_bytes + each.cache_bytes for each in self.device._shares)
-        return free if budget is None else max(min(free, budget - taken), 0)
+        free = self.backend.free_memory()
+        if (budget := self.device._budget) is not None:
+            free = min(free, budget - sum(each.taken_bytes for each in self.device._shares.copy()))
+        if (most := self.most_bytes) is not None:
+            free = min(free, most - self.taken_bytes)
+        return max(free, 0)
 
     def close(self) -> None:
         self.backend.close()

@@ -61,7 +61,7 @@ class Limits:
             if most_tokens <= 0:
                 least = size.bytes_for(BLOCK_SIZE, window_tokens, states)
                 raise CapacityError(f"kv_cache_memory_bytes must be at least {least:,}")
-        tokens = min(tokens, most_tokens)
+        tokens = blocks_for(min(tokens, most_tokens)) * BLOCK_SIZE
         if (cache_bytes := size.bytes_for(tokens, window_tokens, states)) > free:
             raise CapacityError(
                 f"a cache of {tokens:,} tokens needs {gigabytes(cache_bytes)}, but only "
@@ -77,7 +77,9 @@ class Limits:
             window_blocks=blocks_for(window_tokens),
             states=states,
             # An encoding is worth keeping for about as long as its prefix stays cached.
-            image_bytes=min(int(free * _IMAGE_SHARE), _MAX_IMAGE_BYTES, cache_bytes // 2),
+            image_bytes=min(
+                int(free * _IMAGE_SHARE), _MAX_IMAGE_BYTES, cache_bytes // 2, free - cache_bytes
+            ),
             adapters=settings.max_loras,
             prefix_caching=settings.enable_prefix_caching and not model.both_ways,
             draft_tokens=_DEFAULT_DRAFT if draft is None else draft,
@@ -92,6 +94,11 @@ class Limits:
     def cache_bytes(self, model: Decoder) -> int:
         window_tokens = self.blocks_for_windows(model) * BLOCK_SIZE
         return model.footprint.bytes_for(self.cache_tokens, window_tokens, self.states)
+
+    def growth_for(self, model: Decoder, tokens: int) -> int:
+        """The bytes by which the cache must grow, for one sequence of this length."""
+        blocks = max(min(blocks_for(tokens), self.most_cache_blocks), self.cache_blocks)
+        return replace(self, cache_blocks=blocks).cache_bytes(model) - self.cache_bytes(model)
 
     def enlarged(self, model: Decoder, blocks: int, free: int) -> Self:
         """With twice the cache, or as much more as memory allows. That may be short of `blocks`."""

@@ -8,13 +8,14 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from samebits.adapters.new_weights import Pairs, own_copies
 from samebits.adapters.overlay import Overlay, file_state
 from samebits.adapters.version import WeightsVersion
 from samebits.checkpoint.config import Config
 from samebits.checkpoint.fingerprint import hash_array, hash_content, hash_weights
-from samebits.checkpoint.pipeline import Pipeline, read_pipeline
+from samebits.checkpoint.pipeline import Pipeline, Task, read_pipeline
 from samebits.checkpoint.quantisers import is_quantised_with
 from samebits.checkpoint.source import CONFIG, GENERATION, Source
 from samebits.checkpoint.tensor_files import TensorFiles
@@ -36,6 +37,8 @@ from samebits.runtime.mmproj import Mmproj, WithTower
 from samebits.runtime.weight_cache import cached
 from samebits.settings import EngineSettings
 from samebits.util.validation import field_error
+
+T = TypeVar("T")
 
 
 class Model:
@@ -88,6 +91,14 @@ class Model:
             self._drafter = DraftSource(settings.draft_model, settings, tokenizer)
 
     @property
+    def task(self) -> Task:
+        return self.pipeline.task if self.pipeline else "generate"
+
+    @property
+    def draft_source(self) -> Source | None:
+        return self._drafter.source if self._drafter else None
+
+    @property
     def tiler(self) -> Tiler | None:
         return self.mmproj.whole.tiler if self.mmproj.whole else self._tiler
 
@@ -95,16 +106,32 @@ class Model:
     def why_no_images(self) -> str:
         return self._why_no_tiler or self.mmproj.why_absent
 
-    def start(self) -> None:
-        try:
-            return self._start()
-        except (CapacityError, CheckpointError) as error:
-            if not self.mmproj.give_up(error):
-                raise
-        self._start()  # out here, where the error no longer holds what was loaded
+    def start(self, most_bytes: int | None = None) -> None:
+        """`most_bytes` is what other models leave it, which must not decide if it takes images."""
+        self._with_or_without_tower(partial(self._start, most_bytes), most_bytes is None)
 
-    def _start(self) -> None:
-        share = self._open_share()
+    def _with_or_without_tower(self, work: Callable[[], T], has_all_memory: bool = True) -> T:
+        try:
+            return work()
+        except (CapacityError, CheckpointError) as error:
+            is_lasting = has_all_memory or isinstance(error, CheckpointError)
+            if not (is_lasting and self.mmproj.give_up(error)):
+                raise
+        return work()  # out here, where the error no longer holds what was loaded
+
+    def weigh(self) -> int:
+        """The weights' size in memory. They are fetched, once they are known to fit."""
+        return self._with_or_without_tower(self._weigh)
+
+    def _weigh(self) -> int:
+        with contextlib.closing(self._open_share()) as share, self._downloading(share):
+            self._weight_files()
+            for source in filter(None, [self.source, self.draft_source]):
+                source.open_tensors()  # which finds a file that is cut short
+            return share.weight_bytes
+
+    def _start(self, most_bytes: int | None) -> None:
+        share = self._open_share(most_bytes)
         try:
             self.engine = self._load(share)
         except BaseException:
@@ -129,7 +156,7 @@ class Model:
     def _load(self, share: Share) -> Engine:
         source, settings, whole = self.source, self.settings, self.mmproj.whole
         with self._downloading(share):
-            files = source.weight_files()
+            files = self._weight_files()
         loaded: Model | WithTower = whole or self
         states = {file: file_state(file) for file in loaded.source.weight_files()}
         tensors = Overlay(loaded.source.open_tensors(), states)
@@ -138,17 +165,12 @@ class Model:
         )
         load, config = loaded.architecture.load, loaded.config
         if pipeline := self.pipeline:
-            for stage in pipeline.dense:
-                if not source.obtain(stage.file):
-                    raise CheckpointError(
-                        f"{source.name} lacks {stage.file}. Only safetensors are read"
-                    )
-                files.append(source.folder / stage.file)
             load = partial(_with_readout, load, pipeline, source.folder)
         digest = of_all = hash_weights(files)
         if whole:
             files, of_all = [*files, whole.file], digest + whole.digest
-        with cached(weights, files, of_all, config, settings.weight_cache_bytes) as weights:
+        most = settings.weight_cache_bytes
+        with cached(weights, files, of_all, config, most, share.has_neighbours) as weights:
             version = WeightsVersion(load, config, weights, {"": digest}, settings.max_loras)
         if self.tiler and version.decoder.vision is None:
             cause = "the checkpoint lacks the weights of its image tower or projector"
@@ -160,6 +182,13 @@ class Model:
         limits = Limits.choose(settings, version.decoder, self.max_model_len, share.free_memory())
         share.cache_bytes += limits.cache_bytes(version.decoder) + limits.image_bytes
         return Engine(version, limits, share, draft_model=drafter)
+
+    def _weight_files(self) -> list[Path]:
+        source, stages = self.source, self.pipeline.dense if self.pipeline else ()
+        files = source.weight_files()
+        if lacking := next((each.file for each in stages if not source.obtain(each.file)), None):
+            raise CheckpointError(f"{source.name} lacks {lacking}. Only safetensors are read")
+        return [*files, *(source.folder / stage.file for stage in stages)]
 
     def _do_without_images(self, cause: CheckpointError) -> None:
         kind = self.architecture.tiler
@@ -195,7 +224,7 @@ class Model:
 
         return compiling_meanwhile(["Q8_0"] if self._makes_int8 else formats)
 
-    def _open_share(self) -> Share:
+    def _open_share(self, most_bytes: int | None = None) -> Share:
         source, int8 = self.source, self._makes_int8
         portable = is_portable(self.settings, int8 or source.is_quantised())
         main = self.mmproj.whole.source if self.mmproj.whole else source
@@ -205,6 +234,7 @@ class Model:
                 self.settings,
                 lambda halved: sum(s.weight_bytes(halved=halved, int8=int8) for s in sources),
                 portable,
+                most_bytes,
             )
         except CapacityError as error:
             raise CapacityError(f"{source.name}: {error}") from None

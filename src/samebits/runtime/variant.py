@@ -10,7 +10,7 @@ import gc
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,7 @@ from samebits.checkpoint.config import Config
 from samebits.checkpoint.finder import Finder
 from samebits.checkpoint.fingerprint import Fingerprint
 from samebits.checkpoint.pipeline import Task, read_pipeline
-from samebits.checkpoint.source import CONFIG
+from samebits.checkpoint.source import CONFIG, Source
 from samebits.engine.requests.defaults import SamplingDefaults, checked_params, end_tokens
 from samebits.engine.requests.request import Prompt, Request, VariantSpec
 from samebits.engine.requests.ticket import Choice, Listener, Ticket
@@ -62,7 +62,7 @@ _WAYS = {
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """A vocabulary is a million objects and no garbage. Searching them is a sixth of a start."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -73,7 +73,7 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@_collector_paused()
+@collector_paused()
 def load_variant(
     name: str | os.PathLike[str], settings: EngineSettings, seed: int | None = None
 ) -> "Variant":
@@ -82,8 +82,15 @@ def load_variant(
     source = finder.model(name, settings.revision)
     adapter = read_adapter(source) if source.is_adapter() else None
     model = Model(open_base(source, finder) if adapter else source, settings, seed)
+    return start_variant(model, source, adapter)
+
+
+def start_variant(
+    model: Model, source: Source, adapter: Adapter | None, most_bytes: int | None = None
+) -> "Variant":
+    """`source` is the adapter's, if there is one."""
     language = model.languages.of_adapter(source) if adapter else model.languages.base
-    model.start()
+    model.start(most_bytes)
     try:
         return Variant(model, source.name, language, adapter)
     except BaseException:
@@ -102,6 +109,37 @@ def task_of(name: str | os.PathLike[str], settings: EngineSettings) -> Task:
     return "generate"
 
 
+def does(own: Task | None, task: Task) -> bool:
+    """Whether a model that is made for one task can do another."""
+    return task == own or (own, task) in (("embed", "score"), ("score", "classify"))
+
+
+def check_task(name: str, own: Task, task: Task, wish: str = "") -> None:
+    if not does(own, task):
+        raise InvalidRequestError(
+            f"{name} cannot {wish or task}: it is a model to {own}{_WAYS[own]}",
+            param="model",
+            code="unsupported_task",
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Adaptation:
+    """What a variant adds to its model. It holds nothing of the model, and so can outlast it."""
+
+    name: str
+    adapter: Adapter | None
+    language: Language | None  # if it has its own
+
+    @classmethod
+    def of(cls, variant: "Variant") -> "Adaptation":
+        has_own = variant.language is not variant.model.languages.base
+        return cls(variant.name, variant.adapter, variant.language if has_own else None)
+
+    def on(self, model: Model) -> "Variant":
+        return Variant(model, self.name, self.language or model.languages.base, self.adapter)
+
+
 class Variant:
     """The base model, or one adapter on it. Those of one model share a batch, and any of them can
     submit what another has prepared."""
@@ -109,8 +147,7 @@ class Variant:
     def __init__(
         self, model: Model, name: str, language: Language, adapter: Adapter | None
     ) -> None:
-        self.model, self.name = model, name
-        self.task: Task = model.pipeline.task if model.pipeline else "generate"
+        self.model, self.name, self.adapter, self.task = model, name, adapter, model.task
         if adapter:
             self.check_does("generate", "take an adapter")
         self.engine, self.settings = model.engine, model.settings
@@ -152,13 +189,7 @@ class Variant:
             self._pooler = Pooler(self._spec, passages, self.prompts, self.engine)
 
     def check_does(self, task: Task, wish: str = "") -> None:
-        own, ways = self.task, _WAYS[self.task]
-        if task != own and (own, task) not in (("embed", "score"), ("score", "classify")):
-            raise InvalidRequestError(
-                f"{self.name} cannot {wish or task}: it is a model to {own}{ways}",
-                param="model",
-                code="unsupported_task",
-            )
+        check_task(self.name, self.task, task, wish)
 
     def pooler(self, task: Task) -> Pooler:
         self.check_does(task)
@@ -176,7 +207,7 @@ class Variant:
         """The base model with the adapter that this folder or hub name now holds."""
         self.check_does("generate", "take an adapter")
         try:
-            key = _state_of(place)
+            key = folder_state(place)
         except (OSError, ValueError) as error:
             raise CheckpointError(f"cannot read the adapter {brief(place)}: {error}") from None
         if (adapted := self._adapted.get(key)) is None:
@@ -290,7 +321,7 @@ class Variant:
         return replace(prompt, text=text, token_ids=token_ids)
 
 
-def _state_of(place: str | os.PathLike[str]) -> Hashable:
+def folder_state(place: str | os.PathLike[str]) -> Hashable:
     """It changes when a folder's files do. A hub name is read once."""
     folder = Path(place).expanduser()
     stats = {file.name: file.stat() for file in folder.glob("*") if file.is_file()}

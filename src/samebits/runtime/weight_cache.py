@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import mmap
 import os
 import shutil
 import tempfile
@@ -10,6 +11,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from samebits.adapters.overlay import file_state
 from samebits.checkpoint.config import Config
@@ -28,7 +31,12 @@ _SHAPING_SOURCES = ("checkpoint", "device/cpu", "device/quantised", "families", 
 
 @contextlib.contextmanager
 def cached(
-    weights: Weights, files: Sequence[Path], digest: str, config: Config, most_bytes: int | None
+    weights: Weights,
+    files: Sequence[Path],
+    digest: str,
+    config: Config,
+    most_bytes: int | None,
+    shares_threads: bool = False,
 ) -> Iterator[Weights]:
     """`weights` for one whole load. Its matrices come from the cache, or go there afterwards."""
     backend: Any = weights.backend
@@ -42,6 +50,9 @@ def cached(
     choices = [weights.makes_int8, weights.full_precision, weights.predicts_tokens]
     form = hash_content([stored, choices, backend.packing, _sources_digest()])
     path = folder / f"{_origin(files[0])}-{form}"
+    if shares_threads:  # they check the file, and must not keep other models waiting for the disk
+        with contextlib.suppress(OSError, ValueError):
+            np.memmap(path, np.uint8, "r")[:: mmap.PAGESIZE].max()
     if content := backend.packed_files.read(path):
         with contextlib.suppress(OSError):
             os.utime(path)

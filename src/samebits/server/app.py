@@ -49,7 +49,7 @@ _PAGE_HEADERS = {
 
 def create_app(service: Service) -> FastAPI:
     settings = service.settings
-    metrics = Metrics(service.variant.engine, service.model, service.fingerprint)
+    metrics = Metrics(service.rota, service.models.fingerprints)
     origins = [origin.lower() for origin in settings.allow_origin]
     app = FastAPI(
         title="samebits",
@@ -71,8 +71,8 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        """200 while the engine is running, and 503 once it is not."""
-        if not service.variant.model.loop.is_alive:
+        """200, or 503 while the engine of a loaded model has stopped."""
+        if any(each.has_stopped for each in service.rota.residents):
             raise SamebitsError("the engine has stopped", code="closed")
         return json_response({"status": "ok"})
 
@@ -146,21 +146,21 @@ def _api_routes(service: Service, metrics: Metrics) -> APIRouter:
 
     @router.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [each.card for each in models.all()]})
+        return json_response({"object": "list", "data": list(map(models.card, models.all()))})
 
     @router.get("/v1/models/{name:path}")
     async def describe_model(name: str) -> Response:
-        return json_response(models.named(name).card)
+        return json_response(models.card(models.named(name)))
 
     @router.post("/v1/load_lora_adapter", openapi_extra=_takes(LoadAdapterBody))
     async def load_adapter(request: Request) -> Response:
         """Serve an adapter from below the folder of `--allow-lora-dir`."""
-        return await service.change_models(request, models.load)
+        return await service.load_adapter(request)
 
     @router.post("/v1/unload_lora_adapter", openapi_extra=_takes(UnloadAdapterBody))
     async def unload_adapter(request: Request) -> Response:
         """Stop serving an adapter. Its open requests finish."""
-        return await service.change_models(request, models.unload)
+        return await service.unload_adapter(request)
 
     @router.get("/metrics", response_class=Response)
     async def prometheus_metrics() -> Response:

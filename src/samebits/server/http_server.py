@@ -12,11 +12,12 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from samebits.errors import InvalidRequestError
-from samebits.runtime.variant import Variant
+from samebits.server import log
 from samebits.server.app import create_app
-from samebits.server.observation import log
+from samebits.server.rota import Rota
 from samebits.server.service import Service
 from samebits.server.settings import ServerSettings
+from samebits.util.machine import gigabytes
 
 HEADER_SECONDS = 30
 
@@ -74,10 +75,10 @@ class _Connection(H11Protocol):
 class HttpServer(uvicorn.Server):
     """On a signal, open requests get `shutdown_seconds` to finish. A second one cuts that short."""
 
-    def __init__(self, variant: Variant, settings: ServerSettings, port: socket.socket) -> None:
+    def __init__(self, rota: Rota, settings: ServerSettings, port: socket.socket) -> None:
         self._made_key = secrets.token_hex(16) if settings.lacks_key else None
         settings = replace(settings, api_key=self._made_key or settings.api_key)
-        self.service = Service(variant, settings)
+        self.service = Service(rota, settings)
         self._port = port
         self._is_hurried = False
         host, number = port.getsockname()[:2]
@@ -107,15 +108,22 @@ class HttpServer(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        log.info("serving %s (fingerprint %s)", self.service.model, self.service.fingerprint)
+        models, rota = self.service.models, self.service.rota
+        cards = [card for card in map(models.card, models.bases) if "error" not in card]
+        for card in cards:
+            known = card["system_fingerprint"]
+            about = f"fingerprint {known}" if known else f"to {card['task']}, loaded on demand"
+            log.info("serving %s (%s)", card["id"], about)
+        if rota.budget:
+            log.info("the models share %s of memory (--model-memory)", gigabytes(rota.budget))
         page = self.url
         if key := self._made_key:
             log.info("clients need the API key %s (choose your own with --api-key)", key)
             page += f"/#key={key}"  # a browser never sends a fragment
-        if self.service.variant.task == "generate":
+        if "generate" in (tasks := dict.fromkeys(card["task"] for card in cards)):
             log.info("chat page at %s and API at %s/v1", page, self.url)
         else:
-            log.info("API at %s/v1, to %s", self.url, self.service.variant.task)
+            log.info("API at %s/v1, to %s", self.url, " or ".join(tasks))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         ending = asyncio.create_task(self._end_what_is_left())

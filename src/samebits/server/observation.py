@@ -15,13 +15,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from samebits.anthropic_api import MESSAGES_URL, anthropic_error
 from samebits.errors import SamebitsError
 from samebits.openai_api import error_body, error_status
-from samebits.server.metrics import Metrics
+from samebits.server import log
+from samebits.server.metrics import Metrics, labelled
 from samebits.server.wire import json_response
 from samebits.util.validation import Json
 
 CLIENT_LEFT = 499  # nginx's status for it
-
-log = logging.getLogger("samebits.server")
 
 
 class WithoutErrorTexts(logging.Formatter):
@@ -42,6 +41,7 @@ class Visit:
 
     peer: str  # the connection's address, whatever a proxy's headers say
     started: float = field(default_factory=time.monotonic)
+    model: str = ""  # the one whose engine it was for
     status: int | None = None
     error_code: str | None = None  # not the message, which may quote the request
     first_token_seconds: float | None = None
@@ -117,16 +117,18 @@ class Observer:
     def _record(self, scope: Scope, visit: Visit) -> None:
         metrics, seconds = self.metrics, visit.seconds
         route = getattr(scope.get("route"), "path", "other")  # a label must have few values
-        metrics.requests.labels(route, visit.status or CLIENT_LEFT).inc()
+        model = metrics.labels_for(visit.model)
+        metrics.requests.labels(route, visit.status or CLIENT_LEFT, *model).inc()
         details = f" {visit.error_code}" if visit.error_code else ""
+        details += f" model={visit.model!r}" if any(model) else ""
         if visit.first_token_seconds is not None:
-            metrics.first_token_seconds.observe(visit.first_token_seconds)
+            labelled(metrics.first_token_seconds, model).observe(visit.first_token_seconds)
         if usage := visit.usage:
             prompt, generated = usage["prompt_tokens"], usage.get("completion_tokens", 0)
             cached = usage.get("prompt_tokens_details", {}).get("cached_tokens", 0)
-            metrics.answer_seconds.observe(seconds)
-            metrics.prompt_tokens.inc(prompt)
-            metrics.cached_tokens.inc(cached)
+            labelled(metrics.answer_seconds, model).observe(seconds)
+            labelled(metrics.prompt_tokens, model).inc(prompt)
+            labelled(metrics.cached_tokens, model).inc(cached)
             details += f" prompt={prompt} cached={cached} generated={generated}"
         is_routine = visit.status in (200, 304) and scope["method"] in ("GET", "HEAD")
         client = _address(scope)

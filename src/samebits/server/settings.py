@@ -8,6 +8,7 @@ from typing import Annotated
 
 from samebits.adapters.named import read_modules
 from samebits.errors import InvalidRequestError
+from samebits.settings import round_count
 from samebits.util.validation import Between, check_fields, setting
 
 _MEGABYTE = 1_000_000
@@ -24,6 +25,9 @@ class ServerSettings:
     served_model_name: str | None = setting("The model's id in the API; by default its name.")
     chat_template: str | None = setting("A Jinja file, or Jinja text, to replace the model's.")
     lora_modules: Sequence[str] = setting("Adapters for `model` to choose: NAME=PATH ...", ())
+    model_memory: str | None = setting(
+        "Most memory for the weights and caches of all models, as in 8G."
+    )
 
     api_key: str | None = setting("Require this bearer token.")
     no_api_key: bool = setting("Make no key, even for --host or --allow-lora-dir.", False)
@@ -62,6 +66,15 @@ class ServerSettings:
     @property
     def max_memory_bytes(self) -> int:
         return round(self.max_memory_mb * _MEGABYTE)
+
+    @property
+    def model_bytes(self) -> int | None:
+        size = round_count(self.model_memory)
+        if isinstance(size, str) or size == 0:
+            raise InvalidRequestError(
+                f"--model-memory takes a size such as 8G or 500M, not {self.model_memory!r}"
+            )
+        return size if isinstance(size, int) else None
 
     def __post_init__(self) -> None:
         vars(self)["allow_image_dir"] = [Path(each).expanduser() for each in self.allow_image_dir]

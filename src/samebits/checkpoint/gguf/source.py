@@ -34,6 +34,9 @@ class GgufSource(Source):
         super().__init__(name, folder)
         self._parts, self._known = parts_of(filename), known
 
+    def _without_hub(self) -> Source:
+        return GgufSource(self.name, self.folder, self.filename, self._known)
+
     def read_text(self, filename: str) -> str | None:
         splittings = self._known.splittings
         makers: dict[str, Callable[[], Json]] = {
