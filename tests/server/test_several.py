@@ -31,6 +31,7 @@ from tests.server.running import (
 from tests.support.adapters import make_adapter
 from tests.support.checkpoints import edit_tensors, edited_copy
 from tests.support.gguf_files import convert
+from tests.support.ollama_store import LIBRARY, store_model
 from tests.support.seams import engine_of, open_source
 
 EMBED = "/v1/embeddings"
@@ -393,6 +394,20 @@ def test_adapters_outlast_their_model_and_their_files(abc, tiny, llms, tmp_path)
         assert list(cards(server)) == list("abc") and loaded(server) == "c"
 
 
+def test_an_ollama_name_keeps_its_modelfile_on_every_route(abc, tmp_path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(store := tmp_path / "ollama"))
+    file = convert(abc[0]).write(tmp_path / "tiny.gguf")
+    store_model(store, f"{LIBRARY}/tiny/1m", model=file, system="Be brief.")
+    with LLM("tiny:1m", device="cpu") as llm:
+        (expected,) = llm.chat([turn("Hi")], SamplingParams(**ASKED))
+    with running_several([abc[0], "tiny:1m"]) as server:
+        body = {"model": "tiny:1m", "messages": [turn("Hi")]}
+        count = server.answer("/v1/messages/count_tokens", **body)["input_tokens"]
+        answer = server.answer("/v1/messages", **body, **ASKED)
+    assert count == len(expected.prompt_token_ids)
+    assert (answer["model"], answer["digest"]) == ("tiny:1m", expected.outputs[0].digest)
+
+
 def test_a_folder_of_models(tmp_path):
     def folder(name, *files):
         for file in files:
@@ -440,7 +455,7 @@ def test_flags_go_to_the_only_model_that_generates(abc, tiny, tmp_path, monkeypa
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("", "name one or more models"),
+        ("", "name a model"),
         ("models models/a", "would both have the id 'a'"),
         ("models/a absent.gguf", "there is no file absent.gguf"),
         ("models --served-model-name x", "--served-model-name is about one model, but 3"),

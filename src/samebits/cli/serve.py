@@ -9,7 +9,6 @@ from typing import Annotated
 import typer
 
 from samebits.chat.templates.renderer import ChatOptions
-from samebits.errors import InvalidRequestError
 from samebits.runtime.variant import load_variant
 from samebits.server import log
 from samebits.server.http_server import HttpServer, bind
@@ -32,7 +31,9 @@ def serve(
 ) -> None:
     """Serve an OpenAI-compatible API and a chat page."""
     if not models:
-        raise InvalidRequestError("name one or more models to serve, or a folder of them")
+        from samebits.cli.listing import ask_for_a_model  # the hub's client is slow to import
+
+        ask_for_a_model("serve", engine.download_dir)
     handler = logging.StreamHandler()
     handler.setFormatter(WithoutErrorTexts("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logging.basicConfig(handlers=[handler])

@@ -5,13 +5,12 @@ import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from samebits.checkpoint.finder import Finder
+from samebits.checkpoint.finder import Finder, is_local
 from samebits.device.sharing import Device
 from samebits.errors import CheckpointError, InvalidRequestError
 from samebits.families import GGUF
 from samebits.runtime.pinned import PinnedModel
 from samebits.runtime.variant import task_of
-from samebits.server.places import is_local
 from samebits.server.resident import Resident, return_freed_memory
 from samebits.server.rota import Rota
 from samebits.server.settings import ServerSettings

@@ -3,14 +3,10 @@
 import os
 from pathlib import Path
 
+from samebits.checkpoint.finder import is_local
 from samebits.checkpoint.gguf.names import models_among
 from samebits.checkpoint.source import ADAPTER, CONFIG, Source
 from samebits.errors import CheckpointError
-
-
-def is_local(place: str) -> bool:
-    path = Path(place).expanduser()
-    return path.exists() or Path(str(path).rsplit(":", 1)[0]).exists()  # FOLDER:Q8_0
 
 
 def own_name(place: str) -> str:

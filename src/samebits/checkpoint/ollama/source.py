@@ -70,9 +70,6 @@ class OllamaSource(GgufSource):
             )
         return json.dumps(json.loads(text or "{}") | self._suggested)
 
-    def _reopened(self) -> "OllamaSource":
-        return OllamaSource(self.name, self._manifest, self._known)
-
     def says_how_to_sample(self) -> bool:
         return "do_sample" in self._suggested or super().says_how_to_sample()
 
