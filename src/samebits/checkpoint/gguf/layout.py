@@ -115,7 +115,8 @@ class Layout:
 
     def attention(self, layer: int) -> WantedTensors:
         for part, outputs in self.qkv_widths().items():
-            rows = _halves(outputs, self.head_dim) if self.pairs_rows and part != "v" else None
+            is_paired = self.pairs_rows and part != "v"
+            rows = rows_in_halves(outputs, self.head_dim) if is_paired else None
             shape, bias = (outputs, self.width), self.has_qkv_bias()
             yield from linear(f"self_attn.{part}_proj", f"attn_{part}", shape, bias, rows)
         shape, bias = (self.width, self.heads * self.head_dim), self.config["attention_bias"]
@@ -166,5 +167,5 @@ def linear(
         yield Wanted(f"{ours}.bias", f"{theirs}.bias", shape[:-1], rows)
 
 
-def _halves(outputs: int, head_dim: int) -> IntArray:
+def rows_in_halves(outputs: int, head_dim: int) -> IntArray:
     return np.arange(outputs).reshape(-1, head_dim // 2, 2).swapaxes(1, 2).ravel()
