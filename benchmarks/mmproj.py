@@ -24,6 +24,8 @@ from tests.support.seams import open_source
 CLASSES = {
     "idefics3": "Idefics3",
     "gemma3": "Gemma3",
+    "mistral3": "Mistral3",
+    "qwen2_5_vl": "Qwen2_5_VL",
     "qwen3_vl": "Qwen3VL",
     "qwen3_vl_moe": "Qwen3VLMoe",
     "qwen3_5": "Qwen3_5",

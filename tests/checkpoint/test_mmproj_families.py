@@ -102,3 +102,8 @@ def test_llama4s_second_norm_has_either_name(converted, tmp_path):
         file = write(tmp_path / name, model, GgufModel(projector.keys, tensors))
         found.append(conformance.digests(answers(file, [PICTURE])))
     assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("name", ["mistral3", "qwen2_5_vl"])
+def test_gated_towers(converted, tmp_path, name):
+    check_agrees(converted, name, tmp_path)

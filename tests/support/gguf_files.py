@@ -20,6 +20,7 @@ _ARCHITECTURES = {
     "ministral3": "MISTRAL3",
     "smollm3": "SMOLLM3",
     "qwen2": "QWEN2",
+    "qwen2_5_vl": "QWEN2VL",
     "qwen3": "QWEN3",
     "qwen3_moe": "QWEN3MOE",
     "qwen3_vl": "QWEN3VL",

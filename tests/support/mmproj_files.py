@@ -29,12 +29,18 @@ FAMILIES = {
         {"query_pre_attn_scalar": 20, "num_hidden_layers": 6, "sliding_window_pattern": 6},
         _CROPS | {"do_pan_and_scan": True, "pan_and_scan_min_ratio_to_activate": 1.1},
     ),
+    "mistral3": ("pixtral", {}, {"size": {"longest_edge": 44}}),
+    "qwen2_5_vl": ("qwen2.5vl_merger", {}, _QWEN_PIXELS),
     "qwen3_vl": ("qwen3vl_merger", {}, _QWEN_PIXELS),
     "qwen3_vl_moe": ("qwen3vl_merger", {"mlp_only_layers": []}, _QWEN_PIXELS),
     "qwen3_5": ("qwen3vl_merger", {}, _QWEN_PIXELS),
     "qwen3_5_moe": ("qwen3vl_merger", {}, _QWEN_PIXELS),
     "llama4": ("llama4", _SCOUT | {"interleave_moe_layer_step": 1}, {"max_patches": 6}),
 }
+# What no file records of a tower, as the published ones have it.
+_AS_PUBLISHED = {"mistral3": {"rope_theta": 10_000.0}, "qwen2_5_vl": {"window_size": 112}}
+# The converter knows the names fc2, linear_2 and mlp.2 only in a tower that has a layer 2.
+_DEEPENED = ("llama4", "mistral3")
 _QWEN_NAMES = {
     "merger.norm": "v.post_ln",
     "merger.linear_fc1": "mm.0",
@@ -47,25 +53,26 @@ def make_original(name, folder):
 
     def as_published(tensors):
         for key in list(tensors):
-            if key.startswith("vision_tower."):
+            if name == "gemma3" and key.startswith("vision_tower."):
                 tensors[key.replace(".", ".vision_model.", 1)] = tensors.pop(key)
             elif name == "qwen3_vl_moe" and ".experts." in key:
                 tensors[key] = tensors[key].transpose(1, 2).contiguous()
-            elif key.startswith("vision_model.model.layers.0."):
+            elif name in _DEEPENED and key.startswith("vision_") and ".layers.0." in key:
                 tensors[key.replace(".0.", ".2.")] = tensors[key].flip(0)
 
     edit_tensors(make_checkpoint(name, folder, **FAMILIES[name][1]), as_published)
-    if name == "llama4":  # the converter knows the name fc2 only in a tower that has a layer 2
-        config = json.loads((folder / "config.json").read_bytes())
+    config = json.loads((folder / "config.json").read_bytes())
+    config["vision_config"] |= _AS_PUBLISHED.get(name, {})
+    if name in _DEEPENED:
         config["vision_config"]["num_hidden_layers"] = 3
-        write_json(folder / "config.json", config)
+    write_json(folder / "config.json", config)
     return folder
 
 
 def convert_both(original, title="Tiny Eye"):
     """The model and its mmproj, in float32."""
     config = json.loads((original / "config.json").read_bytes())
-    text, kind = config["text_config"], config["model_type"]
+    text, kind = config.get("text_config", config), config["model_type"]
     if kind.startswith("qwen3_vl"):
         text = text | {"model_type": kind}
 
@@ -87,16 +94,17 @@ def _projector(original, config):
     tower, kind = config["vision_config"], FAMILIES[config["model_type"]][0]
     pixels = json.loads((original / "preprocessor_config.json").read_bytes())
     layers, patch = tower.get("depth") or tower["num_hidden_layers"], tower["patch_size"]
-    size = tower.get("image_size") or patch * math.isqrt(tower["num_position_embeddings"])
+    size = tower.get("image_size") or patch * math.isqrt(tower.get("num_position_embeddings", 1))
+    heads = tower.get("num_heads") or tower["num_attention_heads"]
     taps = tower.get("deepstack_visual_indexes", [])
     own = {
-        "projection_dim": config["text_config"]["hidden_size"],
+        "projection_dim": config.get("text_config", config)["hidden_size"],
         "image_size": size,
         "patch_size": patch,
         "embedding_length": tower["hidden_size"],
         "feed_forward_length": tower["intermediate_size"],
         "block_count": layers,
-        "attention.head_count": tower.get("num_heads") or tower["num_attention_heads"],
+        "attention.head_count": heads,
         "attention.layer_norm_epsilon": 1e-6 if kind in ("idefics3", "gemma3") else 1e-5,
         "image_mean": pixels["image_mean"],
         "image_std": pixels["image_std"],
@@ -104,23 +112,30 @@ def _projector(original, config):
     if kind == "qwen3vl_merger":
         own["spatial_merge_size"] = tower["spatial_merge_size"]
         own["is_deepstack_layers"] = [layer in taps for layer in range(layers)]
+    elif kind == "qwen2.5vl_merger":
+        own["n_wa_pattern"] = tower["fullatt_block_indexes"][0] + 1
+    elif kind == "pixtral":
+        own["spatial_merge_size"] = config["spatial_merge_size"]
     else:
         own["projector.scale_factor"] = 2
     if kind == "idefics3":
         own["preproc_image_size"] = pixels["size"]["longest_edge"]
     keys = {"general.architecture": "clip", "general.type": "mmproj", "clip.projector_type": kind}
-    keys |= {"clip.has_vision_encoder": True, "clip.use_gelu": True}
+    activation = "silu" if tower.get("hidden_act") == "silu" else "gelu"
+    keys |= {"clip.has_vision_encoder": True, f"clip.use_{activation}": True}
     keys |= {f"clip.vision.{key}": value for key, value in own.items()}
 
     names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, layers), {}
     for name, tensor in load_file(original / "model.safetensors").items():
         if _TOWER.search(name):
-            for theirs, values in _converted(name, tensor.float().numpy(), names, taps):
+            if kind == "pixtral" and re.search("[qk]_proj", name):
+                tensor = tensor.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
+            for theirs, values in _converted(name, tensor.float().numpy(), kind, names, taps):
                 tensors[theirs] = np.ascontiguousarray(values), "F32"
     return GgufModel(keys, tensors)
 
 
-def _converted(name, values, names, taps):
+def _converted(name, values, kind, names, taps):
     name = name.replace("model.visual.", "visual.").replace("_weight", ".weight")
     module, _, suffix = name.removeprefix("visual.").rpartition(".")
     if name == "visual.patch_embed.proj.weight":
@@ -130,7 +145,10 @@ def _converted(name, values, names, taps):
         yield f"v.deepstack.{taps[int(tap[1])]}.{tap[2]}.{suffix}", values
     elif module in _QWEN_NAMES:
         yield f"{_QWEN_NAMES[module]}.{suffix}", values
-    elif module == "multi_modal_projector.linear_1":
+    elif kind == "qwen2.5vl_merger" and ".qkv." in name:
+        for part, third in zip("qkv", np.split(values, 3), strict=True):
+            yield from _converted(name.replace("qkv", part), third, kind, names, taps)
+    elif kind == "llama4" and module == "multi_modal_projector.linear_1":
         yield "mm.model.fc.weight", values
     else:
         name += ".weight" * name.endswith("positional_embedding_vlm")

@@ -6,7 +6,7 @@ It has a vision tower, and the projection from that tower's features into one te
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeVar
 
 from samebits.checkpoint.config import FEW, Config
 from samebits.checkpoint.gguf.keys import OwnKeys
@@ -16,9 +16,12 @@ from samebits.errors import CheckpointError
 from samebits.util.arrays import FloatArray
 from samebits.util.validation import Json
 
+T = TypeVar("T")
+
 ARCHITECTURE = "clip"
 USUAL_PARTS = {f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"}
 USUAL_PARTS |= {"ffn_up": "mlp.fc1", "ffn_down": "mlp.fc2"}
+GATED_PARTS = {f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")}
 
 
 class TextModel(NamedTuple):
@@ -37,9 +40,16 @@ class Projector(ABC):
     needed_tokens: ClassVar[tuple[str, ...]]
     body, head = "model.", "lm_head."  # where the whole checkpoint has the text model's tensors
     tensor_reader = GgufTensors
+    unread: ClassVar[tuple[str, ...]] = ()  # how the names of keys and tensors of no use begin
+    linears_have_bias = norms_have_bias = True
+    uses_silu: ClassVar[tuple[bool, ...]] = (False,)  # what the file may say, the usual first
 
     def __init__(self, header: Header, text: TextModel) -> None:
-        self.header, self.text = header, text
+        keys, tensors = (
+            self._without_unread(each) for each in (header.keys.values, header.tensors)
+        )
+        self.header = header = Header(Config(keys, header.keys.where), tensors)
+        self.text = text
         self.own = own = OwnKeys(header.keys, ARCHITECTURE)
         self.text_width: int = text.config["hidden_size"]
         if own.size("vision.projection_dim") != self.text_width:
@@ -50,17 +60,16 @@ class Projector(ABC):
                 f"{header.keys.where} needs the control token {missing[0]}, which the model's "
                 "vocabulary lacks, so it is another model's mmproj"
             )
-        self.width, self.layers = own.size("vision.embedding_length"), own.few("vision.block_count")
-        self.inner = own.size("vision.feed_forward_length")
-        self.heads = own.few("vision.attention.head_count")
-        if self.width % self.heads:
-            raise own.fault("vision.attention.head_count", f"must divide the width, {self.width}")
+        self.width = own.size("vision.embedding_length")
+        self.read_layers()
         self.patch = own.few("vision.patch_size")
         self.image_size = own.size("vision.image_size", most=FEW * self.patch)
         if self.image_size < self.patch:
             raise own.fault("vision.image_size", f"a patch has {self.patch} pixels a side")
         self.side = self.image_size // self.patch
         self.eps = own.number("vision.attention.layer_norm_epsilon")
+        self.is_silu = own.one_of("use_silu", *self.uses_silu)
+        own.one_of("use_gelu", not self.is_silu)
         self.config: Json = {
             "model_type": self.model_types[text.config["model_type"]],
             "tie_word_embeddings": text.config["tie_word_embeddings"],
@@ -69,9 +78,8 @@ class Projector(ABC):
         self.preprocessor = self._colours() | self.image_settings()
         for key in ("projector_type", "vision.projector_type"):
             own.one_of(key, self.kind)
-        for key in ("has_vision_encoder", "use_gelu"):
-            own.one_of(key, True)
-        for key in ("has_text_encoder", "has_audio_encoder", "has_llava_projector", "use_silu"):
+        own.one_of("has_vision_encoder", True)
+        for key in ("has_text_encoder", "has_audio_encoder", "has_llava_projector"):
             own.one_of(key, False)
         own.refuse_the_rest()
         self.stored = self.tensor_reader(header, self.tensors(), ())
@@ -84,6 +92,16 @@ class Projector(ABC):
     def could_serve(cls, text: TextModel) -> bool:
         has_tokens = all(token in text.control_tokens for token in cls.needed_tokens)
         return has_tokens and cls.fits_architecture(text)
+
+    def read_layers(self) -> None:
+        own = self.own
+        self.layers, self.inner = (
+            own.few("vision.block_count"),
+            own.size("vision.feed_forward_length"),
+        )
+        self.heads = own.few("vision.attention.head_count")
+        if self.width % self.heads:
+            raise own.fault("vision.attention.head_count", f"must divide the width, {self.width}")
 
     @abstractmethod
     def settings(self) -> Json:
@@ -125,19 +143,20 @@ class Projector(ABC):
             raise self.own.fault("vision.attention.head_count", problem)
 
     def linear(self, ours: str, theirs: str, *shape: int) -> WantedTensors:
-        """With its bias."""
         yield Wanted(f"{ours}.weight", f"{theirs}.weight", shape)
-        yield Wanted(f"{ours}.bias", f"{theirs}.bias", shape[:1])
+        if self.linears_have_bias:
+            yield Wanted(f"{ours}.bias", f"{theirs}.bias", shape[:1])
 
     def norm(self, ours: str, theirs: str, width: int) -> WantedTensors:
         yield Wanted(f"{ours}.weight", f"{theirs}.weight", (width,), restore=_not_blank)
-        yield Wanted(f"{ours}.bias", f"{theirs}.bias", (width,))
+        if self.norms_have_bias:
+            yield Wanted(f"{ours}.bias", f"{theirs}.bias", (width,))
 
     def encoder(self, ours: str, names: Mapping[str, str]) -> WantedTensors:
         """The layers under `ours`. `names` has ours for each part of one in the file."""
         width, inner = self.width, self.inner
-        shapes = {"attn_qkv": (3 * width, width), "ffn_up": (inner, width)}
-        shapes["ffn_down"] = (width, inner)
+        shapes = {"attn_qkv": (3 * width, width), "ffn_down": (width, inner)}
+        shapes |= dict.fromkeys(("ffn_gate", "ffn_up"), (inner, width))
         # Converters once wrote each half of the MLP under the other's name.
         up = self.header.tensors.get("v.blk.0.ffn_up.weight")
         is_swapped = up is not None and width != inner and up.shape == (width, inner)
@@ -145,7 +164,9 @@ class Projector(ABC):
         for layer in range(self.layers):
             for part, name in names.items():
                 own, theirs = f"{ours}.{layer}.{name}", f"v.blk.{layer}.{swaps.get(part, part)}"
-                if part.startswith("ln") or part.endswith("norm"):
+                if part in ("attn_q_norm", "attn_k_norm"):
+                    yield from self.norm(own, theirs, width // self.heads)
+                elif part.startswith("ln") or part.endswith("norm"):
                     yield from self.norm(own, theirs, width)
                 else:
                     yield from self.linear(own, theirs, *shapes.get(part, (width, width)))
@@ -158,6 +179,9 @@ class Projector(ABC):
         names = {"ln1": "layer_norm1", "ln2": "layer_norm2", "attn_out": "self_attn.out_proj"}
         yield from self.encoder(f"{ours}.encoder.layers", USUAL_PARTS | names)
         yield from self.norm(f"{ours}.post_layernorm", "v.post_ln", self.width)
+
+    def _without_unread(self, named: Mapping[str, T]) -> dict[str, T]:
+        return {name: each for name, each in named.items() if not name.startswith(self.unread)}
 
     def _colours(self) -> Json:
         colours = {name: self.own.items(f"vision.{name}") for name in ("image_mean", "image_std")}

@@ -6,6 +6,7 @@ from samebits.checkpoint.gguf.conventions import Splitting
 from samebits.checkpoint.gguf.layout import Layout
 from samebits.checkpoint.splitting import LEAD, SPACES, by_case, pre_tokenizer
 from samebits.families.family import Architecture, CallFormat, Family, Published, ThinkingMarks
+from samebits.families.mistral.mmproj import PixtralProjector
 from samebits.families.mistral.templates import NAMED_TEMPLATES
 from samebits.families.mistral.text import TEXT_TYPES, Mistral
 from samebits.families.mistral.tiler import PixtralTiler
@@ -44,6 +45,7 @@ FAMILY = Family(
         "mistral3": Architecture(Mistral3, PixtralTiler, tokenizer_class=_TOKENIZER),
     },
     gguf_layouts={"mistral3": Mistral3Layout},
+    gguf_projectors=[PixtralProjector],
     gguf_splittings=[Splitting("tekken", (by_case(1, ""),), True, "mistral3", "[INST]")],
     gguf_templates=NAMED_TEMPLATES,
     mendings={_TOKENIZER: _tekken},

@@ -1,5 +1,6 @@
-"""What the mmproj files of Qwen3-VL and Qwen3.5 hold."""
+"""What the mmproj files of Qwen3-VL and Qwen3.5 hold, and what Qwen2.5-VL's share with them."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -11,9 +12,9 @@ from samebits.families.qwen3_vl.tiler import MAX_IMAGE_TOKENS
 from samebits.util.arrays import StoredArray
 from samebits.util.validation import Json
 
-_TOWER = "model.visual"
-_KERNEL = f"{_TOWER}.patch_embed.proj.weight"
-_LEAST_IMAGE_TOKENS = 64  # what the published min_pixels asks for
+TOWER = "model.visual"
+_KERNEL = f"{TOWER}.patch_embed.proj.weight"
+MERGER = ("v.post_ln", "mm.0", "mm.2")
 _PARTS = {
     "ln1": "norm1",
     "ln2": "norm2",
@@ -24,7 +25,7 @@ _PARTS = {
 }
 
 
-class _JoiningFrames(GgufTensors):
+class JoiningFrames(GgufTensors):
     """The file has a patch kernel for each of the two frames."""
 
     def read(self, name: str, shape: tuple[int, ...]) -> StoredArray:
@@ -35,62 +36,73 @@ class _JoiningFrames(GgufTensors):
         return np.stack([read(name, frame), read(f"{name}.1", frame)], axis=2)
 
 
-class Qwen3VlProjector(Projector):
+class QwenProjector(Projector):
     """The epsilon in its file is the text model's, which the tower does not use."""
 
-    kind, body, tensor_reader = "qwen3vl_merger", "model.language_model.", _JoiningFrames
-    model_types: ClassVar = {"qwen3": "qwen3_vl", "qwen3_moe": "qwen3_vl_moe"}
+    body, tensor_reader = "model.language_model.", JoiningFrames
+    least_image_tokens: ClassVar[int]  # what the published min_pixels asks for
     needed_tokens = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
 
     @classmethod
     def fits_architecture(cls, text: TextModel) -> bool:
-        """Plain Qwen3 has the same widths and tokens, but rope on one axis."""
+        """A plain Qwen has the same widths and tokens, but rope on one axis."""
         return (
             super().fits_architecture(text) and _key(text, "rope.dimension_sections") in text.keys
         )
 
     def settings(self) -> Json:
         self.check_rope_fits()
-        self._merge, self._taps = self.own.few("vision.spatial_merge_size", 2), self._read_taps()
+        self.merge = self.own.few("vision.spatial_merge_size", 2)
         text = self.text
         sections = text.keys.items(_key(text, "rope.dimension_sections"))[:3]
         rope = text.config["rope_parameters"] | {"mrope_section": sections}
-        tower = {
-            "depth": self.layers,
-            "num_heads": self.heads,
-            "spatial_merge_size": self._merge,
-            "num_position_embeddings": self.side**2,
-            "deepstack_visual_indexes": self._taps,
-        }
+        tower = {"depth": self.layers, "num_heads": self.heads, "spatial_merge_size": self.merge}
         return {
             "text_config": text.config | {"rope_parameters": rope},
             "vision_config": self.tower_settings() | tower,
         }
 
     def image_settings(self) -> Json:
-        area = (self._merge * self.patch) ** 2  # of a token
+        area = (self.merge * self.patch) ** 2  # of a token
         return {
-            "min_pixels": self.own.size("vision.image_min_pixels", _LEAST_IMAGE_TOKENS * area),
+            "min_pixels": self.own.size("vision.image_min_pixels", self.least_image_tokens * area),
             "max_pixels": self.own.size("vision.image_max_pixels", MAX_IMAGE_TOKENS * area),
         }
 
-    def tensors(self) -> WantedTensors:
-        width, kernel = self.width, (self.width, 3, self.patch, self.patch)
-        yield from self.linear(_KERNEL.removesuffix(".weight"), "v.patch_embd", *kernel)
-        yield Wanted(f"{_KERNEL}.1", "v.patch_embd.weight.1", kernel)
-        yield Wanted(f"{_TOWER}.pos_embed.weight", "v.position_embd.weight", (self.side**2, width))
-        yield from self.encoder(f"{_TOWER}.blocks", _PARTS)
-        yield from self._merger("merger", width, "v.post_ln", "mm.0", "mm.2")
-        for index, layer in enumerate(self._taps):
-            theirs = (f"v.deepstack.{layer}.{part}" for part in ("norm", "fc1", "fc2"))
-            ours = f"deepstack_merger_list.{index}"
-            yield from self._merger(ours, width * self._merge**2, *theirs)
+    def frames(self) -> WantedTensors:
+        kernel = (self.width, 3, self.patch, self.patch)
+        for frame in ("", ".1"):
+            yield Wanted(_KERNEL + frame, f"v.patch_embd.weight{frame}", kernel)
 
-    def _merger(self, ours: str, span: int, norm: str, up: str, down: str) -> WantedTensors:
-        joined = self.width * self._merge**2
-        yield from self.norm(f"{_TOWER}.{ours}.norm", norm, span)
-        yield from self.linear(f"{_TOWER}.{ours}.linear_fc1", up, joined, joined)
-        yield from self.linear(f"{_TOWER}.{ours}.linear_fc2", down, self.text_width, joined)
+    def merging(self, ours: Sequence[str], theirs: Sequence[str], span: int) -> WantedTensors:
+        """A norm over `span` values, and two linear layers."""
+        joined = self.width * self.merge**2
+        yield from self.norm(f"{TOWER}.{ours[0]}", theirs[0], span)
+        yield from self.linear(f"{TOWER}.{ours[1]}", theirs[1], joined, joined)
+        yield from self.linear(f"{TOWER}.{ours[2]}", theirs[2], self.text_width, joined)
+
+
+class Qwen3VlProjector(QwenProjector):
+    kind, least_image_tokens = "qwen3vl_merger", 64
+    model_types: ClassVar = {"qwen3": "qwen3_vl", "qwen3_moe": "qwen3_vl_moe"}
+
+    def tower_settings(self) -> Json:
+        self._taps = self._read_taps()
+        own = {"num_position_embeddings": self.side**2, "deepstack_visual_indexes": self._taps}
+        return super().tower_settings() | own
+
+    def tensors(self) -> WantedTensors:
+        width = self.width
+        yield from self.frames()
+        yield Wanted(f"{TOWER}.patch_embed.proj.bias", "v.patch_embd.bias", (width,))
+        yield Wanted(f"{TOWER}.pos_embed.weight", "v.position_embd.weight", (self.side**2, width))
+        yield from self.encoder(f"{TOWER}.blocks", _PARTS)
+        parts = ("norm", "linear_fc1", "linear_fc2")
+        yield from self.merging([f"merger.{part}" for part in parts], MERGER, width)
+        for index, layer in enumerate(self._taps):
+            ours = [f"deepstack_merger_list.{index}.{part}" for part in parts]
+            theirs = [f"v.deepstack.{layer}.{part}" for part in ("norm", "fc1", "fc2")]
+            yield from self.merging(ours, theirs, width * self.merge**2)
 
     def _read_taps(self) -> list[int]:
         key = "vision.is_deepstack_layers"
