@@ -259,6 +259,17 @@ def test_one_on_the_hub_can_be_named(hub, file, put):
     assert seen(REPOSITORY, mmproj="tower.gguf") == expected
     with pytest.raises(CheckpointError, match=r"^mmproj: cannot download other\.gguf"):
         LLM(REPOSITORY, device="cpu", mmproj="other.gguf")
+    hub.stop()
+    assert seen(file, mmproj=f"{REPOSITORY}:tower.gguf") == expected
+
+
+def test_a_named_one_that_does_not_fit_is_not_downloaded(hub, file, put):
+    put("tower.gguf", {"clip.vision.projection_dim": 96})
+    hub.publish(file.parent)
+    for model, name in [(file, f"{REPOSITORY}:tower.gguf"), (REPOSITORY, "tower.gguf")]:
+        with pytest.raises(CheckpointError, match=r"^mmproj: tower\.gguf.*another model's"):
+            LLM(model, device="cpu", mmproj=name)
+    assert hub.downloads == [MODEL]
 
 
 def test_one_that_cannot_be_used_or_fetched_leaves_the_text(hub, file, put, text_digests):

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ from samebits.errors import CheckpointError
 
 if TYPE_CHECKING:
     from samebits.checkpoint.gguf.source import GgufSource
+    from samebits.checkpoint.gguf.tensors import Header
     from samebits.checkpoint.hub import Access
 
 
@@ -63,20 +65,27 @@ class Finder:
             return Source(os.fspath(place), folder)
         return self._open(place, None, ADAPTER)
 
-    def projector(self, name: str, model: "GgufSource") -> Path:
-        """A path, owner/repo:FILE, or the name of a file that lies with the model."""
+    def projector(
+        self, name: str, model: "GgufSource", check: Callable[["Header"], object]
+    ) -> Path:
+        """A path, owner/repo:FILE, or the name of a file that lies with the model. `check` may
+        refuse one by its header, before the download."""
         if (path := Path(name).expanduser()).is_file():
             return path
         repository, filename = found.groups() if (found := HUB_NAME.fullmatch(name)) else ("", "")
         if filename and repository != model.repository:
             from samebits.checkpoint.gguf.hub import GgufRepository
 
-            return GgufRepository(repository, None, self._access).download(filename)
+            other = GgufRepository(repository, None, self._access)
+            if header := other.remote_header(filename):
+                check(header)
+            return other.download(filename)
         if not names.is_gguf(name) or path.is_absolute():
             raise CheckpointError(
                 f"there is no file {name}. Give its path, or owner/repo:FILE.gguf",
                 code="model_not_found",
             )
+        check(model.peek(filename or name))
         return model.fetch(filename or name)
 
     @property

@@ -161,5 +161,5 @@ def _pairs(source: GgufSource, config: Config) -> bool:
         return False
     text = TextModel(source.keys, dict(config.values), source.keys.items("tokenizer.ggml.tokens"))
     pairing = Pairing(source, text, GGUF.projectors)
-    pairing.open(source.fetch(pairing.find()))
+    pairing.fit(source.peek(pairing.find()))
     return True

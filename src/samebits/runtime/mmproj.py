@@ -70,6 +70,7 @@ class Mmproj:
         self.why_absent = without_folders(f"it has no mmproj file that it can use: {cause}")
 
     def _pair(self, source: Source, tokenizer: Tokenizer) -> WithTower:
+        from samebits.checkpoint.gguf.container import read_header
         from samebits.checkpoint.gguf.pairing import Pairing
         from samebits.checkpoint.gguf.projected import ProjectedSource
         from samebits.checkpoint.gguf.source import GgufSource
@@ -81,8 +82,8 @@ class Mmproj:
         if (name := settings.mmproj) is None:
             file = source.fetch(pairing.find())
         else:
-            file = Finder(GGUF, settings.download_dir).projector(name, source)
-        whole = ProjectedSource(source, pairing.open(file), file)
+            file = Finder(GGUF, settings.download_dir).projector(name, source, pairing.fit)
+        whole = ProjectedSource(source, pairing.fit(read_header([file])), file)
         config = Config(whole.read_json(CONFIG), file.name)
         architecture = find_architecture(config)
         tiler = open_tiler(architecture.tiler, whole, config, settings.mm_processor_kwargs or {})

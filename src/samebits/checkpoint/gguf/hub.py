@@ -42,6 +42,28 @@ class GgufRepository(Repository):
         with self._explained(filename):
             return Path(self._download(filename, self._revision))
 
+    def remote_header(self, filename: str) -> Header | None:
+        """Of a file with no vocabulary. None if it is in the cache, or its start does not tell."""
+        if isinstance(self._cached(filename, self._revision), str):
+            return None
+        with tempfile.TemporaryDirectory() as folder, contextlib.suppress(DamagedFileError):
+            head = Path(folder, Path(filename).name)
+            with self._explained(filename):
+                head.write_bytes(self._read_head(filename, _LATER_HEAD_BYTES))
+            return read_header([head], only_heads=True)
+        return None
+
+    def _read_head(self, part: str, size: int) -> bytes:
+        self._check_online()
+        with hub.get_session().stream(
+            "GET",
+            hub.hf_hub_url(self.repository, part, revision=self._revision),
+            headers=build_hf_headers() | {"Range": f"bytes=0-{size - 1}"},
+            timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+            follow_redirects=True,
+        ) as response:
+            return response.read() if response.status_code == 206 else b""
+
     def cached_models(self) -> tuple[Path, list[str]]:
         """The revision's folder in the cache, and the models there."""
         try:
@@ -144,13 +166,9 @@ class HubGgufSource(GgufRepository, GgufSource):
         return file
 
     def peek(self, filename: str) -> Header:
-        if not (self.folder / filename).exists():
-            with tempfile.TemporaryDirectory() as folder, contextlib.suppress(DamagedFileError):
-                head = Path(folder, Path(filename).name)
-                with self._explained(filename):
-                    head.write_bytes(self._read_head(filename, _LATER_HEAD_BYTES))
-                return read_header([head], only_heads=True)
-        return read_header([self.fetch(filename)])
+        if not (self.folder / filename).exists() and (header := self.remote_header(filename)):
+            return header
+        return super().peek(filename)
 
     def _check_heads(self, checks_tokenizer: bool) -> None:
         """Refuse what the headers show, before the download. A header that is longer than we read,
@@ -166,17 +184,6 @@ class HubGgufSource(GgufRepository, GgufSource):
             read_model(header, self._known)
             if checks_tokenizer:
                 vocabulary.known_kind(header.keys, self._known.splittings)
-
-    def _read_head(self, part: str, size: int) -> bytes:
-        self._check_online()
-        with hub.get_session().stream(
-            "GET",
-            hub.hf_hub_url(self.repository, part, revision=self._revision),
-            headers=build_hf_headers() | {"Range": f"bytes=0-{size - 1}"},
-            timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
-            follow_redirects=True,
-        ) as response:
-            return response.read() if response.status_code == 206 else b""
 
     def _find(self, tag: str | None) -> str:
         if tag and names.is_gguf(tag) and self._has(tag):

@@ -6,10 +6,8 @@ answers are fluent and wrong. So one that was not named must also show whose it 
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from samebits.checkpoint.gguf import names
-from samebits.checkpoint.gguf.container import read_header
 from samebits.checkpoint.gguf.projector import ARCHITECTURE, Projector, TextModel
 from samebits.checkpoint.gguf.source import GgufSource
 from samebits.checkpoint.gguf.tensors import Header
@@ -27,10 +25,6 @@ class Pairing:
     ) -> None:
         self._model, self._text, self._known = model, text, known
         self._words = names.words_of(model.filename)
-
-    def open(self, file: Path) -> Projector:
-        """Refused if it cannot be this model's."""
-        return self._fit(read_header([file]))
 
     def find(self) -> str:
         """The name of the one that lies with the model and is its own. An error says why not."""
@@ -66,7 +60,7 @@ class Pairing:
             return f"{name} is named for another model{unless}"
         try:
             header = self._model.peek(name)
-            self._fit(header)
+            self.fit(header)
             ours, theirs = self._titles(header)
         except CheckpointError as error:
             if error.__cause__:  # the hub's own fault, which must not decide between two files
@@ -87,7 +81,8 @@ class Pairing:
         is_copy = names.without_precision(name) == names.without_precision(other)
         return not is_copy and self._has_its_name(name) == self._has_its_name(other)
 
-    def _fit(self, header: Header) -> Projector:
+    def fit(self, header: Header) -> Projector:
+        """Refused if it cannot be this model's."""
         keys = header.keys
         if keys.text("general.architecture") != ARCHITECTURE:
             raise keys.fault("general.architecture", f"an mmproj's is {ARCHITECTURE!r}")

@@ -99,7 +99,7 @@ class GgufSource(Source):
 
     def peek(self, filename: str) -> Header:
         """The header of such a file, if possible without fetching the rest."""
-        return read_header([self.folder / filename])
+        return read_header([self.fetch(filename)])
 
     @functools.cached_property
     def _header(self) -> Header:
