@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from samebits import LLM, CapacityError, CheckpointError, InvalidRequestError, SamplingParams
+from samebits.chat.templates.renderer import ChatRenderer
 from samebits.device.sharing import Share
 from samebits.runtime import weight_cache
 from tests.checkpoint.loopback_hub import serving
@@ -32,12 +33,8 @@ def original(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def pair(original):
-    """Its template takes strings too, so that it can chat without a tower."""
-    model, projector = convert_both(original, "Eye 2B Instruct")
-    parts = "(m.content if m.content is not string else [{'type': 'text', 'text': m.content}])"
-    key = "tokenizer.chat_template"
-    model.keys[key] = model.keys[key].replace("m.content", parts)
-    return model, projector
+    """Like SmolVLM's, its template reads only lists of parts, with a tower or without."""
+    return convert_both(original, "Eye 2B Instruct")
 
 
 @pytest.fixture
@@ -308,6 +305,17 @@ def test_a_text_job_from_before_it_was_read_goes_on(file, put, tmp_path):
     run(file, rows, out, SHORT, device="cpu")
     assert len({record["fingerprint"] for record in records(out)}) == 2
     assert cli("replay", file, "-i", rows, "-o", out, "--device", "cpu") == 0
+
+
+def test_a_job_whose_template_was_given_strings_does_not_go_on(file, put, tmp_path, monkeypatch):
+    rows, out = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    rows.write_text('{"prompt": "One"}\n{"prompt": "Two"}\n')
+    with monkeypatch.context() as patch:
+        patch.setattr(ChatRenderer, "needs_parts", lambda *_: False)
+        run(file, rows, out, SHORT, limit=1, device="cpu")
+    put()
+    with pytest.raises(InvalidRequestError, match=r"fingerprint has changed.*chat_template"):
+        run(file, rows, out, SHORT, device="cpu")
 
 
 def test_a_server_offers_images_and_hides_where_it_lies(file, put, tmp_path):

@@ -34,7 +34,7 @@ from samebits.chat.templates.jinja import FIXED_DATE
 from samebits.chat.templates.renderer import ChatOptions
 from samebits.checkpoint.config import Config
 from samebits.checkpoint.finder import Finder
-from samebits.checkpoint.fingerprint import Fingerprint
+from samebits.checkpoint.fingerprint import Fingerprint, hash_content
 from samebits.checkpoint.pipeline import Task, read_pipeline
 from samebits.checkpoint.source import CONFIG, Source
 from samebits.engine.requests.defaults import SamplingDefaults, checked_params, end_tokens
@@ -179,6 +179,10 @@ class Variant:
             | language.parts
             | ({"adapter": adapter.digest} if adapter else {})
         )
+        renderer = self.prompts.renderer
+        if not model.architecture.tiler and any(map(renderer.needs_parts, renderer.own_templates)):
+            # A job whose engine gave this template strings had other prompts, and must not go on.
+            parts["chat_template"] = hash_content([parts["chat_template"], "parts"])
         self._spec = VariantSpec(tokenizer, size, min(tokenizer.size, size), adapter, parts)
         self._adapted: RecentlyUsed[Hashable, Variant] = RecentlyUsed(2 * self.settings.max_loras)
         if model.pipeline:

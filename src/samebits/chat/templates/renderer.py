@@ -173,7 +173,9 @@ class ChatRenderer:
     ) -> str:
         template = self.template_for(options)
         mark, mark_answer = self._markers_for(template)
-        only_parts = self._placeholder is not None and not self._takes_strings(template)
+        only_parts = (
+            self.needs_parts(template) if self._text_first else not self._takes_strings(template)
+        )
         shown = [
             {
                 "role": message.role,
@@ -260,6 +262,14 @@ class ChatRenderer:
             template, "user assistant" if role != "system" else "system user", "x", thought
         )
         return _CUT_HERE.strip() in text and '"thinking":' not in text
+
+    def needs_parts(self, template: str) -> bool:
+        """Whether it is a vision model's that shows text only in a list. The model may have come
+        without its tower."""
+        if "image" not in template or self._takes_strings(template):
+            return False
+        text = _CUT_HERE.strip()
+        return text in self._probe(template, "user", [{"type": "text", "text": text}])
 
     def _takes_strings(self, template: str) -> bool:
         """Some vision templates loop over the content, and print nothing of a plain string."""
