@@ -6,7 +6,7 @@ and one layer's queries, keys and values exist in full.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -33,6 +33,16 @@ class Patches(NamedTuple):
     pixels: Tensor  # [patches, 3 * frames * patch * patch]
     rows: IntArray  # in the image, counted in patches
     columns: IntArray
+
+
+class Layer(Protocol):
+    """The parts of a `vision.EncoderLayer` on either side of its attention."""
+
+    mlp_work: int
+
+    def project(self, x: Tensor, adapter: int, rotation: Tensor) -> list[Tensor]: ...
+
+    def finish(self, x: Tensor, mixed: Tensor, adapter: int) -> Tensor: ...
 
 
 class _Sight(NamedTuple):
@@ -99,7 +109,7 @@ class Bands:
             self._bands.append(_Band(x, tiles, rotation, ops.indices(slots), *self._sights(slots)))
             yield still.size * shape.width
 
-    def through(self, layer: vision.EncoderLayer, in_windows: bool = False) -> InPieces[None]:
+    def through(self, layer: Layer, in_windows: bool = False) -> InPieces[None]:
         """Every band's keys are stored before any band attends."""
         ops, width, waiting = self._backend, self._shape.width, []
         for band in self._bands:
@@ -124,11 +134,14 @@ class Bands:
             yield len(band.tiles) * work
         return features
 
+    def members(self, x: Tensor) -> list[Tensor]:
+        """For each place in a tile, row-major, that patch of every tile."""
+        ops, places = self._backend, np.arange(len(x)).reshape(-1, self._shape.patches).T
+        return [ops.take_rows(x, ops.indices(rows)) for rows in places]
+
     def join(self, x: Tensor) -> Tensor:
-        """Each tile's patches side by side, row-major."""
-        ops = self._backend
-        members = np.arange(len(x)).reshape(-1, self._shape.patches).T
-        return ops.join_columns([ops.take_rows(x, ops.indices(rows)) for rows in members])
+        """Each tile's patches side by side."""
+        return self._backend.join_columns(self.members(x))
 
     def _sights(self, slots: IntArray) -> tuple[_Sight, _Sight]:
         """What these patches attend to: the whole image, and their own windows."""

@@ -39,7 +39,7 @@ class Tiler(ABC):
     fences: ClassVar[tuple[str, str]] = ("", "")
     """What a chat template prints on either side of the placeholder."""
     cross_attends: ClassVar[bool] = False
-    both_ways: ClassVar[bool] = False
+    both_ways = False
     """Whether each run of slots attends to all of itself."""
     optional: ClassVar[bool] = False
     """Whether the model is a text model first. It then needs no image settings, loads without a
