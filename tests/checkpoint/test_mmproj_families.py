@@ -3,10 +3,18 @@
 import functools
 import re
 
+import gguf
+import numpy as np
 import pytest
+import torch
 
 from samebits import LLM, CheckpointError, SamplingParams
+from samebits.checkpoint.gguf.container import read_header
+from samebits.checkpoint.gguf.tensors import Wanted
+from samebits.device.quantised.weight import Quantised
+from samebits.families.qwen2_5_vl.gguf import Qwen25VlProjector
 from tests.support import conformance
+from tests.support.checkpoints import edit_tensors, edited_copy
 from tests.support.gguf_files import GgufModel
 from tests.support.mmproj_files import FAMILIES, convert_both, largest_gap, make_original, scored
 from tests.support.pictures import noise, user
@@ -107,3 +115,52 @@ def test_llama4s_second_norm_has_either_name(converted, tmp_path):
 @pytest.mark.parametrize("name", ["mistral3", "qwen2_5_vl"])
 def test_gated_towers(converted, tmp_path, name):
     check_agrees(converted, name, tmp_path)
+
+
+@pytest.mark.parametrize("kinds", [["Q8_0"] * 3, ["Q8_0", "Q8_0", "Q4_0"], ["F16", "Q8_0", "F32"]])
+def test_qwens_queries_keys_and_values_are_joined_and_stay_packed_if_they_can(tmp_path, kinds):
+    thirds = np.random.default_rng(0).standard_normal((3, 32, 32), np.float32)
+    types = [gguf.GGMLQuantizationType[kind] for kind in kinds]
+    stored = list(map(gguf.quantize, thirds, types))
+    tensors = dict(zip("qkv", zip(stored, kinds, strict=True), strict=True))
+    file = GgufModel({"general.architecture": "clip"}, tensors).write(tmp_path / "a.gguf")
+    name = "blocks.0.attn.qkv.weight"
+    wanted = [Wanted(name + end, end[1:] or "q", (32, 32)) for end in ("", ".k", ".v")]
+    joined = Qwen25VlProjector.tensor_reader(read_header([file]), wanted, ()).read_weight(
+        name, 96, 32
+    )
+    assert isinstance(joined, Quantised) == (len(set(kinds)) == 1)
+    values = joined.dequantise() if isinstance(joined, Quantised) else joined
+    assert np.array_equal(values, np.concatenate(list(map(gguf.dequantize, stored, types))))
+
+
+def test_pixtrals_activation_and_biases_are_the_files(converted, tmp_path):
+    original, *_ = converted("mistral3")
+    config = {"multimodal_projector_bias": True, "vision_config": {"hidden_act": "gelu"}}
+    biases = {
+        f"multi_modal_projector.linear_{n}.bias": torch.arange(72.0).sin() * n for n in (1, 2)
+    }
+    other = edited_copy(original, tmp_path / "other", config=config)
+    model, projector = convert_both(edit_tensors(other, lambda tensors: tensors.update(biases)))
+    projector.keys["clip.vision.preproc_image_size"] = 44
+    projector.tensors["v.token_embd.img_break"] = np.ones(72, np.float32), "F32"
+    file = write(tmp_path, model, projector)
+    assert largest_gap(scored(file, [PICTURE], 1), scored(other, [PICTURE], 1)) < 1e-3
+
+
+def test_the_first_pixtrals_is_refused(converted, tmp_path):
+    _, model, projector = converted("mistral3")
+    tensors = {name: each for name, each in projector.tensors.items() if "merger" not in name}
+    file = write(tmp_path, model, GgufModel(projector.keys, tensors))
+    with pytest.raises(CheckpointError, match="does not merge patches"):
+        LLM(file, device="cpu", mmproj="mmproj-F32.gguf")
+
+
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [("qwen2_5_vl", "qwen3_vl"), ("qwen3_vl", "qwen2_5_vl"), ("idefics3", "mistral3")],
+)
+def test_one_of_another_family_is_refused(converted, tmp_path, name, other):
+    file = write(tmp_path, converted(name)[1], converted(other)[2])
+    with pytest.raises(CheckpointError, match="another model's mmproj"):
+        LLM(file, device="cpu", mmproj="mmproj-F32.gguf")
