@@ -111,6 +111,8 @@ def safetensors(tensors):
 def _values(name, shape):
     """Scaled so that every layer moves the logits."""
     noise = np.frombuffer(hash_bytes(name, math.prod(shape)), np.int8).reshape(shape)
+    if name.endswith("put_min"):  # a lower bound
+        return -_values(name.removesuffix("_min"), shape)
     if noise.size == 1 or ("norm" in name.lower() and name.endswith("weight")):  # a gate or a scale
         return (128 + (noise >> 2).astype(np.float32)) / 128
     is_strong = len(shape) == 1 or any(part in name for part in ("embed", "q_proj", "lm_head"))

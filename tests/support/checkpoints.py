@@ -71,10 +71,13 @@ def _randomise(model, dtype):
     generator = torch.Generator().manual_seed(0)
     text, key = model.config.get_text_config(), "tie_word_embeddings"
     tied = getattr(text if hasattr(text, key) else model.config, key)
-    scalars = [pair for pair in model.named_buffers() if pair[0].endswith("layer_scalar")]
+    stored = ("layer_scalar", "put_min", "put_max", "std_bias", "std_scale")
+    scalars = [pair for pair in model.named_buffers() if pair[0].endswith(stored)]
     for name, tensor in sorted([*model.named_parameters(), *scalars]):
         noise = torch.randn(tensor.shape, generator=generator)
-        if tensor.numel() == 1:  # a gate
+        if name.endswith(("put_min", "put_max")):  # bounds, which some values pass
+            tensor.copy_((1.5 + 0.2 * noise) * (1 if name.endswith("max") else -1))
+        elif tensor.numel() == 1:  # a gate
             tensor.copy_(0.5 + 0.15 * noise)
         elif name.endswith(("q_norm.weight", "k_norm.weight")):
             tensor.add_(0.2 * noise)  # it starts at zero where the norm itself adds one

@@ -1,4 +1,4 @@
-"""transformers in float32, one unpadded row at a time, corrected where it departs from Meta."""
+"""transformers in float32, a row at a time, corrected where it departs from a model's makers."""
 
 import functools
 import importlib
@@ -54,6 +54,8 @@ class Reference:
         inputs = self._processor(
             text=[text], images=[images], add_special_tokens=False, return_tensors="pt", **settings
         )
+        if self.kind == "gemma4_unified":
+            inputs |= _merged_patches(inputs, self.model.config.vision_config.pooling_kernel_size)
         return {name: value for name, value in inputs.items() if name != "attention_mask"}
 
     @torch.no_grad()
@@ -67,6 +69,17 @@ class Reference:
             inputs["cross_attention_mask"], self._sighted = mask, mask.flatten(2).any(-1)
         for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
             inputs[name] = torch.cat([inputs[name], torch.zeros_like(extra)], dim=1)
+        if self.kind == "gemma4_unified" and "mm_token_type_ids" in inputs:
+            # Its forward pass lets an image attend both ways in global layers too, unlike Google's
+            # code and the masks that it makes for a static cache.
+            inputs["attention_mask"] = self.model.create_masks_for_generate(
+                self.model.config,
+                ids[..., None].float(),
+                None,
+                None,
+                None,
+                inputs["mm_token_type_ids"],
+            )
         logits = self.model(input_ids=ids, use_cache=False, **inputs).logits[0]
         return torch.log_softmax(logits, dim=-1).numpy()
 
@@ -96,6 +109,15 @@ class Reference:
                 self.tokenizer,
                 image_seq_length=self.model.config.mm_tokens_per_image,
             )
+        if self.kind.startswith("gemma4"):
+            from transformers.models.gemma4.image_processing_pil_gemma4 import (
+                Gemma4ImageProcessorPil,
+            )
+
+            images = Gemma4ImageProcessorPil.from_pretrained(
+                self._checkpoint, **self._image_settings
+            )
+            return _unchecked(transformers.Gemma4Processor)(None, images, self.tokenizer, None)
         if self.kind == "mistral3":
             return self._pixtral_processor()
         if self.kind.startswith("qwen"):
@@ -104,14 +126,9 @@ class Reference:
             )
 
             name = "Qwen2_5_VLProcessor" if self.kind == "qwen2_5_vl" else "Qwen3VLProcessor"
-
-            class WithoutVideo(getattr(transformers, name)):  # which needs torchvision
-                def check_argument_for_proper_class(self, *_):
-                    pass
-
             stored = Qwen2VLImageProcessorPil.get_image_processor_dict(self._checkpoint)[0]
             images = Qwen2VLImageProcessorPil(**stored | self._image_settings)
-            return WithoutVideo(images, self.tokenizer)
+            return _unchecked(getattr(transformers, name))(images, self.tokenizer)
         from transformers.models.idefics3.image_processing_pil_idefics3 import (
             Idefics3ImageProcessorPil,
         )
@@ -126,16 +143,14 @@ class Reference:
         package, config = "transformers.models.pixtral", self.model.config
         with_pillow = importlib.import_module(f"{package}.image_processing_pil_pixtral")
         sys.modules.setdefault(f"{package}.image_processing_pixtral", with_pillow)
-
-        class WithPillow(importlib.import_module(f"{package}.processing_pixtral").PixtralProcessor):
-            def check_argument_for_proper_class(self, *_):
-                pass
-
+        processor = _unchecked(
+            importlib.import_module(f"{package}.processing_pixtral").PixtralProcessor
+        )
         images = with_pillow.PixtralImageProcessorPil.from_pretrained(
             self._checkpoint, **self._image_settings
         )
         patch, merged = config.vision_config.patch_size, config.spatial_merge_size
-        return WithPillow(images, self.tokenizer, patch_size=patch, spatial_merge_size=merged)
+        return processor(images, self.tokenizer, patch_size=patch, spatial_merge_size=merged)
 
     def _llama4_inputs(self, text, images):
         """transformers' own geometry and token layout. Its pixels need torchvision and are
@@ -170,6 +185,28 @@ class Reference:
         pixels = (np.stack(tiles) / 255 - settings["image_mean"]) / settings["image_std"]
         pixel_values = torch.tensor(pixels, dtype=torch.float32).permute(0, 3, 1, 2)
         return {"input_ids": self._ids("".join(pieces)), "pixel_values": pixel_values}
+
+
+def _unchecked(processor):
+    """It then does without the parts that need torchvision, such as the one for video."""
+
+    class Unchecked(processor):
+        def check_argument_for_proper_class(self, *_):
+            pass
+
+    return Unchecked
+
+
+def _merged_patches(inputs, side):
+    """The one step that the unified Gemma 4's image processor adds to the other's."""
+    own = _without_torchvision("gemma4_unified/image_processing_gemma4_unified.py")
+    names, images = ("pixel_values", "image_position_ids"), []
+    for patches, places in zip(*(inputs[name] for name in names), strict=True):
+        is_real = places[:, 0] >= 0
+        count = int(is_real.sum()) // side**2
+        merged = own["patches_merge"](patches[is_real], places[is_real], count)
+        images.append(own["pad_along_first_dim"](*merged, len(patches) // side**2))
+    return dict(zip(names, map(torch.stack, zip(*images, strict=True)), strict=True))
 
 
 def _with_parts(message):

@@ -103,6 +103,8 @@ def _read_part(part: object, where: str) -> Part:
             raise field_error(
                 where, "is a video, which is not supported. Send its frames as images"
             )
+        case {"type": "audio" | "audio_url" | "input_audio"}:
+            raise field_error(where, "is audio, which is not supported. Send a transcript")
         case {"type": "image" | "image_url" | "image_pil"}:
             raise field_error(
                 where, f"holds no image. An image goes inside its part: {_IMAGE_FORM}"

@@ -1,9 +1,12 @@
-"""Gemma 3, Mistral 3 and the Qwens, with images."""
+"""The Gemmas, Mistral 3 and the Qwens, with images."""
+
+from dataclasses import replace
 
 import torch
 
 from tests.support import vocabularies
 from tests.support.recipes import hybrids
+from tests.support.recipes.gemma4_and_gpt_oss import GEMMA4_EXPERTS, GEMMA4_SMALL
 
 _TOWER = {
     "hidden_size": 40,
@@ -22,6 +25,19 @@ _AXES = {
     "rope_theta": 100.0,  # so that the slowest pairs, too, turn within an image
     "rope_scaling": {"rope_type": "default", "mrope_section": [5, 4, 3], "mrope_interleaved": True},
 }
+_GEMMA4_TOKENS = {
+    "boi_token": "<|image>",
+    "eoi_token": "<image|>",
+    "boa_token": "<|audio>",
+    "eoa_token": "<audio|>",
+    "image_token": "<|image|>",
+}
+_GEMMA4_WORDS = replace(
+    vocabularies.GEMMA3,
+    special=[*vocabularies.GEMMA3.special[:5], "<|video|>", *_GEMMA4_TOKENS.values()],
+    template=vocabularies.GEMMA3.template.replace("<start_of_image>", "<|image|>"),
+    named=(("pad_token", "<pad>"), *_GEMMA4_TOKENS.items()),
+)
 
 
 def _gemma3(text, token_id):
@@ -52,6 +68,44 @@ def _gemma3(text, token_id):
         "pan_and_scan_min_ratio_to_activate": 1.1,
     }
     return config, _COLOURS | crops | {"size": {"height": 40, "width": 40}}
+
+
+def _gemma4_of(model_type, text, tower, token_id):
+    """An image takes up to 70 tokens, the least that there is a setting for, of 6 pixels a side."""
+    squares = {"patch_size": 2, "pooling_kernel_size": 3}
+    own = {"model_type": f"{model_type}_text", "pad_token_id": token_id("<pad>")}
+    config = {
+        "model_type": model_type,
+        "image_token_id": token_id("<|image|>"),
+        "text_config": text | own | {"vocab_size_per_layer_input": text["vocab_size"]},
+        "vision_config": tower | squares | {"model_type": f"{model_type}_vision"},
+    }
+    pixels = {"do_normalize": False, "image_mean": [0.0] * 3, "image_std": [1.0] * 3}
+    return config, pixels | squares | {"max_soft_tokens": 70}
+
+
+def _gemma4(text, token_id):
+    """The smaller models' causal text, per-layer inputs and clips, and the larger ones' scales."""
+    tower = {
+        "hidden_size": 40,
+        "intermediate_size": 56,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "head_dim": 20,
+        "position_embedding_size": 840,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 100.0},
+        "use_clipped_linears": True,
+        "standardize": True,
+    }
+    return _gemma4_of("gemma4", text | GEMMA4_SMALL, tower, token_id)
+
+
+def _gemma4_unified(text, token_id):
+    """By default an image's tokens attend both ways, and they outnumber the window."""
+    text = text | GEMMA4_EXPERTS | {"enable_moe_block": False}
+    tower = {"mm_embed_dim": 56, "output_proj_dims": 56, "mm_posemb_size": 280}
+    return _gemma4_of("gemma4_unified", text, tower, token_id)
 
 
 def _mistral3(text, token_id):
@@ -133,6 +187,8 @@ def _qwen3_5_moe(text, token_id):
 
 RECIPES = {
     "gemma3": (_gemma3, vocabularies.GEMMA3, torch.bfloat16),
+    "gemma4": (_gemma4, _GEMMA4_WORDS, torch.bfloat16),
+    "gemma4_unified": (_gemma4_unified, _GEMMA4_WORDS, torch.bfloat16),
     "mistral3": (_mistral3, vocabularies.MISTRAL3, torch.bfloat16),
     "qwen2_5_vl": (_qwen2_5_vl, vocabularies.QWEN2_5_VL, torch.bfloat16),
     "qwen3_5": (_qwen3_5, vocabularies.QWEN3_5, torch.bfloat16),

@@ -19,7 +19,10 @@ from samebits.util.arrays import IntArray
 from samebits.util.validation import brief, check_integer, check_names, check_text, field_error
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data")
-_NO_VIDEO = {"video": "video is not supported, so send its frames as images"}
+_NOT_IMAGES = {
+    "video": "video is not supported, so send its frames as images",
+    "audio": "audio is not supported, so send a transcript",
+}
 
 
 class PromptBuilder:
@@ -209,6 +212,6 @@ def _image_sources(data: object) -> Sequence[object]:
         return []
     if not isinstance(data, Mapping):
         raise field_error("multi_modal_data", 'must look like {"image": "photo.jpg"}')
-    check_names("multi_modal_data", map(str, data), ["image"], _NO_VIDEO)
+    check_names("multi_modal_data", map(str, data), ["image"], _NOT_IMAGES)
     images = data.get("image", [])
     return images if isinstance(images, list | tuple) else [images]
