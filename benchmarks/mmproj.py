@@ -24,6 +24,8 @@ from tests.support.seams import open_source
 CLASSES = {
     "idefics3": "Idefics3",
     "gemma3": "Gemma3",
+    "gemma4": "Gemma4",
+    "gemma4_unified": "Gemma4Unified",
     "mistral3": "Mistral3",
     "qwen2_5_vl": "Qwen2_5_VL",
     "qwen3_vl": "Qwen3VL",

@@ -112,8 +112,8 @@ def test_llama4s_second_norm_has_either_name(converted, tmp_path):
     assert found[0] == found[1]
 
 
-@pytest.mark.parametrize("name", ["mistral3", "qwen2_5_vl"])
-def test_gated_towers(converted, tmp_path, name):
+@pytest.mark.parametrize("name", ["mistral3", "qwen2_5_vl", "gemma4", "gemma4_unified"])
+def test_gemma4_mistral3_and_qwen2_5(converted, tmp_path, name):
     check_agrees(converted, name, tmp_path)
 
 
@@ -158,7 +158,12 @@ def test_the_first_pixtrals_is_refused(converted, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "other"),
-    [("qwen2_5_vl", "qwen3_vl"), ("qwen3_vl", "qwen2_5_vl"), ("idefics3", "mistral3")],
+    [
+        ("qwen2_5_vl", "qwen3_vl"),
+        ("qwen3_vl", "qwen2_5_vl"),
+        ("idefics3", "mistral3"),
+        ("gemma3", "gemma4"),
+    ],
 )
 def test_one_of_another_family_is_refused(converted, tmp_path, name, other):
     file = write(tmp_path, converted(name)[1], converted(other)[2])

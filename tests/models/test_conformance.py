@@ -11,6 +11,9 @@ from tests.support.reference import Reference
 from tests.support.seams import variant_of
 from tests.support.suites import VARIED_MODELS, slow_but
 
+# Each of the other's images is one run of tokens that attend both ways, so no chunk ends in it.
+CUT_IN_IMAGES = [name for name in VISION_MODELS if name != "gemma4_unified"]
+
 
 @pytest.mark.parametrize("name", MODELS)
 def test_matches_the_reference(tiny, name):
@@ -24,7 +27,7 @@ def test_digests_equal_the_solo_run(tiny, name, dtype):
     assert coverage.preemptions and coverage.cached_tokens
     assert coverage.accepted_drafts and coverage.rejected_drafts
     assert coverage.reruns
-    assert bool(coverage.cuts_in_images) == (name in VISION_MODELS)
+    assert bool(coverage.cuts_in_images) == (name in CUT_IN_IMAGES)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -33,7 +36,7 @@ def test_scoring_returns_the_generated_logprobs(llms, name):
     conformance.check_scoring_equals_generation(llms(name), chat)
 
 
-@pytest.mark.parametrize("name", VISION_MODELS)
+@pytest.mark.parametrize("name", CUT_IN_IMAGES)
 def test_preemption_inside_an_image_changes_nothing(llms, name):
     conformance.check_preemption_inside_an_image(variant_of(llms(name)))
 

@@ -27,6 +27,7 @@ FAMILIES = (
     *("mistral", "smollm3", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe", "gemma3"),
     *("gemma3_text", "qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text"),
     *("mistral3", "qwen2_5_vl", "gemma4_text", "gemma4_moe", "gpt_oss"),
+    *("gemma4", "gemma4_unified"),
 )
 _SETTINGS = {"float32": {"dtype": "float32"}, "int8": {"quantization": "int8"}}
 _QUANTISED = ("awq", "gptq", "nf4", "fp8", "compressed")

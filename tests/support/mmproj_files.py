@@ -9,14 +9,21 @@ import re
 
 import gguf
 import numpy as np
+import transformers
 from safetensors.torch import load_file
 
 from samebits import LLM, SamplingParams
 from tests.support import conformance
-from tests.support.checkpoints import edit_tensors, edited_copy, make_checkpoint, write_json
+from tests.support.checkpoints import (
+    edit_tensors,
+    edited_copy,
+    make_checkpoint,
+    model_class,
+    write_json,
+)
 from tests.support.gguf_files import GgufModel, convert
 
-_TOWER = re.compile(r"vision_|visual\.|projector|connector")
+_TOWER = re.compile(r"vision_|visual\.|projector|connector|embed_vision|audio")
 _QWEN_PIXELS = {"min_pixels": 256, "max_pixels": 2048}
 _SCOUT = {"attention_chunk_size": 8192, "floor_scale": 8192, "attn_scale": 0.1}
 _CROPS = {"pan_and_scan_min_crop_size": 14, "pan_and_scan_max_num_crops": 2}
@@ -29,6 +36,8 @@ FAMILIES = {
         {"query_pre_attn_scalar": 20, "num_hidden_layers": 6, "sliding_window_pattern": 6},
         _CROPS | {"do_pan_and_scan": True, "pan_and_scan_min_ratio_to_activate": 1.1},
     ),
+    "gemma4": ("gemma4v", {}, {"max_soft_tokens": 70}),
+    "gemma4_unified": ("gemma4uv", {}, {"max_soft_tokens": 70}),
     "mistral3": ("pixtral", {}, {"size": {"longest_edge": 44}}),
     "qwen2_5_vl": ("qwen2.5vl_merger", {}, _QWEN_PIXELS),
     "qwen3_vl": ("qwen3vl_merger", {}, _QWEN_PIXELS),
@@ -41,6 +50,16 @@ FAMILIES = {
 _AS_PUBLISHED = {"mistral3": {"rope_theta": 10_000.0}, "qwen2_5_vl": {"window_size": 112}}
 # The converter knows the names fc2, linear_2 and mlp.2 only in a tower that has a layer 2.
 _DEEPENED = ("llama4", "mistral3")
+_AUDIO = {
+    "gemma4": {
+        "hidden_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "subsampling_conv_channels": [8, 4],
+        "output_proj_dims": 8,
+    },
+    "gemma4_unified": {"audio_embed_dim": 8},
+}
 _QWEN_NAMES = {
     "merger.norm": "v.post_ln",
     "merger.linear_fc1": "mm.0",
@@ -66,7 +85,16 @@ def make_original(name, folder):
     if name in _DEEPENED:
         config["vision_config"]["num_hidden_layers"] = 3
     write_json(folder / "config.json", config)
-    return folder
+    return (
+        _with_audio(folder, config | {"audio_config": _AUDIO[name]}) if name in _AUDIO else folder
+    )
+
+
+def _with_audio(folder, config):
+    write_json(folder / "config.json", config)
+    loaded = transformers.AutoConfig.from_pretrained(folder)
+    made = model_class(loaded).from_config(loaded).state_dict()
+    return edit_tensors(folder, lambda own: own.update({k: made[k] for k in made if "audio" in k}))
 
 
 def convert_both(original, title="Tiny Eye"):
@@ -75,6 +103,8 @@ def convert_both(original, title="Tiny Eye"):
     text, kind = config.get("text_config", config), config["model_type"]
     if kind.startswith("qwen3_vl"):
         text = text | {"model_type": kind}
+    elif kind == "gemma4_unified":
+        text = text | {"model_type": "gemma4_text"}
 
     def text_alone(tensors):
         for key in list(tensors):
@@ -93,6 +123,9 @@ def convert_both(original, title="Tiny Eye"):
 def _projector(original, config):
     tower, kind = config["vision_config"], FAMILIES[config["model_type"]][0]
     pixels = json.loads((original / "preprocessor_config.json").read_bytes())
+    if kind == "gemma4uv":
+        none = dict.fromkeys(["num_hidden_layers", "intermediate_size", "num_attention_heads"], 0)
+        tower = tower | none | {"hidden_size": tower["mm_embed_dim"]}
     layers, patch = tower.get("depth") or tower["num_hidden_layers"], tower["patch_size"]
     size = tower.get("image_size") or patch * math.isqrt(tower.get("num_position_embeddings", 1))
     heads = tower.get("num_heads") or tower["num_attention_heads"]
@@ -105,7 +138,7 @@ def _projector(original, config):
         "feed_forward_length": tower["intermediate_size"],
         "block_count": layers,
         "attention.head_count": heads,
-        "attention.layer_norm_epsilon": 1e-6 if kind in ("idefics3", "gemma3") else 1e-5,
+        "attention.layer_norm_epsilon": 1e-6 if kind.startswith(("idefics", "gemma")) else 1e-5,
         "image_mean": pixels["image_mean"],
         "image_std": pixels["image_std"],
     }
@@ -116,7 +149,7 @@ def _projector(original, config):
         own["n_wa_pattern"] = tower["fullatt_block_indexes"][0] + 1
     elif kind == "pixtral":
         own["spatial_merge_size"] = config["spatial_merge_size"]
-    else:
+    elif not kind.startswith("gemma4"):
         own["projector.scale_factor"] = 2
     if kind == "idefics3":
         own["preproc_image_size"] = pixels["size"]["longest_edge"]
@@ -126,8 +159,13 @@ def _projector(original, config):
     keys |= {f"clip.vision.{key}": value for key, value in own.items()}
 
     names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, layers), {}
+    if "audio_config" in config:
+        keys["clip.vision.projector_type"] = keys.pop("clip.projector_type")
+        keys |= {"clip.has_audio_encoder": True, "clip.audio.block_count": 1}
+        for name in ("a.blk.0.ln2.weight", "mm.a.input_projection.weight"):
+            tensors[name] = np.ones(8, np.float32), "F32"
     for name, tensor in load_file(original / "model.safetensors").items():
-        if _TOWER.search(name):
+        if _TOWER.search(name) and "audio" not in name:
             if kind == "pixtral" and re.search("[qk]_proj", name):
                 tensor = tensor.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
             for theirs, values in _converted(name, tensor.float().numpy(), kind, names, taps):
@@ -138,7 +176,9 @@ def _projector(original, config):
 def _converted(name, values, kind, names, taps):
     name = name.replace("model.visual.", "visual.").replace("_weight", ".weight")
     module, _, suffix = name.removeprefix("visual.").rpartition(".")
-    if name == "visual.patch_embed.proj.weight":
+    if kind.startswith("gemma4"):
+        yield _of_gemma4(name, values, names)
+    elif name == "visual.patch_embed.proj.weight":
         yield "v.patch_embd.weight", values[:, :, 0]
         yield "v.patch_embd.weight.1", values[:, :, 1]
     elif tap := re.fullmatch(r"deepstack_merger_list\.(\d+)\.(?:linear_)?(\w+)", module):
@@ -154,6 +194,22 @@ def _converted(name, values, kind, names, taps):
         name += ".weight" * name.endswith("positional_embedding_vlm")
         theirs = names.get_name(name, try_suffixes=(".weight", ".bias"))
         yield theirs, values + 1 if "soft_emb_norm" in name else values
+
+
+def _of_gemma4(name, values, names):
+    if "input_proj" in name or "patch_dense.weight" in name or "patch_ln1" in name:
+        side = math.isqrt(values.shape[-1] // 3)
+        by_colour = np.moveaxis(values.reshape(*values.shape[:-1], side, side, 3), -1, -3)
+        values = by_colour if "input_proj" in name else by_colour.reshape(values.shape)
+    if "_embedding" in name:
+        return "v.position_embd.weight", values if "table" in name else values.swapaxes(0, 1)
+    if found := re.search(r"vision_embedder\.(\w+)\.(\w+)", name):
+        norms = {"patch_ln1": 1, "patch_ln2": 2, "pos_norm": 3}
+        module = f"patch_norm.{norms[found[1]]}" if found[1] in norms else "patch_embd"
+        return f"v.{module}.{found[2]}", values
+    name = name.replace("model.vision_tower.encoder.", "vision_model.model.")
+    suffixes = (".weight", ".input_min", ".input_max", ".output_min", ".output_max")
+    return names.get_name(name.replace(".linear.", "."), try_suffixes=suffixes), values
 
 
 def scored(model, chats=None, max_tokens=8, **settings):

@@ -102,9 +102,15 @@ def _gemma4(text, token_id):
 
 
 def _gemma4_unified(text, token_id):
-    """By default an image's tokens attend both ways, and they outnumber the window."""
-    text = text | GEMMA4_EXPERTS | {"enable_moe_block": False}
-    tower = {"mm_embed_dim": 56, "output_proj_dims": 56, "mm_posemb_size": 280}
+    """By default an image's tokens attend both ways, and they outnumber the window. What they
+    become in a global layer counts only if another layer follows."""
+    text = text | {
+        key: value
+        for key, value in GEMMA4_EXPERTS.items()
+        if "expert" not in key and "moe" not in key
+    }
+    text |= {"num_hidden_layers": 3, "layer_types": [*text["layer_types"], "full_attention"]}
+    tower = {"mm_embed_dim": 520, "output_proj_dims": 520, "mm_posemb_size": 280}
     return _gemma4_of("gemma4_unified", text, tower, token_id)
 
 

@@ -77,7 +77,12 @@ class TowerProjector(_Gemma4Projector):
             "use_clipped_linears": "v.blk.0.attn_q.input_min" in self.header.tensors,
             "standardize": "v.std_bias" in self.header.tensors,
         }
-        return {"vision_config": self.tower_settings() | self.shared_settings() | own}
+        tokens = self.text.keys.items("tokenizer.ggml.tokens", [])
+        padding = {"pad_token_id": tokens.index("<pad>")} if "<pad>" in tokens else {}
+        return {
+            "text_config": self.text.config | padding,
+            "vision_config": self.tower_settings() | self.shared_settings() | own,
+        }
 
     def tensors(self) -> WantedTensors:
         ours, tower = "model.vision_tower", self.config["vision_config"]

@@ -15,7 +15,7 @@ from samebits.layers.decoder import InPieces, NormShape, Vision
 from samebits.layers.weights import Weights
 from samebits.util.arrays import FloatArray
 
-_TILES_IN_A_PIECE = 140
+_TILES_IN_A_PIECE = 16
 _LAYER_NORM_EPS = 1e-5  # whatever the config says of its RMS norm
 
 
