@@ -10,13 +10,14 @@ from samebits.device.quantised.weight import Quantised, StoredWeight
 from samebits.errors import CheckpointError
 from samebits.util.arrays import StoredArray
 
-_CONTAINERS = ("model", "language_model", "text_model")
+_CONTAINERS = ("model", "language_model", "text_model", "multimodal_embedder")
 
 
 def plain_name(name: str) -> str:
     """A tensor's or module's name without the containers that differ between a checkpoint, each
     release of transformers, and each class that can load it."""
     kept = ".".join(part for part in unwrapped(name).split(".") if part not in _CONTAINERS)
+    kept = kept.replace("vision_embedder.", "embed_vision.")
     return kept.replace("vision_tower.vision_model.", "vision_tower.")
 
 
