@@ -16,7 +16,9 @@ from samebits.families.gemma4.tiler import Gemma4Tiler, UnifiedTiler
 from samebits.families.gemma4.whole import Gemma4
 from samebits.layers.step import Reach
 from tests.support import conformance
+from tests.support.adapters import make_adapter, peft_reference
 from tests.support.checkpoints import drop_tensors, edit_tensors, edited_copy
+from tests.support.mmproj_files import make_original
 from tests.support.pictures import noise, user
 from tests.support.reference import Reference
 
@@ -138,6 +140,14 @@ def test_it_reads_text_without_an_encoder_that_can_run(tiny, llms, tmp_path, nam
 
 def digests(llm, chat):
     return conformance.digests(llm.chat(chat, GREEDY))
+
+
+@pytest.mark.parametrize("name", BOTH)
+def test_an_adapter_of_every_linear_layer_matches_peft(tmp_path, name):
+    """It has those for audio too, and the names of a loaded model."""
+    base = make_original(name, tmp_path / "base")
+    adapter = make_adapter(base, tmp_path / "adapter")
+    assert error_of(adapter, peft_reference(base, adapter)) < 1e-3
 
 
 def test_audio_is_left_unread_and_refused(tiny, llms, tmp_path):

@@ -31,6 +31,7 @@ class Gemma4(Gemma4Text):
         if not 0 <= self._padding < text.size("vocab_size", 262_144):
             raise text.fault("pad_token_id", "must be in the vocabulary")
         super().__init__(config, weights, defaults)
+        weights.leave_unread("model.audio_tower", "model.embed_audio")
         settings = None
         with contextlib.suppress(CheckpointError):
             settings = tiler.read_encoder(config)
