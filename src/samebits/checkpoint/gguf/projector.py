@@ -45,11 +45,9 @@ class Projector(ABC):
     uses_silu: ClassVar[tuple[bool, ...]] = (False,)  # what the file may say, the usual first
 
     def __init__(self, header: Header, text: TextModel) -> None:
-        keys, tensors = (
-            self._without_unread(each) for each in (header.keys.values, header.tensors)
-        )
-        self.header = header = Header(Config(keys, header.keys.where), tensors)
-        self.text = text
+        keys = Config(self._without_unread(header.keys.values), header.keys.where)
+        header = Header(keys, self._without_unread(header.tensors))
+        self.header, self.text = header, text
         self.own = own = OwnKeys(header.keys, ARCHITECTURE)
         self.text_width: int = text.config["hidden_size"]
         if own.size("vision.projection_dim") != self.text_width:
@@ -95,10 +93,8 @@ class Projector(ABC):
 
     def read_layers(self) -> None:
         own = self.own
-        self.layers, self.inner = (
-            own.few("vision.block_count"),
-            own.size("vision.feed_forward_length"),
-        )
+        self.layers = own.few("vision.block_count")
+        self.inner = own.size("vision.feed_forward_length")
         self.heads = own.few("vision.attention.head_count")
         if self.width % self.heads:
             raise own.fault("vision.attention.head_count", f"must divide the width, {self.width}")
