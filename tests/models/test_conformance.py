@@ -11,7 +11,7 @@ from tests.support.reference import Reference
 from tests.support.seams import variant_of
 from tests.support.suites import VARIED_MODELS, slow_but
 
-# Each of the other's images is one run of tokens that attend both ways, so no chunk ends in it.
+# The unified Gemma 4's image is one run of tokens that attend both ways, so no chunk ends in it.
 CUT_IN_IMAGES = [name for name in VISION_MODELS if name != "gemma4_unified"]
 
 
