@@ -1,4 +1,5 @@
-"""Build the wheel, install it into a clean environment, and use it from outside the checkout."""
+"""Build the wheel, install it into a clean environment, and use it from outside the checkout,
+with no model downloaded."""
 
 import argparse
 import contextlib
@@ -13,11 +14,13 @@ import time
 import tomllib
 import urllib.request
 import venv
+from collections.abc import Iterator
 from pathlib import Path
 
 from bootstrap import ROOT, python_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 PAGE = ROOT / "src/samebits/server/page"
 QUESTIONS = ["Is the sea salty?", "Is snow warm?"]
@@ -45,6 +48,15 @@ def install(pins: list[str]) -> Path:
     return python
 
 
+def check_pull_and_list(samebits: Path) -> None:
+    call(samebits, "pull", MODEL, EMBEDDER)
+    listed = subprocess.check_output([samebits, "list", "--json"], timeout=PATIENCE)
+    found = [
+        (each["name"], each["task"], each["runs"]) for each in map(json.loads, listed.splitlines())
+    ]
+    assert found == [(MODEL, "generate", True), (EMBEDDER, "embed", True)], listed
+
+
 def check_batch_job(samebits: Path) -> str:
     """Gives the digest of the first answer."""
     Path("rows.csv").write_text("\n".join(["prompt", *QUESTIONS]), encoding="utf-8")
@@ -67,16 +79,11 @@ def check_reranking(samebits: Path) -> None:
     assert fitting > 0 > other, lines
 
 
-def check_server(samebits: Path, digest: str) -> None:
+@contextlib.contextmanager
+def serving(samebits: Path, *models: str) -> Iterator[str]:
+    """Gives its address."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def fetch(path: str, body: object = None) -> bytes:
-        data, headers = body and json.dumps(body).encode(), {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"http://127.0.0.1:{port}{path}", data, headers)
-        with direct.open(request, timeout=PATIENCE) as response:
-            return response.read()
 
     def is_ready() -> bool:
         try:
@@ -85,23 +92,42 @@ def check_server(samebits: Path, digest: str) -> None:
             return False
         return True
 
-    with subprocess.Popen([samebits, "serve", MODEL, "--port", str(port)]) as server:
+    with subprocess.Popen([samebits, "serve", *models, "--port", str(port)]) as server:
         try:
             deadline = time.monotonic() + PATIENCE
             while not is_ready():
                 assert server.poll() is None and time.monotonic() < deadline, "it did not start"
                 time.sleep(0.5)
-            assert fetch("/") == (PAGE / "index.html").read_bytes()
-            for file in PAGE.rglob("*"):
-                if file.suffix in (".js", ".css", ".svg"):
-                    assert fetch(f"/page/{file.relative_to(PAGE).as_posix()}") == file.read_bytes()
-            shape = {"type": "json_schema", "json_schema": {"name": "answer", "schema": SCHEMA}}
-            body = {"model": MODEL, "messages": [{"role": "user", "content": QUESTIONS[0]}]}
-            body |= {"response_format": shape, "temperature": 0, "max_tokens": 30}
-            answer = json.loads(fetch("/v1/chat/completions", body))
-            assert answer["choices"][0]["digest"] == digest, answer
+            yield f"http://127.0.0.1:{port}"
         finally:
             server.kill()
+
+
+def check_page_and_chat(url: str, digest: str) -> None:
+    def fetch(path: str, body: object = None) -> bytes:
+        data, headers = body and json.dumps(body).encode(), {"Content-Type": "application/json"}
+        request = urllib.request.Request(url + path, data, headers)
+        with urllib.request.urlopen(request, timeout=PATIENCE) as response:
+            return response.read()
+
+    assert fetch("/") == (PAGE / "index.html").read_bytes()
+    for file in PAGE.rglob("*"):
+        if file.suffix in (".js", ".css", ".svg"):
+            assert fetch(f"/page/{file.relative_to(PAGE).as_posix()}") == file.read_bytes()
+    shape = {"type": "json_schema", "json_schema": {"name": "answer", "schema": SCHEMA}}
+    body = {"model": MODEL, "messages": [{"role": "user", "content": QUESTIONS[0]}]}
+    body |= {"response_format": shape, "temperature": 0, "max_tokens": 30}
+    answer = json.loads(fetch("/v1/chat/completions", body))
+    assert answer["choices"][0]["digest"] == digest, answer
+
+
+def check_retrieval(python: Path, url: str) -> None:
+    """It comes last, so that nothing else can lean on what LangChain installs."""
+    call(python, "-m", "pip", "install", "--quiet", "langchain-openai")
+    chain = [python, ROOT / "scripts" / "retrieval_chain.py", f"{url}/v1", MODEL, EMBEDDER]
+    answer = subprocess.check_output(chain, text=True, timeout=PATIENCE)
+    print(answer)
+    assert "blue flowerpot" in answer
 
 
 def main() -> None:
@@ -112,11 +138,17 @@ def main() -> None:
     pins = floors() if parser.parse_args().floors else []
     os.environ.pop("PYTHONPATH", None)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        os.environ |= dict.fromkeys(["HF_HUB_CACHE", "OLLAMA_MODELS"], str(Path(folder, "models")))
+        os.environ["no_proxy"] = f"127.0.0.1,{os.environ.get('no_proxy', '')}"
         python = install(pins)
         call(python, "-m", "samebits.audit.known_answers")
         samebits = python.with_stem("samebits")
-        check_server(samebits, check_batch_job(samebits))
+        check_pull_and_list(samebits)
+        digest = check_batch_job(samebits)
         check_reranking(samebits)
+        with serving(samebits, MODEL, EMBEDDER) as url:
+            check_page_and_chat(url, digest)
+            check_retrieval(python, url)
     print("The wheel works.", file=sys.stderr)
 
 

@@ -84,8 +84,8 @@ class Machine:
     def empty_cache(self):
         pass
 
-    def synchronize(self, device):
-        pass
+    def current_stream(self, device):
+        return SimpleNamespace(synchronize=lambda: None)
 
     @contextlib.contextmanager
     def device(self, device):

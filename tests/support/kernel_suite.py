@@ -130,7 +130,7 @@ class KernelSuite:
         run = functools.partial(backend.linear, matrix=matrix, activation=activation)
         self.check_rows(backend, run, expected, x)
 
-    @pytest.mark.parametrize("function", ["silu", "sigmoid"])
+    @pytest.mark.parametrize("function", ["silu", "sigmoid", "gelu_tanh"])
     @pytest.mark.parametrize("width", [1, 37])
     def test_gate(self, backend, function, width):
         x, gates = normal(7, 37), 3 * normal(7, width, seed=1)

@@ -53,7 +53,7 @@ query has column radius + d, or the nearest one. Values are in units of log 2.""
 Activation = Literal["gelu", "gelu_tanh", "tanh", "clamped"]
 """The last is for gated matrices only. With g = min(gate, 7) and up clamped to 7 either way, it
 yields `g * sigmoid(1.702 * g) * (up + 1)`."""
-Gate = Literal["silu", "sigmoid"] | None
+Gate = Literal["silu", "sigmoid", "gelu_tanh"] | None
 Weighting = Literal["sigmoid", "softmax", "renormalised"]
 
 

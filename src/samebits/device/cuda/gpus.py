@@ -50,8 +50,9 @@ class Gpu:
         return None
 
     def synchronize(self) -> None:
+        """Waiting for the whole device would break a graph that another model is capturing."""
         if not INTERPRETED:
-            torch.cuda.synchronize(self.device)
+            torch.cuda.current_stream(self.device).synchronize()
 
 
 class Layout:

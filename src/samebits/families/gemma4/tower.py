@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from samebits.checkpoint.config import Config
-from samebits.device.protocol import Backend, Tensor
+from samebits.device.protocol import Tensor
 from samebits.families.gemma4.images import Projection, Squares, colours_first
 from samebits.layers.bands import Bands, Patches, frequencies
 from samebits.layers.batch import TiledImage
@@ -194,10 +194,4 @@ def _clipped_gating(weights: Weights, shape: VisionShape) -> _Gating:
         _Linear(weights[name], shape.inner, shape.width, True) for name in ("gate_proj", "up_proj")
     )
     ops = weights.backend
-    return lambda x, adapter: ops.gate(up(x, adapter), _gelu_tanh(ops, gate(x, adapter)))
-
-
-def _gelu_tanh(ops: Backend, x: Tensor) -> Tensor:
-    """(1 + tanh(t)) / 2 is sigmoid(2 t)."""
-    cubic = ops.add(x, ops.gate(ops.gate(x, x), x), 0.044715)
-    return ops.gate(x, ops.scale(cubic, math.sqrt(8 / math.pi)), "sigmoid")
+    return lambda x, adapter: ops.gate(up(x, adapter), gate(x, adapter), "gelu_tanh")
