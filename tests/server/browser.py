@@ -21,6 +21,10 @@ GIVE_FILE = """async ([type, base64]) => {
 STORED_KEYS = """import("./page/storage.js").then(
     ({ transact, result }) => transact("readonly", (store) => result(store.getAllKeys()))
 )"""
+SPILLS = "nodes => nodes.map((node) => node.scrollWidth - node.clientWidth)"
+SMALL = """nodes => nodes.filter((node) => node.checkVisibility())
+    .filter((node) => Math.min(node.offsetWidth, node.offsetHeight) < 44)
+    .map((node) => node.outerHTML)"""
 
 
 class Chat:
@@ -32,6 +36,8 @@ class Chat:
         self.error = page.get_by_role("alert")
         self.questions = page.get_by_role("article", name="You").locator("p")
         self.listed = page.locator("#chats .open")
+        self.model = page.get_by_role("combobox", name="Model", exact=True)
+        self.second_model = page.get_by_role("combobox", name="Second model")
 
     def open(self, server):
         self.page.goto(server.url)
@@ -78,9 +84,18 @@ class Chat:
     def stored_kinds(self):
         return [key.partition(":")[0] for key in self.page.evaluate(STORED_KEYS)]
 
-    def digest(self):
-        """Of the last answer, once it is finished."""
-        return self.answers.last.locator(".digest").get_attribute("title").split()[1].rstrip(".")
+    def spills(self):
+        """How much wider than their room the page, the conversation and the bar are."""
+        return self.page.locator("html, main, header").evaluate_all(SPILLS)
+
+    def small_controls(self):
+        """Those that a finger would miss."""
+        return self.page.locator("button, input, select, summary").evaluate_all(SMALL)
+
+    def digest(self, place=-1):
+        """Of the last answer, or another, once it is finished."""
+        title = self.answers.nth(place).locator(".digest").get_attribute("title")
+        return title.split()[1].rstrip(".")
 
 
 def python_answer(llm, messages, options=None, **settings):

@@ -259,10 +259,11 @@ def test_thinking_is_folded_streamed_kept_sent_back_and_switched(chat, tmp_path,
 
 def test_a_chat_keeps_its_adapter_and_an_answer_its_model(llms, tiny, chat, tmp_path):
     llm, place = llms("llama"), make_adapter(tiny("llama"), tmp_path)
-    choice, asked = chat.page.get_by_label("Model or adapter"), {"max_tokens": 4, "seed": 1}
+    choice, asked = chat.model, {"max_tokens": 4, "seed": 1}
     with running(llm, served_model_name="plain", lora_modules=[f"pirate={place}"]) as server:
         chat.open(server)
         chat.configure(**asked)
+        expect(choice.get_by_role("group", name="Adapters of plain")).to_have_text("pirate")
         choice.select_option("pirate")
         chat.send("Ahoy")
         options = {"lora_request": LoRARequest("pirate", 1, place)}
@@ -369,7 +370,9 @@ def test_the_page_asks_for_the_api_key(llms, chat):
         chat.page.get_by_label("Max tokens").fill("3")
         chat.page.keyboard.press("Enter")
         expect(chat.page.get_by_title("org/tiny")).to_have_text("tiny")
-        expect(chat.page.get_by_label("Attach images")).to_be_hidden()
+        for control in ("Attach images", "Compare"):
+            expect(chat.page.get_by_label(control)).to_be_hidden()
+        expect(chat.model).to_be_hidden()
         chat.send("Hello")
         assert chat.digest() == python_answer(server.llm, [user("Hello")], max_tokens=3).digest
 
@@ -392,15 +395,11 @@ def test_nothing_overflows_a_phone_or_comes_from_elsewhere(server, chat):
     chat.open(server)
     wide = "w" * 300
     play_answer(chat, f"{wide}\n\n```\n{wide}\n```\n\n|{wide}|b|\n|-|-|\n|1|2|")
-    spill = "nodes => nodes.map((node) => node.scrollWidth - node.clientWidth)"
-    assert chat.page.locator("html, main, header").evaluate_all(spill) == [0, 0, 0]
+    assert chat.spills() == [0, 0, 0]
     assert all(url.startswith(server.url) for url in asked)
 
 
 def test_every_control_on_a_phone_fits_a_finger(server, chat):
-    small = """nodes => nodes.filter((node) => node.checkVisibility())
-        .filter((node) => Math.min(node.offsetWidth, node.offsetHeight) < 44)
-        .map((node) => node.outerHTML)"""
     chat.page.set_viewport_size({"width": 340, "height": 640})
     chat.open(server)
     play_answer(chat, "```\ncode\n```")
@@ -410,5 +409,5 @@ def test_every_control_on_a_phone_fits_a_finger(server, chat):
     chat.attach(RED)
     for sheet in ("Chats", "Settings"):
         chat.press(sheet)
-        assert chat.page.locator("button, input, select, summary").evaluate_all(small) == []
+        assert chat.small_controls() == []
         chat.page.keyboard.press("Escape")

@@ -19,8 +19,8 @@ export function isTooLong({ code, status }) {
 }
 
 /** Throws what the server has against this image. If it cannot be asked now, sending will tell. */
-export async function checkImage(image, content, key) {
-  const body = await bodyOf({ turns: [{ role: "user", images: [image] }] }, () => content);
+export async function checkImage(model, image, content, key) {
+  const body = await bodyOf({ model, turns: [{ role: "user", images: [image] }] }, () => content);
   await send("tokenize", key, { method: "POST", body }).catch((error) => {
     if (error.status !== 413 && error.code !== "invalid_image") return;
     throw new Error(withName(error.message, "it"));

@@ -2,11 +2,12 @@
 
 import { Chat, chats, loadChats, newestFirst } from "./chats.js";
 import { Composer } from "./composer.js";
-import { attach, cancelEdit, edit, regenerate, send } from "./conversation.js";
+import { attach, cancelEdit, edit, regenerate, send, takesImages } from "./conversation.js";
 import { sentence } from "./dom.js";
 import { showList } from "./list.js";
 import { migrate } from "./migration.js";
-import { models, refreshModels, showModels } from "./models.js";
+import { isGone, refreshModels } from "./models.js";
+import { showPicker, watchPicker } from "./picker.js";
 import * as settings from "./settings.js";
 import { showTurns } from "./turns.js";
 import { withVersion } from "./versions.js";
@@ -24,14 +25,14 @@ const composer = new Composer({
   onSend: () => ask(send),
   onEditLast: () => chat.turns.length && actions.onEdit(chat.turns.length - 2),
   onFiles(files) {
-    if ($("attach").hidden) chat.show({ problem: { message: "this model reads only text" } });
-    else attach(chat, files);
+    if (takesImages(chat)) attach(chat, files);
+    else chat.show({ problem: { message: "this model reads only text" } });
     composer.focus();
   },
 });
 
 const actions = {
-  onRegenerate: () => ask(regenerate),
+  onRegenerate: (side) => ask((asking) => regenerate(asking, side)),
   onEdit(index) {
     if (chat.running) return;
     edit(chat, index);
@@ -81,6 +82,9 @@ async function ask(how) {
 
 function draw() {
   if (chat.isDeleted) return newChat();
+  // A chat that has not begun need not stay with a model that it only inherited.
+  const gone = ["model", "beside"].find((name) => isGone(chat.settings[name]));
+  if (gone && !chat.isWorthKeeping) return chat.show({ settings: { ...chat.settings, [gone]: "" } });
   chat.unseenFailure = null;
   const focused = document.activeElement;
   const scroller = $("scroller");
@@ -88,12 +92,13 @@ function draw() {
   document.body.classList.toggle("occupied", !!(chat.running || chat.editing));
   showTurns($("turns"), chat, actions);
   composer.show(chat);
+  $("attach").hidden = !takesImages(chat);
+  showPicker(chat);
   showList(chat, open);
   showProblem();
-  if (drawn.id !== chat.id || drawn.settings !== chat.settings || drawn.models !== models) {
-    drawn = { id: chat.id, settings: chat.settings, models };
+  if (drawn.id !== chat.id || drawn.settings !== chat.settings) {
+    drawn = { id: chat.id, settings: chat.settings };
     settings.showSettings(chat.settings);
-    showModels(chat.settings.model);
     const place = JSON.stringify({ id: chat.id, settings: chat.settings });
     for (const storage of [sessionStorage, localStorage]) storage.setItem("chat", place);
   }
@@ -164,8 +169,9 @@ addEventListener("hashchange", () => {
   loadModels();
 });
 settings.watchSettings(changeSettings);
-$("model-choice").addEventListener("change", ({ target }) => {
-  changeSettings({ model: target.value });
+watchPicker((models) => {
+  chat.problem = null;
+  chat.save({ settings: { ...chat.settings, ...models } });
 });
 $("stop").addEventListener("click", () => chat.running?.abort());
 $("new-chat").addEventListener("click", newChat);

@@ -1,41 +1,38 @@
-// What the server serves. The model's name in the bar is a choice where it also has adapters.
+// What the server serves, and which of it a chat talks to.
 
 import { listModels } from "./api.js";
-import { element } from "./dom.js";
 import { apiKey } from "./settings.js";
 
-const [name, choice] = ["model", "model-choice"].map((id) => document.getElementById(id));
+/** The cards of the models that can chat, once known. A field may be null before the first load. */
+export let models = null;
 
-/** The server's cards. The list is replaced only when it differs. */
-export let models = [];
-
-/** The server may have been started again, with another model, at any time. */
+/** The server may have been started again, with other models, at any time. */
 export async function refreshModels(signal) {
   const served = await listModels(apiKey(), signal);
-  if (JSON.stringify(served) !== JSON.stringify(models)) models = served;
+  models = served.filter(({ task }) => (task ?? "generate") === "generate");
   dispatchEvent(new Event("chats"));
 }
 
-export function baseModel() {
-  return models.find(({ parent }) => !parent);
+/** One id, or two side by side. A chat stays with its model, whatever the server's default is. */
+export function modelsOf({ settings: { model, beside }, turns }) {
+  const first = model || turns.findLast((turn) => turn.model)?.model || models?.[0]?.id;
+  return beside ? [first, beside] : [first];
 }
 
-/** `chosen` is an id, or nothing for the base. A chat keeps one that is no longer served. */
-export function showModels(chosen = "") {
-  const base = baseModel();
-  if (!base) return;
-  const labels = new Map(models.map(({ id, parent }) => (parent ? [id, id] : ["", short(id)])));
-  if (!labels.has(chosen)) labels.set(chosen, `${chosen} (not served)`);
-  choice.replaceChildren(...[...labels].map(([value, text]) => element("option", { value }, text)));
-  choice.value = chosen;
-  choice.hidden = labels.size < 2;
-  name.hidden = !choice.hidden;
-  name.textContent = short(base.id);
-  name.title = `${base.id}, fingerprint ${base.system_fingerprint}`;
-  document.getElementById("attach").hidden = !base.input_modalities.includes("image");
+export function cardOf(id) {
+  return models?.find((card) => card.id === id);
 }
 
-/** A name without its owner. */
-export function short(id) {
-  return id.split(/[\\/]/).findLast(Boolean);
+export function isGone(id) {
+  return !!id && !!models && !cardOf(id);
+}
+
+export function readsOnlyText(id) {
+  return cardOf(id)?.input_modalities?.includes("image") === false;
+}
+
+/** Without its owner, unless another model would then have the same name. */
+export function nameOf(id) {
+  const short = (whole) => whole.split(/[\\/]/).findLast(Boolean);
+  return models?.some((other) => other.id !== id && short(other.id) === short(id)) ? id : short(id);
 }

@@ -35,10 +35,10 @@ export function showSettings(settings) {
   review();
 }
 
-/** Those of a request, but for the system prompt. */
+/** Those of a request, but for the model and the system prompt. */
 export function requestFields(settings) {
   const date = settings.date || today();
-  const request = { model: settings.model || undefined, date, cache_salt: salt };
+  const request = { date, cache_salt: salt };
   for (const { name } of numbers) if (settings[name]) request[name] = Number(settings[name]);
   // As text, since JavaScript would reorder numeric keys and round large numbers.
   if (settings.schema?.trim()) request.structured_outputs = { json: settings.schema };

@@ -3,36 +3,53 @@
 import { copy, copyButton, element, icon, iconButton, sentence } from "./dom.js";
 import { picture } from "./images.js";
 import { codeBlock, showMarkdown } from "./markdown.js";
-import { short } from "./models.js";
+import { nameOf } from "./models.js";
+import { answersOf, hasCome } from "./pairs.js";
 
-const shown = new WeakMap(); // by node: its turn, and what its foot was made for
+const shown = new WeakMap(); // by node: its turn
+const states = new WeakMap(); // by node: what its foot was made for
 const raw = new WeakSet(); // the answers that are shown as the model wrote them
 
 /** A turn that `parent` already shows keeps its node, and so its selection, focus and folds. */
 export function showTurns(parent, { turns, editing, running, runsIn }, actions) {
-  const { leftOut = 0 } = turns.at(-1) ?? {};
+  const lastAnswers = turns.slice(-1).flatMap(answersOf);
+  const leftOut = Math.min(...lastAnswers.map((answer) => answer.leftOut ?? 0));
   turns.forEach((turn, index) => {
     let node = parent.children[index];
-    if (shown.get(node)?.turn !== turn) {
-      const [old, isUser] = [node, turn.role === "user"];
-      node = isUser ? userTurn(turn, index, actions) : answerTurn();
+    if (shown.get(node) !== turn) {
+      const old = node;
+      if (turn.role === "user") node = userTurn(turn, index, actions);
+      else node = turn.beside ? pairTurn(turn) : answerNode();
+      node.classList.add("turn");
       if (old) old.replaceWith(node);
       else parent.append(node);
-      shown.set(node, { turn });
+      shown.set(node, turn);
     }
     node.classList.toggle("to-replace", index >= (editing?.index ?? Infinity));
     node.classList.toggle("left-out", index < leftOut);
     if (turn.role === "user") return;
     const isLast = index === turns.length - 1;
-    const isRunning = isLast && !!(running || runsIn);
-    const state = `${isLast} ${isRunning}`;
-    if (!isRunning && shown.get(node).state === state) return;
-    shown.get(node).state = state;
-    showAnswer(node, turn, isRunning);
-    const foot = isRunning ? [] : footOf(node, turn, index, isLast, actions);
-    node.lastChild.replaceChildren(...foot);
+    const isOpen = isLast && !!(running || runsIn);
+    answersOf(turn).forEach((answer, side) => {
+      const own = turn.beside ? node.children[side] : node;
+      const isRunning = isOpen && !answer.isOver;
+      if (!hasChanged(own, `${isLast} ${isRunning}`) && !isRunning) return;
+      showAnswer(own, answer, isRunning);
+      const place = { index, side, isLast, isPaired: !!turn.beside };
+      const foot = isRunning ? waitOf(answer) : footOf(own, answer, place, actions);
+      own.lastChild.replaceChildren(...foot);
+    });
+    if (turn.beside && hasChanged(node, isOpen)) {
+      node.lastChild.replaceWith(pairFoot(turn, index, actions));
+    }
   });
   while (parent.children.length > turns.length) parent.lastChild.remove();
+}
+
+function hasChanged(node, state) {
+  const before = states.get(node);
+  states.set(node, state);
+  return state !== before;
 }
 
 function userTurn(turn, index, { onEdit, onVersion }) {
@@ -41,30 +58,38 @@ function userTurn(turn, index, { onEdit, onVersion }) {
   edit.classList.add("edit", "when-idle");
   return element(
     "article",
-    { class: "turn user", "aria-label": "You" },
+    { class: "user", "aria-label": "You" },
     images.length > 0 && element("div", { class: "pictures" }, images.map(picture)),
     element("div", { class: "line" }, edit, text && element("p", { dir: "auto" }, text)),
     versionSwitch(turn, index, onVersion),
   );
 }
 
-function answerTurn() {
+function pairTurn(turn) {
+  const attributes = { class: "pair", role: "group", "aria-label": "Two answers" };
+  const answers = answersOf(turn).map(({ model }) => answerNode(author(model)));
+  return element("div", attributes, answers, element("div"));
+}
+
+function pairFoot(turn, index, { onVersion }) {
+  const isSame = turn.digest && turn.digest === turn.beside.digest;
+  const parts = [versionSwitch(turn, index, onVersion), isSame && same("Same bits on both sides")];
+  return element("div", { class: "facts" }, parts);
+}
+
+function answerNode(head) {
   const summary = element("summary", {}, element("span"), icon("next"));
   const prose = () => element("div", { class: "prose", dir: "auto" });
-  return element(
-    "article",
-    { class: "turn answer", "aria-label": "Model" },
-    element("details", { class: "thinking" }, summary, prose()),
-    prose(),
-    element("div"),
-  );
+  const thinking = element("details", { class: "thinking" }, summary, prose());
+  return element("article", { class: "answer" }, head, thinking, prose(), element("div"));
 }
 
 function showAnswer(node, answer, isRunning) {
-  const { text, reasoning = "", isJson, usage } = answer;
-  const [thinking, prose] = node.children;
+  const { text, reasoning = "", isJson, usage, model } = answer;
+  const [thinking, prose] = node.querySelectorAll(":scope > :is(.thinking, .prose)");
   const tokens = usage?.completion_tokens_details?.reasoning_tokens;
-  const label = tokens ? `Thought for ${counted(tokens)}` : "Thoughts";
+  const label = tokens ? `Thought for ${counted(tokens, "token")}` : "Thoughts";
+  node.ariaLabel = model ? `Model ${nameOf(model)}` : "Model";
   node.ariaBusy = String(isRunning);
   thinking.hidden = !reasoning;
   thinking.querySelector("span").textContent = isRunning && !text ? "Thinking…" : label;
@@ -77,32 +102,41 @@ function showAnswer(node, answer, isRunning) {
   show(prose, text, isJson);
 }
 
-function footOf(node, answer, index, isLast, { onRegenerate, onVersion }) {
+function waitOf({ isLoading }) {
+  return isLoading ? [element("div", { class: "facts" }, "Waiting for the model to load…")] : [];
+}
+
+function footOf(node, answer, { index, side, isLast, isPaired }, { onRegenerate, onVersion }) {
   const rawSwitch = iconButton("raw", "Raw text", () => {
     if (!raw.delete(answer)) raw.add(answer);
     rawSwitch.ariaPressed = raw.has(answer);
     showAnswer(node, answer, false);
   });
   rawSwitch.ariaPressed = raw.has(answer);
+  const again = iconButton("again", "Regenerate", () => onRegenerate(side));
+  again.classList.add("again");
   const actions = element(
     "span",
     { class: "actions" },
-    copyButton("Copy answer", answer.text),
-    rawSwitch,
-    isLast && iconButton("again", "Regenerate", onRegenerate),
-    versionSwitch(answer, index, onVersion),
+    hasCome(answer) && [copyButton("Copy answer", answer.text), rawSwitch],
+    isLast && again,
+    !isPaired && versionSwitch(answer, index, onVersion),
   );
   const notice = (kind, text) => element("p", { class: kind }, sentence(text));
-  const { leftOut, fillsContext, warnings = [] } = answer;
+  const { model, leftOut, unseenImages, borrowed, fillsContext, warnings = [] } = answer;
   const notes = [
     leftOut && `the chat is too long, so the model did not see its first ${leftOut} messages`,
     fillsContext && isLast && index > leftOut + 1 && "Regenerate leaves out old turns to make room",
+    unseenImages && `this model reads only text, so it did not see ${counted(unseenImages, "image")}`,
     ...warnings,
   ];
+  const origin = isPaired
+    ? hasCome(answer) && borrowed && fact(`saw ${counted(borrowed, "answer")} by another model`)
+    : author(model);
   return [
-    ...notes.filter(Boolean).map((note) => notice("notice note", note)),
+    ...notes.filter((note) => note && hasCome(answer)).map((note) => notice("notice note", note)),
     ...(answer.error ? [notice("notice", answer.error)] : []),
-    element("div", { class: "facts" }, actions, facts(answer)),
+    element("div", { class: "facts" }, actions, origin, facts(answer)),
   ];
 }
 
@@ -121,10 +155,8 @@ function versionSwitch({ earlier = [], later = [] }, index, onVersion) {
   );
 }
 
-function facts({ text, reasoning, model, usage, timing, seed, date, digest, ...ending }) {
-  const fact = (words, title) => element("span", title ? { title } : {}, words);
-  const author = model && fact(short(model), `Answered by ${model}`);
-  if (!usage) return [author, !ending.error && fact("Stopped")];
+function facts({ text, reasoning, usage, timing, seed, date, digest, ...ending }) {
+  if (!usage) return !ending.error && fact("Stopped");
   const [prompt, cached] = [usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens];
   const speed = timing?.tokens_per_second;
   const title = `Digest ${digest}. Click to copy`;
@@ -135,18 +167,29 @@ function facts({ text, reasoning, model, usage, timing, seed, date, digest, ...e
   const cut = `Cut off at ${limit}${reasoning && !text ? ", while thinking" : ""}`;
   const again = "Enter the seed and the date under Settings to get this answer again";
   return [
-    author,
-    fact(counted(usage.completion_tokens)),
+    fact(counted(usage.completion_tokens, "token")),
     speed && fact(`${speed.toFixed(speed < 100 ? 1 : 0)} tokens/s`, "After the first token"),
     cached && fact(`${cached} of ${prompt} cached`, "Prompt tokens that were not computed again"),
     fact(`seed ${seed}`, again),
     date && fact(`date ${date}`, again),
     chip,
-    ending.isRepeat && element("span", { class: "same" }, icon("check"), "Same bits as before"),
+    ending.isRepeat && same("Same bits as before"),
     ending.finishReason === "length" && element("span", { class: "cut" }, cut),
   ];
 }
 
-function counted(tokens) {
-  return `${tokens} ${tokens === 1 ? "token" : "tokens"}`;
+function fact(words, title) {
+  return element("span", title ? { title } : {}, words);
+}
+
+function author(model) {
+  return model && fact(nameOf(model), `Answered by ${model}`);
+}
+
+function same(words) {
+  return element("span", { class: "same" }, icon("check"), words);
+}
+
+function counted(count, noun) {
+  return `${count} ${noun}${count === 1 ? "" : "s"}`;
 }
