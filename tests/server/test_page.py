@@ -263,7 +263,7 @@ def test_a_chat_keeps_its_adapter_and_an_answer_its_model(llms, tiny, chat, tmp_
     with running(llm, served_model_name="plain", lora_modules=[f"pirate={place}"]) as server:
         chat.open(server)
         chat.configure(**asked)
-        expect(choice.get_by_role("group", name="Adapters of plain")).to_have_text("pirate")
+        expect(choice.locator("optgroup[label='Adapters of plain']")).to_have_text("pirate")
         choice.select_option("pirate")
         chat.send("Ahoy")
         options = {"lora_request": LoRARequest("pirate", 1, place)}

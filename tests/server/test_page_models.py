@@ -12,7 +12,7 @@ from tests.support.pictures import user
 PLAIN, SEEING = "org/plain", "org/seeing"
 ASKED = {"max_tokens": 4, "seed": 1, "temperature": 1}
 LONG = '{"type": "string", "pattern": "^[a-z]{900}$"}'
-UNLOADED = {"loaded": False, "input_modalities": None, "max_model_len": None}
+BROKEN = {"error": "it is damaged", "task": None, "input_modalities": None, "max_model_len": None}
 
 pytestmark = pytest.mark.slow
 
@@ -82,14 +82,16 @@ def regenerate(chat, place):
 def test_the_picker_lists_what_can_chat_and_a_chat_stays_with_its_model(served, chat):
     plain, seeing = served.cards
     markup = "<img src=x onerror=alert(1)>"
-    served.cards += [
+    served.cards = [
         plain | {"id": "org/vectors", "task": "embed"},
-        plain | UNLOADED | {"id": "other/seeing", "task": None},
+        plain | BROKEN | {"id": "other/seeing"},
+        plain,
+        seeing,
         plain | {"id": markup, "parent": PLAIN},
     ]
     chat.reload()
-    listed = ["plain", markup, "org/seeing", "other/seeing"]
-    expect(chat.model.get_by_role("option")).to_have_text(listed)
+    listed = ["plain", markup, "org/seeing", "other/seeing (cannot load)"]
+    expect(chat.model.locator("option")).to_have_text(listed)
     chat.say("One")
     assert chat.digest() == served.digest(PLAIN, user("One"))
 
@@ -115,6 +117,9 @@ def test_the_picker_lists_what_can_chat_and_a_chat_stays_with_its_model(served, 
     expect(chat.model).to_have_value(SEEING)
     chat.press("New chat")
     expect(chat.page.locator("#model")).to_have_text("plain")
+    served.cards = [plain | BROKEN]
+    chat.reload()
+    expect(chat.page.get_by_role("status")).to_have_text("It is damaged.")
     served.cards = [plain | {"task": "embed"}]
     chat.reload()
     expect(chat.page.get_by_role("status")).to_contain_text("no model that can chat")
@@ -195,7 +200,7 @@ def test_both_stream_at_once_and_stop_stops_both(servers, served, chat):
 
 def test_a_model_that_waits_or_fails_harms_no_other(served, chat):
     one, two = user("One"), user("Two")
-    served.cards[1] |= UNLOADED
+    served.cards[1]["loaded"] = False
     waiting = []
 
     def hold_back(route):
@@ -222,7 +227,6 @@ def test_a_model_that_waits_or_fails_harms_no_other(served, chat):
     chat.press("Send")
     history = [one, served.said(PLAIN, one), two]
     assert chat.digest() == served.digest(SEEING, *history)
-    assert "end of the context" not in chat.answers.last.inner_text()
     served.refusals.clear()
     regenerate(chat, -2)
     assert both_digests(chat) == [served.digest(model, *history) for model in (PLAIN, SEEING)]

@@ -39,7 +39,8 @@ export async function regenerate(chat, pressedSide) {
   const turns = withNewVersion(before, before.length - 1, [asTurn(replies)]);
   chat.show({ turns, running: new AbortController(), problem: null });
   if (!(await receive(chat, old[0]))) return chat.show({ turns: before });
-  const isRepeated = ({ digest }) => digest && replies.some((reply) => reply.digest === digest);
+  const fresh = replies.filter((_, side) => !stays(side));
+  const isRepeated = ({ digest }) => digest && fresh.some((reply) => reply.digest === digest);
   const isRedundant = old.every((each, side) => stays(side) || isRepeated(each) || !hasCome(each));
   if (isRedundant) replies[0].earlier.splice(old[0].earlier?.length ?? 0, 1);
   chat.save({ turns });

@@ -3,13 +3,14 @@
 import { listModels } from "./api.js";
 import { apiKey } from "./settings.js";
 
-/** The cards of the models that can chat, once known. A field may be null before the first load. */
+/** The cards of the models that can chat, once known. One with an `error` may have null fields. */
 export let models = null;
 
 /** The server may have been started again, with other models, at any time. */
 export async function refreshModels(signal) {
   const served = await listModels(apiKey(), signal);
   models = served.filter(({ task }) => (task ?? "generate") === "generate");
+  models.sort((one, other) => !!one.error - !!other.error); // the first is the default
   dispatchEvent(new Event("chats"));
 }
 

@@ -1,6 +1,6 @@
 // The models in the bar: only a name where there is one, otherwise a choice, or two to compare.
 
-import { element } from "./dom.js";
+import { element, sentence } from "./dom.js";
 import { cardOf, isGone, models, modelsOf, nameOf } from "./models.js";
 
 const $ = (id) => document.getElementById(id);
@@ -29,42 +29,45 @@ export function showPicker(chat) {
   if (state === drawn) return;
   drawn = state;
 
-  const gone = [...new Set(chosen.filter(isGone))];
   const isComparing = chosen.length > 1;
-  const hasChoice = isComparing || models.length > 1 || gone.length > 0;
+  const hasChoice = isComparing || models.length > 1 || chosen.some(isGone);
   choices.forEach((choice, side) => {
     const id = chosen[side];
     choice.replaceChildren(...(id ? options(id) : []));
     choice.value = choice.title = id ?? "";
     choice.hidden = !id || !hasChoice;
-    choice.ariaInvalid = isGone(id);
+    choice.ariaInvalid = !!id && !!troubleWith(id);
   });
   const card = !hasChoice && cardOf(chosen[0]);
   name.hidden = !card;
   name.textContent = card ? nameOf(card.id) : "";
-  name.title = card ? `${card.id}, fingerprint ${card.system_fingerprint ?? "not known yet"}` : "";
+  name.title = card ? [card.id, card.system_fingerprint].filter(Boolean).join(", fingerprint ") : "";
   compare.hidden = !isComparing && models.length < 2;
   compare.ariaPressed = isComparing;
   document.body.classList.toggle("comparing", isComparing);
   document.body.classList.toggle("wide", isComparing || hasPairs);
 
-  const warning = warningAbout(gone);
+  const warning = [...new Set(chosen.map(troubleWith))].join(" ").trim();
   hint.className = warning ? "notice note" : "";
   hint.textContent = warning || (isComparing || hasPairs ? HISTORY : "");
 }
 
 function options(chosen) {
-  const option = (id, label = nameOf(id)) => element("option", { value: id }, label);
   const served = models.filter(({ parent }) => !parent).flatMap(({ id: base }) => {
     const adapters = models.filter(({ parent }) => parent === base).map(({ id }) => option(id));
     const group = element("optgroup", { label: `Adapters of ${nameOf(base)}` }, adapters);
     return adapters.length ? [option(base), group] : [option(base)];
   });
-  return isGone(chosen) ? [...served, option(chosen, `${nameOf(chosen)} (not served)`)] : served;
+  return isGone(chosen) ? [...served, option(chosen)] : served;
 }
 
-function warningAbout(gone) {
+function option(id) {
+  const remark = isGone(id) ? " (not served)" : cardOf(id).error ? " (cannot load)" : "";
+  return element("option", { value: id }, nameOf(id) + remark);
+}
+
+function troubleWith(id) {
   if (!models.length) return "This server has no model that can chat.";
-  const names = gone.map(nameOf).join(" or ");
-  return names && `This server no longer has ${names}. Choose another model at the top.`;
+  if (isGone(id)) return `This server no longer has ${nameOf(id)}. Choose another at the top.`;
+  return cardOf(id).error ? sentence(cardOf(id).error) : "";
 }

@@ -43,12 +43,12 @@ async function fill(chat, reply, replaced) {
   try {
     await refreshModels(signal);
     reply.model ??= models[0]?.id;
-    reply.isLoading = cardOf(reply.model)?.loaded === false;
+    const card = cardOf(reply.model);
+    Object.assign(reply, { context: card?.max_model_len, isLoading: card?.loaded === false });
     dispatchEvent(new Event("tokens"));
     const history = turns.slice(0, -1).map(seen);
     reply.leftOut = leftOutAtFirst(reply, history, replaced && seen(replaced));
     for await (const chunk of streamWhatFits(chat.settings, history, reply, signal)) {
-      if (reply.isLoading) await refreshModels(signal).catch(() => {}); // for the context's size
       take(reply, chunk);
       if (hasCome(reply) && performance.now() - savedAt > SAVE_EVERY_MS) {
         savedAt = performance.now();
@@ -70,10 +70,9 @@ async function fill(chat, reply, replaced) {
  * What a model's last answer went without stays out, so that the two share a cached prefix, unless
  * the context has another size by now.
  */
-function leftOutAtFirst({ model }, history, replaced) {
+function leftOutAtFirst({ model, context }, history, replaced) {
   const last = replaced ?? history.at(-2);
-  if (!last?.context || last.model !== model) return 0;
-  if (last.context !== cardOf(model)?.max_model_len) return 0;
+  if (!last?.context || last.context !== context || last.model !== model) return 0;
   return replaced?.fillsContext ? withHalfMore(last.leftOut, history) : last.leftOut;
 }
 
@@ -82,10 +81,9 @@ async function* streamWhatFits(settings, history, reply, signal) {
   const system = settings.system?.trim() ? [{ role: "system", text: settings.system }] : [];
   for (;;) {
     const { model, leftOut } = reply;
-    const isTextOnly = readsOnlyText(model);
     let kept = history.slice(leftOut);
     reply.borrowed = kept.filter((turn) => turn.model && turn.model !== model).length;
-    if (isTextOnly) {
+    if (readsOnlyText(model)) {
       if (kept.at(-1).images.length) throw new Error("this model reads only text, not images");
       reply.unseenImages = kept.flatMap(({ images = [] }) => images).length;
       kept = kept.map((turn) => ({ ...turn, images: [] }));
@@ -94,8 +92,6 @@ async function* streamWhatFits(settings, history, reply, signal) {
     try {
       return yield* streamChat(request, contentOf, apiKey(), signal);
     } catch (error) {
-      if (reply.isLoading && error.status) await refreshModels(signal);
-      if (readsOnlyText(model) && !isTextOnly && error.status) continue; // known only now
       const more = withHalfMore(leftOut, history);
       if (!isTooLong(error) || more === leftOut) throw error;
       reply.leftOut = more;
@@ -111,7 +107,6 @@ function withHalfMore(leftOut, history) {
 
 function take(reply, { choices: [choice], usage, seed, date, timing }) {
   reply.isLoading = false;
-  reply.context ??= cardOf(reply.model)?.max_model_len;
   reply.date ??= date;
   reply.text += choice?.delta.content ?? "";
   reply.reasoning += choice?.delta.reasoning_content ?? "";
