@@ -9,7 +9,7 @@ from tests.server.browser import RED, python_answer
 from tests.server.running import CHAT, held, running, wait_for
 from tests.support.pictures import user
 
-PLAIN, SEEING = "org/plain", "org/seeing"
+PLAIN, SEEING = "plain", "seeing"
 ASKED = {"max_tokens": 4, "seed": 1, "temperature": 1}
 LONG = '{"type": "string", "pattern": "^[a-z]{900}$"}'
 BROKEN = {"error": "it is damaged", "task": None, "input_modalities": None, "max_model_len": None}
@@ -49,9 +49,12 @@ class Served:
     def said(self, model, *messages):
         return {"role": "assistant", "content": self.answer(model, *messages).text}
 
-    def wait_until_busy(self, model):
+    def engine(self, model):
+        return self.servers[model].engine
+
+    def wait_for(self, condition):
         """Routes are followed only during a call to the browser."""
-        wait_for(lambda: self.page.evaluate("true") and self.servers[model].engine.is_busy)
+        wait_for(lambda: self.page.evaluate("true") and condition())
 
 
 @pytest.fixture(scope="module")
@@ -87,10 +90,11 @@ def test_the_picker_lists_what_can_chat_and_a_chat_stays_with_its_model(served, 
         plain | BROKEN | {"id": "other/seeing"},
         plain,
         seeing,
+        plain | {"id": "org/third"},
         plain | {"id": markup, "parent": PLAIN},
     ]
     chat.reload()
-    listed = ["plain", markup, "org/seeing", "other/seeing (cannot load)"]
+    listed = ["plain", markup, "seeing", "third", "other/seeing (cannot load)"]
     expect(chat.model.locator("option")).to_have_text(listed)
     chat.say("One")
     assert chat.digest() == served.digest(PLAIN, user("One"))
@@ -180,19 +184,19 @@ def test_regenerate_asks_one_side_and_twins_give_the_same_bits(served, chat):
     assert both_digests(chat) == expected
 
 
-def test_both_stream_at_once_and_stop_stops_both(servers, served, chat):
+def test_both_stream_at_once_and_stop_stops_both(served, chat):
     chat.press("Compare")
     chat.configure(schema=LONG, max_tokens=900)
-    with held(servers[PLAIN].engine) as plain, held(servers[SEEING].engine) as seeing:
+    engines = [served.engine(model) for model in (PLAIN, SEEING)]
+    with held(engines[0]) as first, held(engines[1]) as second:
         chat.send("Go on for long.")
-        for place, (model, gate) in enumerate({PLAIN: plain, SEEING: seeing}.items()):
-            served.wait_until_busy(model)
+        served.wait_for(lambda: all(engine.is_busy for engine in engines))
+        for place, gate in enumerate((first, second)):
             gate.allow(6)
             expect(chat.answers.nth(place).locator("code")).to_contain_text('"')
         expect(chat.page.locator("[aria-busy=true]")).to_have_count(2)
         chat.press("Stop")
-        for server in servers.values():
-            server.wait_until_idle()
+        served.wait_for(lambda: not any(engine.is_busy for engine in engines))
     chat.reload()
     expect(chat.answers).to_contain_text(["Stopped", "Stopped"])
     expect(chat.answers.locator("code")).to_have_count(2)
@@ -213,7 +217,7 @@ def test_a_model_that_waits_or_fails_harms_no_other(served, chat):
     assert chat.digest(0) == served.digest(PLAIN, one)
     expect(chat.answers.last).to_contain_text("Waiting for the model to load")
     expect(chat.page.get_by_role("button", name="Regenerate")).to_be_hidden()
-    wait_for(lambda: chat.page.evaluate("true") and waiting)
+    served.wait_for(lambda: waiting)
     waiting[0].fulfill(status=503, json={"error": {"message": "it could not be loaded"}})
     expect(chat.answers.last).to_contain_text("It could not be loaded")
     expect(chat.error).to_be_hidden()
