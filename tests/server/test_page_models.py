@@ -260,7 +260,7 @@ def test_comparing_works_by_keyboard_and_fits_a_phone(served, chat):
     keys.press("Shift+Tab")
     expect(chat.second_model).to_be_focused()
     expect(chat.second_model).to_have_accessible_description(
-        "Each model sees its own earlier answers. Where it has none, it sees the first."
+        "Each model sees its own earlier answers, and another's only where it gave none."
     )
     chat.send("One")
     both_digests(chat)

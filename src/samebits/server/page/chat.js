@@ -84,7 +84,9 @@ function draw() {
   if (chat.isDeleted) return newChat();
   // A chat that has not begun need not stay with a model that it only inherited.
   const gone = ["model", "beside"].find((name) => isGone(chat.settings[name]));
-  if (gone && !chat.isWorthKeeping) return chat.show({ settings: { ...chat.settings, [gone]: "" } });
+  if (gone && !chat.isWorthKeeping) {
+    return chat.show({ settings: { ...chat.settings, [gone]: "" } });
+  }
   chat.unseenFailure = null;
   const focused = document.activeElement;
   const scroller = $("scroller");

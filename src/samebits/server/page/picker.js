@@ -7,7 +7,7 @@ const $ = (id) => document.getElementById(id);
 const [name, compare, hint] = [$("model"), $("compare"), $("model-hint")];
 const choices = [$("model-choice"), $("beside-choice")];
 
-const HISTORY = "Each model sees its own earlier answers. Where it has none, it sees the first.";
+const HISTORY = "Each model sees its own earlier answers, and another's only where it gave none.";
 
 let drawn; // the choices are left alone while they are right, since one may be open
 
@@ -38,10 +38,10 @@ export function showPicker(chat) {
     choice.hidden = !id || !hasChoice;
     choice.ariaInvalid = !!id && !!troubleWith(id);
   });
-  const card = !hasChoice && cardOf(chosen[0]);
+  const card = hasChoice ? null : cardOf(chosen[0]);
   name.hidden = !card;
   name.textContent = card ? nameOf(card.id) : "";
-  name.title = card ? [card.id, card.system_fingerprint].filter(Boolean).join(", fingerprint ") : "";
+  name.title = [card?.id, card?.system_fingerprint].filter(Boolean).join(", fingerprint ");
   compare.hidden = !isComparing && models.length < 2;
   compare.ariaPressed = isComparing;
   document.body.classList.toggle("comparing", isComparing);

@@ -44,7 +44,8 @@ async function fill(chat, reply, replaced) {
     await refreshModels(signal);
     reply.model ??= models[0]?.id;
     const card = cardOf(reply.model);
-    Object.assign(reply, { context: card?.max_model_len, isLoading: card?.loaded === false });
+    reply.context = card?.max_model_len;
+    reply.isLoading = card?.loaded === false;
     dispatchEvent(new Event("tokens"));
     const history = turns.slice(0, -1).map(seen);
     reply.leftOut = leftOutAtFirst(reply, history, replaced && seen(replaced));
@@ -115,7 +116,7 @@ function take(reply, { choices: [choice], usage, seed, date, timing }) {
     Object.assign(reply, { digest: choice.digest, finishReason: choice.finish_reason, seed });
   }
   if (usage) {
-    const isFull = usage.total_tokens >= (reply.context ?? Infinity);
-    Object.assign(reply, { usage, timing, fillsContext: isFull && reply.finishReason === "length" });
+    const fillsContext = reply.finishReason === "length" && usage.total_tokens >= reply.context;
+    Object.assign(reply, { usage, timing, fillsContext });
   }
 }

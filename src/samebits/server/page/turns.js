@@ -127,7 +127,7 @@ function footOf(node, answer, { index, side, isLast, isPaired }, { onRegenerate,
   const notes = [
     leftOut && `the chat is too long, so the model did not see its first ${leftOut} messages`,
     fillsContext && isLast && index > leftOut + 1 && "Regenerate leaves out old turns to make room",
-    unseenImages && `this model reads only text, so it did not see ${counted(unseenImages, "image")}`,
+    unseenImages && `the model reads only text, and did not see ${counted(unseenImages, "image")}`,
     ...warnings,
   ];
   const origin = isPaired
