@@ -104,3 +104,9 @@ def test_a_growing_answer_rebuilds_only_its_last_block(server, chat):
         return before.map((node) => parent.contains(node));
     }"""
     assert chat.page.evaluate(kept) == [True, True, False]
+
+
+def test_a_lists_number_stands_level_with_its_text(server, chat):
+    chat.open(server)
+    item = play_answer(chat, "1. One\n\n2. Two").get_by_role("listitem").first
+    assert item.locator("> span").bounding_box()["y"] == item.locator("p").bounding_box()["y"]
