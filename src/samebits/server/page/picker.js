@@ -32,10 +32,10 @@ export function showPicker(chat) {
   const isComparing = chosen.length > 1;
   const hasChoice = isComparing || models.length > 1 || chosen.some(isGone);
   choices.forEach((choice, side) => {
-    const id = chosen[side];
+    const id = hasChoice ? chosen[side] : null;
     choice.replaceChildren(...(id ? options(id) : []));
     choice.value = choice.title = id ?? "";
-    choice.hidden = !id || !hasChoice;
+    choice.hidden = !id;
     choice.ariaInvalid = !!id && !!troubleWith(id);
   });
   const card = hasChoice ? null : cardOf(chosen[0]);
