@@ -1,15 +1,14 @@
 """The chat page with several models: the picker, and two answers side by side."""
 
-from urllib.parse import urlsplit
-
 import pytest
 from playwright.sync_api import expect
 
 from tests.server.browser import RED, python_answer
-from tests.server.running import CHAT, held, running, wait_for
+from tests.server.running import CHAT, held, running_several, wait_for
 from tests.support.pictures import user
 
 PLAIN, SEEING = "plain", "seeing"
+FAMILIES = {PLAIN: "llama", SEEING: "mllama"}
 ASKED = {"max_tokens": 4, "seed": 1, "temperature": 1}
 LONG = '{"type": "string", "pattern": "^[a-z]{900}$"}'
 BROKEN = {"error": "it is damaged", "task": None, "input_modalities": None, "max_model_len": None}
@@ -18,39 +17,36 @@ pytestmark = pytest.mark.slow
 
 
 class Served:
-    """Two servers, which the page sees as one. A test may change the `cards`, and put a model's
-    refusal in `refusals`."""
+    """A server as the page sees it. A test may change the `cards`, and put a model's refusal in
+    `refusals`."""
 
-    def __init__(self, servers, page):
-        self.servers, self.page = servers, page
-        self.cards = [each.client.get("/v1/models").json()["data"][0] for each in servers.values()]
+    def __init__(self, server, llms, page):
+        self.server, self.llms, self.page = server, llms, page
+        self.cards = server.client.get("/v1/models").json()["data"]
         self.refusals = {}
         self.asked = []
         page.route("**/v1/models", lambda route: route.fulfill(json={"data": self.cards}))
-        for path in (CHAT, "/tokenize"):
-            page.route(f"**{path}", self._pass_on)
+        page.route(f"**{CHAT}", self._pass_on)
 
     def _pass_on(self, route):
-        path = urlsplit(route.request.url).path
-        if route.request.post_data is None:  # a Blob, which the page uses for images alone
-            return route.continue_(url=self.servers[SEEING].url + path)
-        model = route.request.post_data_json["model"]
+        model = (route.request.post_data_json or {}).get("model")  # a body with images is unread
         self.asked.append(model)
         if model in self.refusals:
             return route.fulfill(status=503, json={"error": {"message": self.refusals[model]}})
-        return route.continue_(url=self.servers.get(model, self.servers[PLAIN]).url + path)
+        return route.continue_()
 
     def digest(self, model, *messages, **settings):
         return self.answer(model, *messages, **settings).digest
 
     def answer(self, model, *messages, **settings):
-        return python_answer(self.servers[model].llm, list(messages), **ASKED | settings)
+        return python_answer(self.llms(FAMILIES[model]), list(messages), **ASKED | settings)
 
     def said(self, model, *messages):
         return {"role": "assistant", "content": self.answer(model, *messages).text}
 
     def engine(self, model):
-        return self.servers[model].engine
+        self.server.answer("/tokenize", model=model, prompt="loads it")
+        return self.server.service.models.named(model).ready.engine
 
     def wait_for(self, condition):
         """Routes are followed only during a call to the browser."""
@@ -58,18 +54,18 @@ class Served:
 
 
 @pytest.fixture(scope="module")
-def servers(llms):
-    with (
-        running(llms("llama"), served_model_name=PLAIN) as plain,
-        running(llms("mllama"), served_model_name=SEEING, allow_origin=[plain.url]) as seeing,
-    ):
-        yield {PLAIN: plain, SEEING: seeing}
+def server(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    for name, family in FAMILIES.items():
+        (folder / name).symlink_to(tiny(family))
+    with running_several([folder / name for name in FAMILIES]) as started:
+        yield started
 
 
 @pytest.fixture
-def served(servers, chat):
-    served = Served(servers, chat.page)
-    chat.open(servers[PLAIN])
+def served(server, llms, chat):
+    served = Served(server, llms, chat.page)
+    chat.open(server)
     chat.configure(**ASKED)
     return served
 
