@@ -67,7 +67,7 @@ def _causal_nowhere(reach, batch, end_keys=Reach.end_keys):
         ("gemma4", Gemma4, "per_layer_tokens", Gemma4Text.per_layer_tokens),
         ("gemma4", Gemma4Tiler, "mean", (0, 0, 0)),
         ("gemma4", tower, "colours_first", lambda patch: np.arange(3 * patch**2)),
-        ("gemma4", tower, "_gelu_tanh", lambda ops, x: ops.gate(x, ops.scale(x, 1.7), "sigmoid")),
+        ("gemma4", tower, "_clipped_gating", tower._gating),
         ("gemma4", tiler, "images_attend_both_ways", lambda _: True),
         ("gemma4_unified", tiler, "images_attend_both_ways", lambda _: False),
         ("gemma4_unified", Reach, "end_keys", _causal_nowhere),

@@ -81,7 +81,7 @@ def _randomise(model, dtype):
             tensor.copy_(0.5 + 0.15 * noise)
         elif name.endswith(("q_norm.weight", "k_norm.weight")):
             tensor.add_(0.2 * noise)  # it starts at zero where the norm itself adds one
-            if model.config.model_type == "gemma4" and "q_norm" in name:
+            if text.model_type == "gemma4_text" and "q_norm" in name:
                 tensor.mul_(0.4)  # nothing else scales its scores, so as peaked as the others'
         elif name.endswith(("gate_up_proj_bias", "sinks")):
             tensor.copy_(4 * noise)  # which reaches a clamp, or outweighs the keys

@@ -6,6 +6,7 @@ reached too. The weights are hash bytes times powers of two, so making them roun
 
 import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -73,8 +74,8 @@ class _Generated(dict[str, StoredArray]):
     def __getattr__(self, _: str) -> Any:
         return lambda *_, **__: 0
 
-    def __contains__(self, _: object) -> bool:
-        return True
+    def __contains__(self, name: object) -> bool:
+        return not re.search(r"experts\.\d", str(name))  # they are stacked
 
     def read(self, name: str, shape: tuple[int, ...]) -> StoredArray:
         if name.endswith("gate_up_proj") and shape[1] > shape[2]:
