@@ -23,14 +23,16 @@ def eager(monkeypatch):
     monkeypatch.setattr(Odds, "is_worth_a_pass", lambda _, chances: bool(chances))
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3_text", "qwen3_5_text", "idefics3"])
+@pytest.mark.parametrize(
+    "name", ["llama", "gemma3_text", "gemma4_text", "qwen3_5_text", "idefics3"]
+)
 def test_drafted_requests_have_their_solo_bits(tiny, eager, name):
     """The drafter is the model itself in int8: mostly right if greedy, and otherwise wrong."""
     coverage = check_invariance(tiny(name), trials=6, draft_model=tiny(name), variants=[{}])
     assert coverage.accepted_drafts > 50 and coverage.rejected_drafts > 20
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "gemma4_text", "gpt_oss", "qwen3_5_text"])
 def test_the_drafters_cache_follows_its_requests(tiny, llms, eager, monkeypatch, name):
     """With the model's own weights, it is wrong only if it has lost track."""
     monkeypatch.setattr("samebits.device.sharing.Share.is_cpu", False)  # which keeps its 16 bits

@@ -5,10 +5,11 @@ import re
 
 import pytest
 
-from samebits import SamplingParams, run_batch
+from samebits import LLM, SamplingParams, run_batch
 from samebits.cli import main
 from tests.chat.structured.helpers import allows, make_it_say, record, say, shaped, tool
 from tests.chat.structured.test_published_templates import published
+from tests.chat.structured.thinkers import WITH_CONTROLS, make_thinker
 from tests.server.running import CHAT, running
 from tests.support.pictures import user
 
@@ -113,3 +114,17 @@ def test_a_thought_a_text_and_a_call_go_out_and_come_back(
     assert json.loads((tmp_path / "out.jsonl").read_text())["response"]["body"]["choices"] == [
         choice
     ]
+
+
+@pytest.mark.parametrize(("recipe", "name"), [("gemma4_text", "gemma4_v5"), ("gpt_oss", "gptoss")])
+def test_their_own_architectures_think_call_and_keep_to_a_schema(tmp_path, recipe, name):
+    folder = make_thinker(tmp_path, WITH_CONTROLS.build(), recipe)
+    (folder / "chat_template.jinja").write_text(published(name), encoding="utf-8")
+    schema, asked = record(x={"type": "boolean"}), {"seed": 1, "thinking_token_budget": 3}
+    calling = {"tools": [tool("f", schema)], "tool_choice": tool("f"), "reasoning_effort": "high"}
+    with LLM(folder, device="cpu") as llm:
+        (called,) = llm.chat([user("Hi")], SamplingParams(**asked), **calling)[0].outputs
+        params = SamplingParams(structured_outputs={"json": schema}, **asked)
+        (answer,) = llm.chat([user("Hi")], params, reasoning_effort="high")[0].outputs
+    for text in (called.tool_calls[0]["function"]["arguments"], answer.text):
+        assert json.loads(text) in ({"x": True}, {"x": False})

@@ -73,6 +73,7 @@ def test_a_thought_is_open_after_a_result_even_if_text_came_with_the_call(marker
         (THOUGHT + ONE.removeprefix("<|tool_call>"), "Hm {.", "", 1),
         (f"One.\n{ONE}\nTwo.{call(' x : 6 ')}", None, "One.\nTwo.", 2),
         (call("'x':6") + call('"x":6').removesuffix("<tool_call|>"), None, "", 2),
+        (ONE + " " + ONE.removeprefix("<|tool_call>"), None, "", 2),
         ("I call: add\ncall: me", None, "I call: add\ncall: me", 0),
     ],
 )
@@ -120,6 +121,13 @@ def test_values_are_bound_by_the_schema_and_come_back_as_json(marker, schema, va
     for text, value in values.items():
         assert arguments(say(marker, call(f"v:{text}"), tools=tools, **GEMMA)[0]) == [{"v": value}]
     assert [t for t in refused if allows(marker, call(f"v:{t}"), tools=tools, **GEMMA)] == []
+
+
+@pytest.mark.parametrize("gap", ["", " ", "\n\t", "\r\n  "])
+def test_every_gap_that_may_stand_before_a_bare_call_is_read(marker, gap):
+    bare = gap + ONE.removeprefix("<|tool_call>")
+    output, events = say(marker, bare * 2, tools=TOOLS, tool_choice="required", **GEMMA)
+    assert (parts(output, events), arguments(output)) == ((None, ""), [{"x": 6}] * 2)
 
 
 def test_a_required_call_is_valid_whatever_is_sampled(marker):

@@ -26,11 +26,12 @@ SPECIAL_MARKS = "[THINK]Draft first.[/THINK]" + MISTRAL.template
 WITHOUT_TOOLS = GEMMA3.template
 
 
-def make_thinker(folder, tokenizer=None):
+def make_thinker(folder, tokenizer=None, recipe="qwen2"):
     """Its own template does not think, so a request picks one with `following`."""
     tokenizer = tokenizer or _VOCABULARY.build()
     sizes = {"vocab_size": tokenizer.get_vocab_size()}
-    make_checkpoint("qwen2", folder, **sizes, eos_token_id=tokenizer.token_to_id(_VOCABULARY.eos))
+    sizes["vocab_size_per_layer_input"] = sizes["vocab_size"]
+    make_checkpoint(recipe, folder, **sizes, eos_token_id=tokenizer.token_to_id(_VOCABULARY.eos))
     (folder / "generation_config.json").write_text("{}")
     _VOCABULARY.save(folder, tokenizer)
     return folder

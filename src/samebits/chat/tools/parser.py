@@ -37,7 +37,7 @@ _LIST_NEXT = re.compile(r"\s*(?:(\])|,\s*)")
 _PYTHON_HEAD = re.compile(r"(?P<name>[\w.:/-]+)\(")
 _PYTHON_PIECE = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[()]""", re.DOTALL)
 # A call in Python style with no bracket before it has to start a line or a sentence.
-_POSSIBLE_START = re.compile(r"[<{\[]|(?:^|(?<=[.!?] ))[\w.:/-]", re.MULTILINE)
+_POSSIBLE_START = re.compile(r"[<{\[]|(?:\A\s*|^|(?<=[.!?] ))[\w.:/-]", re.MULTILINE)
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 
 
@@ -77,6 +77,8 @@ class CallParser:
         if opens_name:
             self._own_head = re.compile(re.escape(opener) + _AFTER_OPENER)
         self._heads = (*marks, *(head for name in schemas for head in _heads(name, style)))
+        # Calls that start with a word are not looked for in the middle of a line.
+        self._bare_words = tuple(h for h in self._heads if h.startswith(formats.BEFORE_NAME))
         self._longest_head = max(map(len, self._heads))
 
     def split(self, text: str) -> tuple[str, list[ToolCall]]:
@@ -132,6 +134,8 @@ class CallParser:
             position = _skip(self._between_calls, text, end)
             if position == len(text):
                 return calls, position
+            if text.startswith(self._bare_words, position):
+                continue
             if self._closer and (closer := text.find(self._closer, end, position)) >= 0:
                 return calls, _skip(_BLANKS, text, closer + len(self._closer))
 
