@@ -408,6 +408,19 @@ def test_an_ollama_name_keeps_its_modelfile_on_every_route(abc, tmp_path, monkey
     assert (answer["model"], answer["digest"]) == ("tiny:1m", expected.outputs[0].digest)
 
 
+def test_an_ollama_name_may_have_latest_or_not(abc, tmp_path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(store := tmp_path / "ollama"))
+    monkeypatch.chdir(abc[0].parent)
+    file = convert(abc[0]).write(tmp_path / "tiny.gguf")
+    for name in ("library/bare", "library/tagged", "library/a", "me/own"):
+        store_model(store, f"registry.ollama.ai/{name}/latest", model=file)
+    with running_several(["bare", "tagged:latest", "a", "me/own:latest"]) as server:
+        for asked, id_ in {"bare:latest": "bare", "tagged": "tagged:latest"}.items():
+            assert server.answer(TEXT, model=asked, prompt="Hi", **ASKED)["model"] == id_
+        for other in ("bare:1m", "a:latest", "me/own"):  # `a` is a folder, and `me/own` the hub's
+            refusal(server.post(TEXT, model=other, prompt="Hi"), 404)
+
+
 def test_a_folder_of_models(tmp_path):
     def folder(name, *files):
         for file in files:

@@ -15,7 +15,7 @@ from samebits.openai_api.bodies import Body
 from samebits.openai_api.call import served_fingerprint
 from samebits.runtime.variant import Adaptation, Variant, does
 from samebits.server import log
-from samebits.server.places import own_name
+from samebits.server.places import own_name, spellings
 from samebits.server.resident import Resident
 from samebits.server.rota import Rota
 from samebits.server.settings import ServerSettings
@@ -71,8 +71,8 @@ class Models:
         self.bases = [ModelName(each.name, each, each.name) for each in rota.residents]
         # Replaced whole, so that readers need no lock.
         self._by_name = {each.name: each for each in self.bases}
-        as_typed = {} if settings.served_model_name else {b.resident.place: b for b in self.bases}
-        self._base_names = as_typed | self._by_name
+        as_typed = {name: b for b in self.bases for name in spellings(b.resident.place)}
+        self._base_names = ({} if settings.served_model_name else as_typed) | self._by_name
         modules = read_modules(settings.lora_modules)
         places = [*(p for each in rota.residents for p in _places_of(each)), *modules.values()]
         self._own_names = {

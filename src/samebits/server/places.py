@@ -5,6 +5,7 @@ from pathlib import Path
 
 from samebits.checkpoint.finder import is_local
 from samebits.checkpoint.gguf.names import models_among
+from samebits.checkpoint.ollama import store as ollama
 from samebits.checkpoint.source import ADAPTER, CONFIG, Source
 from samebits.errors import CheckpointError
 
@@ -13,6 +14,13 @@ def own_name(place: str) -> str:
     """A hub name as it is, and a file or folder without the folders above it."""
     path = Path(place).expanduser().absolute()
     return Path(os.path.normpath(path)).name if is_local(place) else place  # a link's own name
+
+
+def spellings(place: str) -> list[str]:
+    """As it was typed, and a model of Ollama's both with `:latest` and without."""
+    manifest = None if is_local(place) else ollama.find(place)
+    names = [manifest.name, manifest.name.removesuffix(":latest")] if manifest else []
+    return [place, *filter(ollama.find, names)]
 
 
 def models_in(place: str) -> list[str]:
