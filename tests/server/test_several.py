@@ -421,6 +421,14 @@ def test_an_ollama_name_may_have_latest_or_not(abc, tmp_path, monkeypatch):
             refusal(server.post(TEXT, model=other, prompt="Hi"), 404)
 
 
+def test_an_ollama_model_that_is_refused_harms_no_other(abc, tmp_path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(store := tmp_path / "ollama"))
+    store_model(store, f"{LIBRARY}/cloud/latest", license="MIT")
+    with running_several(["cloud", abc[0]]) as server:
+        assert "has no weights on this machine" in cards(server)["cloud"]["error"]
+        assert server.answer(TEXT, prompt="Hi", **ASKED)["model"] == "a"
+
+
 def test_a_folder_of_models(tmp_path):
     def folder(name, *files):
         for file in files:

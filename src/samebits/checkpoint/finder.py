@@ -191,10 +191,14 @@ def is_local(name: str) -> bool:
     return os.path.lexists(path) or os.path.lexists(path.rpartition(":")[0])
 
 
+def is_taken(name: str) -> bool:
+    """By a file, a folder or a model of Ollama's, so that it does not mean the hub's."""
+    return is_local(name) or ollama.find(name) is not None
+
+
 def spelling_for_hub(name: str) -> str:
-    """One that no folder and no model of Ollama's has taken."""
     spellings = (name, f"hf.co/{name}", f"huggingface.co/{name}")
-    return next((each for each in spellings if not (is_local(each) or ollama.find(each))), name)
+    return next((each for each in spellings if not is_taken(each)), name)
 
 
 def _starts_as_gguf(file: Path) -> bool:

@@ -5,7 +5,7 @@ import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from samebits.checkpoint.finder import Finder, is_local
+from samebits.checkpoint.finder import Finder, is_taken
 from samebits.device.sharing import Device
 from samebits.errors import CheckpointError, InvalidRequestError
 from samebits.families import GGUF
@@ -36,7 +36,7 @@ def line_up(
     _check_ids(residents)
     engine = replace(engine, device=(device := ServersDevice(engine, settings)))
     finder = Finder(GGUF, engine.download_dir)
-    found = {place: finder.model(place) for place in places if not is_local(place)}
+    found = {place: finder.model(place) for place in places if not is_taken(place)}
     chosen = _subject_of_flags(places, engine, settings)
     no_mmproj = NO_MMPROJ if engine.mmproj == NO_MMPROJ else None
     plain = replace(engine, mmproj=no_mmproj, draft_model=None, mm_processor_kwargs=None)
