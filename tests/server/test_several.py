@@ -429,6 +429,15 @@ def test_an_ollama_model_that_is_refused_harms_no_other(abc, tmp_path, monkeypat
         assert server.answer(TEXT, prompt="Hi", **ASKED)["model"] == "a"
 
 
+def test_a_fault_shows_no_folder_that_has_a_space_in_its_name(abc, tmp_path):
+    own = shutil.copytree(abc[0], tmp_path / "home of secrets" / "own")
+    (junk := own.with_name("junk.gguf")).write_bytes(b"junk")
+    with running_several([own, junk]) as server:
+        next(own.glob("*.safetensors")).write_bytes(b"half")
+        for name in ("own", "junk.gguf"):
+            assert "secrets" not in refusal(server.post(TEXT, model=name), 400)["message"]
+
+
 def test_a_folder_of_models(tmp_path):
     def folder(name, *files):
         for file in files:

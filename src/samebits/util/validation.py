@@ -9,10 +9,12 @@ import difflib
 import functools
 import inspect
 import math
+import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import Field, dataclass, field, fields
 from numbers import Integral, Real
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, get_type_hints
 
 from samebits.errors import InvalidRequestError
@@ -23,7 +25,8 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_FOLDERS_OF_A_PATH = re.compile(r"""(?<![^\s'"(])(?:[A-Za-z]:)?[/\\](?:[^\s/\\]+[/\\])+""")
+_ROOT = r"""(?<![^\s'"(])(?:[A-Za-z]:)?[/\\]"""
+_FOLDERS_OF_A_PATH = re.compile(rf"{_ROOT}(?:[^\s/\\]+[/\\])+")
 
 _RULES = {
     "bool_type": "must be true or false",
@@ -174,6 +177,11 @@ def brief(value: object) -> str:
 
 def without_folders(message: str) -> str:
     """Each absolute path in it is cut down to its last name."""
+    # Where a folder's name has a space, only the disk can tell it from the words after a path.
+    for onwards in re.findall(rf"(?=({_ROOT}.{{1,500}}))", message):
+        spaced = (folder for folder in Path(onwards).parents if " " in str(folder))
+        if folder := next(filter(os.path.isdir, spaced), None):
+            message = message.replace(f"{folder}{os.sep}", "")
     return _FOLDERS_OF_A_PATH.sub("", message)
 
 
