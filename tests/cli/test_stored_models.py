@@ -153,6 +153,14 @@ def test_pull_refuses_before_the_weights(run, hub, tiny, tmp_path, monkeypatch):
     run("pull", "a/odd-GGUF", "--any-size", "--tokenizer", NAME)
 
 
+def test_pull_refuses_a_model_that_lacks_a_stage(run, hub, published, tmp_path):
+    lacking = shutil.copytree(published[READER], tmp_path / "lacking")
+    next(lacking.glob("*/model.safetensors")).unlink()
+    hub.publish(lacking, name="a/lacking")
+    assert "Only safetensors are read" in run("pull", "a/lacking", status=2)
+    assert "  no: it lacks" in run("list")
+
+
 def test_a_pull_that_broke_off_is_told_and_finished(run, hub, listed, cache):
     hub.failing = {"mmproj-Eye-F16.gguf": 500, next(iter(shards(hub))): 500}
     hub.full = True

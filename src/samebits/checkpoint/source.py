@@ -115,6 +115,12 @@ class Source:
         self._size(ADAPTER_WEIGHTS)  # which says if it is missing
         return self.folder / ADAPTER_WEIGHTS
 
+    def stage_file(self, filename: str) -> Path:
+        """The weights of a stage that follows the model."""
+        if not self.obtain(filename):
+            raise CheckpointError(f"{self.name} lacks {filename}. Only safetensors are read")
+        return self.folder / filename
+
     def open_tensors(self) -> Tensors:
         return open_safetensors(self.weight_files(), self.read_json(CONFIG))
 

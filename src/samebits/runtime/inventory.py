@@ -133,7 +133,7 @@ def _described(model: StoredModel, source: Source) -> StoredModel:
     source.open_tensors()  # which reads only their headers
     if pipeline:
         for stage in pipeline.dense:
-            source.obtain(stage.file)
+            source.stage_file(stage.file)
         return replace(model, runs=True, task=pipeline.task)
     if isinstance(source, GgufSource):
         vocabulary.known_kind(source.keys, GGUF.splittings)

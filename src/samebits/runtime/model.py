@@ -125,10 +125,13 @@ class Model:
 
     def _weigh(self) -> int:
         with contextlib.closing(self._open_share()) as share, self._downloading(share):
-            self._weight_files()
-            for source in filter(None, [self.source, self.draft_source]):
-                source.open_tensors()  # which finds a file that is cut short
+            self.fetch_weights()
             return share.weight_bytes
+
+    def fetch_weights(self) -> None:
+        self._weight_files()
+        for source in filter(None, [self.source, self.draft_source]):
+            source.open_tensors()  # which finds a file that is cut short
 
     def _start(self, most_bytes: int | None) -> None:
         share = self._open_share(most_bytes)
@@ -185,20 +188,13 @@ class Model:
 
     def _weight_files(self) -> list[Path]:
         source, stages = self.source, self.pipeline.dense if self.pipeline else ()
-        files = source.weight_files()
-        if lacking := next((each.file for each in stages if not source.obtain(each.file)), None):
-            raise CheckpointError(f"{source.name} lacks {lacking}. Only safetensors are read")
-        return [*files, *(source.folder / stage.file for stage in stages)]
+        return [*source.weight_files(), *(source.stage_file(each.file) for each in stages)]
 
     def _do_without_images(self, cause: CheckpointError) -> None:
         kind = self.architecture.tiler
         if self.settings.mm_processor_kwargs or not (kind and kind.optional):
             raise cause
         self._tiler, self._why_no_tiler = None, str(cause)
-
-    def check_fits(self) -> None:
-        """In the memory that is now free."""
-        self._open_share().close()
 
     def load_weights(self, pairs: Pairs) -> None:
         engine = self.engine

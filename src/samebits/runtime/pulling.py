@@ -26,12 +26,9 @@ def pull_model(name: str, settings: EngineSettings, must_fit: bool = True) -> Mo
         source.adapter_file()
         model.languages.of_adapter(source)
     if must_fit and base.formats_to_fetch() is not None:
-        model.check_fits()
-    base.open_tensors()  # which also refuses a damaged file that was here before
-    for stage in model.pipeline.dense if model.pipeline else ():
-        base.obtain(stage.file)
-    if settings.draft_model is not None:
-        finder.model(settings.draft_model).open_tensors()
+        model.weigh()
+    else:
+        model.fetch_weights()
     for cached in hub_cache.repositories(hub_cache.root(settings.download_dir)):
         if cached.name in (source.repository, base.repository):
             cached.drop_leftovers()
