@@ -123,6 +123,14 @@ def test_pull_downloads_what_loading_does(run, hub, listed, tmp_path, monkeypatc
     assert fingerprint(name) == expected
 
 
+def test_pull_does_not_say_that_the_model_runs(hub, capsys, monkeypatch):
+    monkeypatch.setattr("samebits.cli.pull.count_gpus", lambda: 0)
+    with pytest.raises(SystemExit):
+        main(["pull", NAME])
+    printed = capsys.readouterr().err
+    assert "is on this machine" in printed and "running on" not in printed
+
+
 def test_pull_follows_the_flags_of_loading(run, hub, listed):
     run("pull", f"{EYE}:Q4_K_M", "--mmproj=none")
     assert hub.downloads == ["Eye-Q4_K_M.gguf"]

@@ -1,11 +1,13 @@
 """`samebits pull`."""
 
 import signal
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from samebits.checkpoint.hub_cache import size_of
+from samebits.device import count_gpus
 from samebits.errors import CapacityError
 from samebits.runtime.pulling import pull_model
 from samebits.settings import EngineSettings
@@ -20,6 +22,8 @@ def pull(
     ] = False,
 ) -> None:
     """Download what loading a model with these flags would, so that it then works offline."""
+    if settings.device == "auto" and not count_gpus():  # choosing would say that a model runs
+        settings = replace(settings, device="cpu")
     # Python's own handler would wait for the threads to end their downloads.
     handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
