@@ -31,6 +31,7 @@ from tests.server.running import (
 from tests.support.adapters import make_adapter
 from tests.support.checkpoints import edit_tensors, edited_copy
 from tests.support.gguf_files import convert
+from tests.support.mmproj_files import convert_both, make_original
 from tests.support.ollama_store import LIBRARY, store_model
 from tests.support.seams import engine_of, open_source
 
@@ -436,6 +437,25 @@ def test_a_fault_shows_no_folder_that_has_a_space_in_its_name(abc, tmp_path):
         next(own.glob("*.safetensors")).write_bytes(b"half")
         for name in ("own", "junk.gguf"):
             assert "secrets" not in refusal(server.post(TEXT, model=name), 400)["message"]
+
+
+@pytest.mark.parametrize("name", ["eye", f"{NAME}:Q8_0"])
+def test_a_reload_keeps_the_projector(abc, tmp_path, monkeypatch, name):
+    monkeypatch.setenv("OLLAMA_MODELS", str(store := tmp_path / "ollama"))
+    text, tower = convert_both(make_original("idefics3", tmp_path / "original"))
+    file = text.write(tmp_path / "eye" / "model-Q8_0.gguf")
+    projector = tower.write(file.with_name("mmproj-model-F16.gguf"))
+    store_model(store, f"{LIBRARY}/eye/latest", model=file, projector=projector)
+    with LLM(file, mmproj=str(projector), device="cpu") as llm:
+        expected = solo(llm)
+    with serving(tmp_path, monkeypatch) as hub:
+        hub.full = True
+        hub.publish(file.parent)
+        with running_several([name, abc[0]]) as server:
+            for _ in range(2):
+                assert bits(server, name) == expected
+                assert cards(server)[name]["input_modalities"] == ["text", "image"]
+                variant(server, name).close()
 
 
 def test_a_folder_of_models(tmp_path):
