@@ -320,6 +320,8 @@ def test_a_tag_fetches_only_its_model_which_then_loads_offline(hub, ggufs, trait
     [
         (True, ["Tiny-Q4_K_M", "Tiny-Q8_0", "mtp-Tiny-Q4_K_M", "Tiny-eagle3-Q4_K_M"]),
         (True, ["Tiny-Q8_0", "Tiny-BF16", "dflash-Tiny-Q4_K_M"]),
+        (True, ["Tiny-UD-Q4_K_XL", "MTP/Tiny-Q8_0-MTP"]),
+        (True, ["Tiny-MTP-Q4_K_M", "Tiny-Q8_0"]),
         (True, ["Tiny-Q5_0", "Tiny-Q6_K", "Tiny-A.imatrix", "A-mmproj-Q8_0"]),
         (True, ["Tiny-imatrix-Q4_K_M", "Tiny-imatrix-Q2_K", "imatrix"]),
         (False, ["Tiny-Q8_0", "Tiny-BF16"]),

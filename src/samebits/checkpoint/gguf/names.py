@@ -9,7 +9,8 @@ from samebits.errors import CheckpointError
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 _ENDING = re.compile(r"(-(?P<number>\d{5})-of-(?P<count>\d{5}))?\.gguf$", re.I)
 _NO_MODEL = re.compile(r"mmproj|^imatrix|^\.", re.I)  # vision towers, statistics, macOS's notes
-_COMPANION = re.compile(r"imatrix|(mtp|dflash|dspark|eagle3)-")  # statistics and drafters
+# Statistics and drafters, by a file's own name or its folder's.
+_COMPANION = re.compile(r"(imatrix|(mtp|dflash|dspark|eagle3)-|(^|/)MTP/)[^/]*$")
 _PRECISION = re.compile(
     r"(?<![a-z\d])(b?fp?(16|32)|[it]?q\d(_[a-z\d]{1,3}){0,3}|mxfp4(_moe)?)(?![a-z\d])"
 )
@@ -34,7 +35,7 @@ def models_among(filenames: Iterable[str]) -> list[str]:
     """Each model's first file. Some models are named like companions, but then all files are."""
     files = {parts_of(filename)[0] for filename in filenames if is_gguf(filename)}
     own = sorted(file for file in files if not _NO_MODEL.search(PurePosixPath(file).name))
-    return [file for file in own if not _COMPANION.search(PurePosixPath(file).name)] or own
+    return [file for file in own if not _COMPANION.search(file)] or own
 
 
 def choose_on_hub(repository: str, models: list[str], tag: str | None) -> str:
