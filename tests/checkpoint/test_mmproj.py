@@ -138,6 +138,13 @@ def test_the_models_own_is_found(file, put, files):
     assert seen(file) == seen(file, mmproj=first)
 
 
+def test_a_remark_on_the_precision_is_no_part_of_a_name(pair, file, put):
+    own, model = put("mmproj-F16.gguf"), pair[0]
+    title = {"general.name": f"{model.keys['general.name']} (smart Q4_0, lossless)"}
+    remarked = GgufModel(model.keys | title, model.tensors).write(file.parent / "Eye-2B-Q4_0.gguf")
+    assert seen(remarked) == seen(file, mmproj=own)
+
+
 def test_it_is_found_above_a_tags_subfolder_and_named_from_there(pair, file, put):
     expected = seen(file, mmproj=put())
     pair[0].write(file.parent / "Q8_0/Eye-2B-Q8_0.gguf", tensors_in_a_part=12)
@@ -150,6 +157,7 @@ def test_it_is_found_above_a_tags_subfolder_and_named_from_there(pair, file, put
         ({}, "none was found beside it"),
         ({"mmproj-Eye-2B-Medical-F16.gguf": {}}, "is named for another model"),
         ({OWN: {"general.name": "Eye 2B Medical"}}, "made for 'Eye 2B Medical'.*name it with"),
+        ({OWN: {"general.name": "Eye 2B Instruct (Medical)"}}, "was made for"),
         ({"mmproj-F16.gguf": NAMELESS}, "does not say which model"),
         ({"mmproj-F16.gguf": {}, "mmproj-model-f16.gguf": {}}, "both mmproj-F16.gguf and mmproj-m"),
     ],

@@ -97,6 +97,12 @@ def without_precision(filename: str) -> str:
     return _PRECISION.sub("", _ENDING.sub("", filename).lower())
 
 
+def without_remark(title: str) -> str:
+    """A `general.name` without brackets that tell how the file was quantised."""
+    name, _, remark = title.partition(" (")
+    return name if _PRECISION.search(remark.lower()) else title
+
+
 def words_of(filename: str) -> list[str]:
     """Those that tell which model it is of."""
     words = re.findall(r"[^\W_]+", without_precision(PurePosixPath(filename).name))

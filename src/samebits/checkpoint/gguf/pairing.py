@@ -104,8 +104,8 @@ class Pairing:
 
     def _titles(self, header: Header) -> list[str]:
         """The model's and the projector's. A converter gives both the same."""
-        both = (self._text.keys, header.keys)
-        return [keys.text("general.name", "").rpartition("/")[2] for keys in both]
+        both = (keys.text("general.name", "") for keys in (self._text.keys, header.keys))
+        return [names.without_remark(title).rpartition("/")[2] for title in both]
 
     def _kinds(self) -> str:
         return ", ".join(sorted({each.kind for each in self._known}))
