@@ -67,6 +67,13 @@ def test_gemma_4_merges_characters_by_rank_and_its_fences_are_control_tokens(tmp
     assert list(map(tokenizer.is_special, tokenizer.encode("<|tool_call><table>"))) == [True, False]
 
 
+@pytest.mark.parametrize(("kind", "bos"), [("gemma4", 1), ("llama", None)])
+def test_only_gemma_4_gets_bos_although_the_file_says_otherwise(tmp_path, kind, bos):
+    keys = {"model": kind, "merges": ["a b"], "bos_token_id": 1, "add_bos_token": False}
+    keys = sentencepiece_keys() | {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    assert tokenizer_of(keys, tmp_path).bos_id == bos
+
+
 @pytest.mark.parametrize(
     ("name", "words"),
     [

@@ -17,6 +17,7 @@ class Splitting(NamedTuple):
     # A file that names none is known by the start of its architecture, or else by a token.
     architecture: str | None = None
     token: str | None = None
+    needs_bos: bool = False  # whatever the file says; only for one without patterns
 
 
 class Conventions(NamedTuple):

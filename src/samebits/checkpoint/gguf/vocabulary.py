@@ -63,9 +63,9 @@ def known_kind(keys: Config, known: Sequence[Splitting]) -> str:
 
 def tokenizer_settings(keys: Config, known: Sequence[Splitting]) -> Json:
     tokens = _list(keys, "tokens", str, [])
-    is_sentencepiece = keys.text(_KEY + "model", "none") == "llama"
-    splitting = _splitting(keys, known)
-    usually_has_bos = is_sentencepiece or bool(splitting and splitting.keeps_words)
+    kind, splitting = keys.text(_KEY + "model", "none"), _splitting(keys, known)
+    usually_has_bos = kind == "llama" or bool(splitting and splitting.keeps_words)
+    needs_bos = any(each.needs_bos and each.names == kind for each in known)
     templates = {
         key.removeprefix(_TEMPLATE)[1:] or "default": keys.text(key)
         for key in keys.values
@@ -73,7 +73,7 @@ def tokenizer_settings(keys: Config, known: Sequence[Splitting]) -> Json:
     }
     return {
         **{f"{name}_token": tokens[id_] for name, id_ in _named_ids(keys, "bos", "eos").items()},
-        "add_bos_token": keys.flag(_KEY + "add_bos_token", usually_has_bos),
+        "add_bos_token": needs_bos or keys.flag(_KEY + "add_bos_token", usually_has_bos),
         "chat_template": templates,
     }
 

@@ -28,7 +28,7 @@ FAMILY = Family(
     },
     gguf_layouts={"gemma4": Gemma4Layout},
     gguf_projectors=[TowerProjector, UnifiedProjector],
-    gguf_splittings=[Splitting("gemma4", ())],
+    gguf_splittings=[Splitting("gemma4", (), needs_bos=True)],  # the first files say it has none
     control_tokens=chat.CONTROL_TOKENS,
     end_tokens=chat.END_TOKENS,
     call_formats={"<|tool_call>call:": chat.CALLS},
