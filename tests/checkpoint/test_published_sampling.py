@@ -8,6 +8,7 @@ from tests.support.gguf_files import convert
 
 QWEN3 = {"temperature": 0.6, "top_p": 0.95, "top_k": 20}
 R1 = {"temperature": 0.6, "top_p": 0.95}
+QWEN_VL = {"temperature": 0.1, "top_p": 0.001, "top_k": 1, "repetition_penalty": 1.05}
 TEMPLATE = "tokenizer.chat_template"
 SAYS = "{{ messages[0].content }}"
 
@@ -29,6 +30,7 @@ def assert_samples_with(model, settings):
         ("qwen3", {TEMPLATE: SAYS}, {"temperature": 0.7, "top_p": 0.8, "top_k": 20}),
         ("qwen3", {TEMPLATE: SAYS + "<\uff5cAssistant\uff5c><think>"}, R1),
         ("llama", {TEMPLATE: SAYS + "<\uff5cAssistant\uff5c><think>"}, R1),
+        ("qwen2", {TEMPLATE: SAYS + "<|im_start|><|vision_start|>"}, QWEN_VL),
         ("llama", {}, {"temperature": 0.6, "top_p": 0.9}),
         ("gemma3_text", {}, {"temperature": 1, "top_p": 0.95, "top_k": 64}),
         ("gemma4_text", {}, {"temperature": 1, "top_p": 0.95, "top_k": 64}),

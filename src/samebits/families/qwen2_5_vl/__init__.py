@@ -11,5 +11,8 @@ FAMILY = Family(
     architectures={"qwen2_5_vl": Architecture(Qwen25Vl, Qwen25Tiler)},
     gguf_layouts={"qwen2vl": Qwen2VlLayout},
     gguf_projectors=[Qwen25VlProjector],
-    sampling=[Published("qwen2_5_vl", "<|im_start|>", _INSTRUCT)],
+    sampling=[
+        Published("qwen2_5_vl", "<|im_start|>", _INSTRUCT),
+        Published("qwen2", "<|vision_start|>", _INSTRUCT),  # a GGUF file's text model is a Qwen2
+    ],
 )
