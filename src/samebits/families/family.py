@@ -68,6 +68,7 @@ class ThinkingMarks(NamedTuple):
     opener: str
     closer: str
     heading: str = ""  # which follows the opener, and is no part of the thought
+    recurs: bool = False  # the model may think again within its answer
 
 
 class Published(NamedTuple):

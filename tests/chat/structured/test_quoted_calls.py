@@ -45,6 +45,23 @@ def test_the_heading_is_no_part_of_a_thought(marker, hidden):
         assert parts(*say(marker, f"{thought}Tea.", params, **GEMMA)) == (expected, "Tea.")
 
 
+@pytest.mark.parametrize("hidden", [True, False])
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Tea.[]", (None, "Tea.")),
+        ("[][]Tea.", (None, "Tea.")),
+        ("[Hm.]Tea[So.] or [€\n]not.[]", ("Hm.\nSo.\n€", "Tea or not.")),
+        ("Tea.[So", ("So", "Tea.")),
+    ],
+)
+def test_a_later_thought_is_no_part_of_the_answer(marker, hidden, text, expected):
+    text = text.replace("[", "<|channel>thought\n").replace("]", "<channel|>")
+    params = SamplingParams(skip_special_tokens=hidden)
+    for end in ("", "<|channel>thought\n<channel|>"):  # a large model's, when switched off
+        assert parts(*say(marker, text, params, chat_template=TEMPLATE + end)) == expected
+
+
 def test_a_budget_starts_after_the_heading_and_a_schema_after_the_thought(marker):
     params = shaped({"thinking_token_budget": 2}, json=NUMBER)
     output, _ = say(marker, '<|channel>thought\nqq<channel|>{"x": 1}', params, **GEMMA)

@@ -6,9 +6,6 @@
 A call is handed on as a line of the answer: its recipient, a space and its arguments.
 """
 
-import codecs
-import collections
-import enum
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -17,6 +14,7 @@ import regex  # type: ignore[import-untyped]
 
 from samebits.chat.prompts.tokenizer import Tokenizer
 from samebits.chat.thinking.base import Divider, Thinking
+from samebits.chat.thinking.portions import Kind, Portions
 from samebits.engine.forward.sampler import token_mask
 from samebits.engine.requests.request import Grammar, Matcher, Tokens
 from samebits.util.arrays import IntArray
@@ -38,12 +36,6 @@ _HEADER = regex.compile(
     rf"|\0{regex.escape(CHANNEL)}\s*+(?P<channel>{THOUGHTS}|{ASIDES}|{ANSWERS}|)"
     rf"|\0{regex.escape(CONSTRAIN)}\s*+[\w-]*+|(?<=\s)(?:json|code)))*\s*+"
 )
-
-
-class _Kind(enum.Enum):
-    THOUGHT = enum.auto()
-    CALL = enum.auto()
-    TEXT = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -69,7 +61,7 @@ class Channels(Thinking):
 
     def prelude(self) -> Callable[[int], bool]:
         place = _Place(self)
-        return lambda token: place.advance(token) in (None, _Kind.THOUGHT)
+        return lambda token: place.advance(token) in (None, Kind.THOUGHT)
 
     def before(self, answer: Grammar | None, width: int, end_tokens: Iterable[int]) -> Grammar:
         calls = answer if isinstance(answer, CallOrAnswer) else None
@@ -108,19 +100,19 @@ class _Place:
     """One choice's place in its turn. Masks, stops and the split of the text all go by this."""
 
     def __init__(self, channels: Channels) -> None:
-        self.kind = _Kind.TEXT if channels.is_answering else None  # None within a header
+        self.kind = Kind.TEXT if channels.is_answering else None  # None within a header
         self.recipient = ""
         self.spent = 0  # of the budget
         self._tokenizer = channels.tokenizer
         self._header = ""
 
-    def advance(self, token: int) -> _Kind | None:
+    def advance(self, token: int) -> Kind | None:
         """What the token is part of, or None for a header or an end. A header also ends at the
         first token that cannot belong to one, and also starts without an end before it."""
         piece = self._tokenizer.decode([token])
         mark = piece if self._tokenizer.is_special(token) else None
         if mark == END or (self.kind and mark in (START, CHANNEL)):
-            self.spent += self.kind is _Kind.THOUGHT
+            self.spent += self.kind is Kind.THOUGHT
             self.kind, self._header = None, ""
         if self.kind is None:
             if mark == END:
@@ -131,14 +123,14 @@ class _Place:
             self._open()
             if mark == MESSAGE:
                 return None
-        self.spent += self.kind is _Kind.THOUGHT
+        self.spent += self.kind is Kind.THOUGHT
         return self.kind
 
     def _open(self) -> None:
         header = _HEADER.match(self._header)
         self.recipient = "" if header["to"] in (None, _ROLE) else header["to"]
         is_text = header["channel"] in (None, ASIDES, ANSWERS)
-        self.kind = _Kind.CALL if self.recipient else _Kind.TEXT if is_text else _Kind.THOUGHT
+        self.kind = Kind.CALL if self.recipient else Kind.TEXT if is_text else Kind.THOUGHT
 
 
 class _Messages:
@@ -146,49 +138,27 @@ class _Messages:
 
     def __init__(self, channels: Channels, hides_special: bool) -> None:
         self.tokens = 0
-        self._tokenizer, self._hides_special = channels.tokenizer, hides_special
         self._place = _Place(channels)
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")  # as the engine's
+        self._portions = Portions(channels.tokenizer, hides_special)
         self._header_tokens = 0
         self._opened: set[bool] = set()  # whether each message so far was a thought
-        self._lead = ""  # what goes before the present message's first text
-        # For each token whose text is still to come: its kind, that lead, and its length.
-        self._owed: collections.deque[tuple[_Kind | None, str, int]] = collections.deque()
-        self._blanks: str | None = None  # held back from the thinking, once that has begun
 
     def add(self, token: int) -> None:
         place, was = self._place, self._place.kind
         kind = place.advance(token)
         self._header_tokens = 0 if was else self._header_tokens + 1
-        if was is _Kind.THOUGHT:
+        if was is Kind.THOUGHT:
             self.tokens += 1
         elif place.kind and not was:
-            is_thought = place.kind is _Kind.THOUGHT
+            is_thought = place.kind is Kind.THOUGHT
             self.tokens += self._header_tokens * is_thought
-            self._lead = "\n" * (is_thought in self._opened)
-            self._lead += f"to={place.recipient} " if place.recipient else ""
+            recipient = f"to={place.recipient} " if place.recipient else ""
+            self._portions.lead = "\n" * (is_thought in self._opened) + recipient
             self._opened.add(is_thought)
-        is_hidden = self._hides_special and self._tokenizer.is_special(token)
-        piece = b"" if is_hidden else self._tokenizer.token_bytes(token)
-        if length := len(self._decoder.decode(piece)):
-            self._owed.append((kind, self._lead, length))
-            self._lead = "" if kind else self._lead
+        self._portions.add(token, kind)
 
     def take(self, text: str, is_last: bool) -> tuple[str, str]:
-        thought, answer, at = [self._blanks or ""], list[str](), 0
-        if is_last:  # half a character may remain
-            self._owed.append((self._place.kind, self._lead, len(text)))
-        while self._owed and at < len(text):
-            kind, lead, length = self._owed.popleft()
-            piece, at = text[at : at + length], at + length
-            if kind:
-                (thought if kind is _Kind.THOUGHT else answer).append(lead + piece)
-            if len(piece) < length:
-                self._owed.appendleft((kind, "", length - len(piece)))
-        thinking = "".join(thought).lstrip() if self._blanks is None else "".join(thought)
-        if thinking:
-            self._blanks = thinking[len(thinking.rstrip()) :]
-        return thinking.rstrip(), "".join(answer)
+        return self._portions.take(text, is_last)
 
 
 @dataclass(frozen=True)
@@ -222,7 +192,7 @@ class _TurnMatcher:
 
     def allowed(self) -> IntArray:
         turn, kind = self._turn, self._place.kind
-        if kind is _Kind.THOUGHT:
+        if kind is Kind.THOUGHT:
             end = turn.channels.tokenizer.special_ids[END]
             return token_mask([end], turn.width) if self._is_spent else turn.in_thought
         if body := self._body:
@@ -256,7 +226,7 @@ class _TurnMatcher:
         return body.forced() if (body := self._body) else []
 
     def is_answer(self, token: int) -> bool:
-        return self._place.kind is _Kind.TEXT
+        return self._place.kind is Kind.TEXT
 
     def _begin_header(self, lacks_role: bool) -> None:
         turn = self._turn
@@ -269,7 +239,7 @@ class _TurnMatcher:
     def _body(self) -> Matcher | None:
         """That of the message which is being written, if it has a grammar."""
         kind = self._place.kind
-        return self._call if kind is _Kind.CALL else self._answer if kind is _Kind.TEXT else None
+        return self._call if kind is Kind.CALL else self._answer if kind is Kind.TEXT else None
 
     @property
     def _is_spent(self) -> bool:

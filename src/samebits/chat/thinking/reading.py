@@ -11,6 +11,7 @@ from typing import Self
 from samebits.chat.prompts.tokenizer import Tokenizer
 from samebits.chat.thinking.base import Divider, Thinking
 from samebits.chat.thinking.marks import Calls, CallsInThought, Mark, Ways
+from samebits.chat.thinking.portions import Kind, Portions
 from samebits.engine.forward.sampler import token_mask
 from samebits.engine.requests.request import Grammar, Matcher, Tokens
 from samebits.families.family import ThinkingMarks
@@ -27,6 +28,8 @@ class MarkedThinking(Thinking):
     heading: Tokens  # which may follow the opener
     line_ends: frozenset[int]  # the tokens of the gap between the closer and the answer
     is_open: bool = False  # by the prompt; otherwise the answer's first tokens may open it
+    recurs: bool  # the model may think again within its answer
+    is_over: bool = False  # the prompt leaves no room for a thought before the answer
     calls: Calls | None = None
 
     @classmethod
@@ -38,6 +41,7 @@ class MarkedThinking(Thinking):
             closer=Mark.of(marks.closer, tokenizer),
             heading=tuple(tokenizer.encode(marks.heading)),
             line_ends=frozenset(token for token in line_ends if token is not None),
+            recurs=marks.recurs,
         )
 
     def after(self, prompt: Sequence[int], is_continued: bool) -> Self | None:
@@ -48,11 +52,12 @@ class MarkedThinking(Thinking):
             reversed(prompt if is_continued else prompt[-_PROMPT_END:]),
         )
         turn = b"".join(map(self.tokenizer.token_bytes, reversed([*tokens]))).rstrip()
+        over = replace(self, is_over=True) if self.recurs else None
         if is_continued:
             is_open = turn.rfind(self.opener.text) > turn.rfind(self.closer.text)
-            return replace(self, is_open=True) if is_open else None
+            return replace(self, is_open=True) if is_open else over
         if turn.endswith(self.closer.text):
-            return None
+            return over
         heading = self.tokenizer.decode(self.heading).rstrip().encode()
         return replace(self, is_open=turn.endswith(self.opener.text + heading))
 
@@ -60,7 +65,7 @@ class MarkedThinking(Thinking):
         return _Progress(self).advance
 
     def divider(self, hides_special: bool) -> Divider:
-        return _Thought(self, hides_special)
+        return (_Thoughts if self.recurs else _Thought)(self, hides_special)
 
     def before(self, answer: Grammar | None, width: int, end_tokens: Iterable[int]) -> Grammar:
         ways = self.opener.ways_on, self.closer.ways_on  # found here, off the engine's thread
@@ -78,7 +83,7 @@ class _Progress:
     """One choice's way to its answer. Masks, stops and the split of the text all go by this."""
 
     def __init__(self, thinking: MarkedThinking) -> None:
-        self.phase = _Phase.START
+        self.phase = _Phase.ANSWER if thinking.is_over else _Phase.START
         self.begun = b""  # of the mark that would end this phase
         self.beyond: bytes | None = None  # if the last token completed that mark, what it added
         self.heading: Tokens = ()  # what may yet come of it
@@ -133,6 +138,8 @@ class _Thought:
         self._length = self._start = self._sent = 0
         self._end: int | None = None
         self._answer: int | None = None
+        if thinking.is_over:
+            self._end = self._answer = 0
         self._call_starts: list[tuple[int, int]] = []  # each with the count of tokens before it
 
     def add(self, token: int) -> None:
@@ -201,6 +208,43 @@ class _Thought:
             return self._call_starts[0][0]
         begun = max(len(self._progress.begun), len(self._calls.begun) if self._calls else 0)
         return self._length - begun
+
+
+class _Thoughts:
+    """Takes later thoughts out of the text, and leaves the rest to a `_Thought`."""
+
+    def __init__(self, thinking: MarkedThinking, hides_special: bool) -> None:
+        self.tokens = self._later_tokens = 0
+        self._first, self._progress = _Thought(thinking, hides_special), _Progress(thinking)
+        self._afresh = replace(thinking, is_open=False, is_over=False)
+        self._later: _Progress | None = None  # within a later thought
+        self._portions = Portions(thinking.tokenizer, hides_special)
+        self._joint = ""  # between the first thought and the next
+
+    def add(self, token: int) -> None:
+        is_answering = self._progress.phase in (_Phase.GAP, _Phase.ANSWER)
+        if is_answering and not self._later and token == self._afresh.opener.token:
+            self._later, self._portions.lead = _Progress(self._afresh), "\n"
+        if later := self._later:
+            later.advance(token)
+            is_mark = later.is_heading or later.beyond is not None
+            self._portions.add(token, None if is_mark else Kind.THOUGHT)
+            self._later_tokens += 1
+            if not later.is_thinking:
+                self._later, self._portions.lead = None, ""
+        else:
+            self._progress.advance(token)
+            self._first.add(token)
+            self._portions.add(token, Kind.TEXT)
+        self.tokens = self._first.tokens + self._later_tokens
+
+    def take(self, text: str, is_last: bool) -> tuple[str, str]:
+        later, rest = self._portions.take(text, is_last)
+        first, answer = self._first.take(rest, is_last)
+        self._joint = "\n" if first else self._joint
+        if later:
+            later, self._joint = self._joint + later, ""
+        return first + later, answer
 
 
 @dataclass(frozen=True)

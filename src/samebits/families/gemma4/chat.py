@@ -15,7 +15,7 @@ def _text_first(turn: Json) -> list[Json]:
     return [turn | {"tool_calls": None}, calling]
 
 
-THINKING = ThinkingMarks("<|channel>", "<channel|>", heading="thought\n")
+THINKING = ThinkingMarks("<|channel>", "<channel|>", heading="thought\n", recurs=True)
 CALLS = CallFormat(
     "",
     "<|tool_call>",
