@@ -58,8 +58,9 @@ def _gemma4(own):
     return lambda text, _: (text | own | {"vocab_size_per_layer_input": text["vocab_size"]}, None)
 
 
+_OWN_HEAD = {"tie_word_embeddings": False}  # or two random layers only repeat the last token
 RECIPES = {
     "gemma4_text": (_gemma4(GEMMA4_SMALL), vocabularies.GEMMA3, torch.bfloat16),
-    "gemma4_moe": (_gemma4(GEMMA4_EXPERTS), vocabularies.GEMMA3, torch.bfloat16),
+    "gemma4_moe": (_gemma4(GEMMA4_EXPERTS | _OWN_HEAD), vocabularies.GEMMA3, torch.bfloat16),
     "gpt_oss": (lambda text, _: (text | GPT_OSS, None), vocabularies.QWEN2, torch.bfloat16),
 }
