@@ -81,13 +81,11 @@ def test_a_constrained_image_request(tiny, name, device, quantization, arithmeti
     def devices_of(kernel):
         return {each.device for each in machine.launches if each.kernel.__name__ == kernel}
 
-    assert (
-        devices_of("_mix_values" if is_portable else "_attend_split")
-        == devices_of("_linear")
-        == set(named)
-    )
+    assert devices_of("_linear") == set(named)
+    with_keys = named[:1] if name == "gemma4" else named  # whose later half borrows its keys
+    assert devices_of("_mix_values" if is_portable else "_attend_split") == set(with_keys)
     assert devices_of("_quantise") == (set(named) if quantization else set())
-    head = named[0 if name == "gemma3" else -1]  # a tied head lies with the embeddings
+    head = named[0 if name.startswith("gemma") else -1]  # a tied head lies with the embeddings
     assert devices_of("_copy_allowed") == devices_of("_change") == {head}
     assert devices_of("_grouped_linear") == devices_of("_route")
     assert max(width for _, width in machine.downloads) == 5  # a pick and one rival: no logits
