@@ -6,6 +6,10 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from samebits.util.user_cache import cache_folder
+
+LOGS = cache_folder("benchmarks")  # its programs write a log wherever they run
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -32,8 +36,9 @@ def run(
     flags = {"-m": model, "-t": threads, "-fa": setting.flash_attention}
     flags |= {"-c": requests * (prompt + new), "-npl": requests, "-npp": prompt, "-ntg": new - 1}
     words = [*itertools.chain(*flags.items()), *["-rtr"] * setting.repacks]
-    command = [programs / "llama-batched-bench", *map(str, words)]
-    output = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    command = [programs.resolve() / "llama-batched-bench", *map(str, words)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    output = subprocess.run(command, cwd=LOGS, text=True, **pipes)
     if row := re.search(rf"^\| +{prompt} \|.*", output.stdout, re.MULTILINE):
         return float(row[0].split("|")[-3])
     raise RuntimeError(f"llama-batched-bench printed no result:\n{output.stdout[-2000:]}")

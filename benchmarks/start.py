@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import samebits
-from benchmarks import llama_cpp
+from benchmarks import ik_llama_cpp, llama_cpp
 from benchmarks.common import alternate
 from benchmarks.quantised import MODEL
 from benchmarks.random_model import SHAPES, random_q4_k_m
@@ -30,9 +30,8 @@ _TEXT_FOR_8B = " w w w w w w"  # as many tokens, in its made-up vocabulary
 
 def first_output(command: Sequence[object]) -> float:
     start = time.perf_counter()
-    with subprocess.Popen(
-        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-    ) as process:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(list(map(str, command)), cwd=ik_llama_cpp.LOGS, **pipes) as process:
         assert process.stdout.read(1), f"{command} printed nothing"
         seconds = time.perf_counter() - start
         process.communicate()
@@ -54,7 +53,7 @@ def main() -> None:
         commands[f"samebits, {name}, no weight cache"] = [*ours, "--weight-cache-bytes=0"]
         if arguments.ik:
             flags = ["-p", text, "-n", 1, "-t", machine.usable_cores(), "--no-display-prompt"]
-            theirs = [arguments.ik / "llama-cli", "-m", file, *flags]
+            theirs = [arguments.ik.resolve() / "llama-cli", "-m", file, *flags]
             commands[f"ik_llama.cpp, {name}, soonest"] = [*theirs, "-c", 512, "--no-warmup"]
             if file == small:  # it would allocate the other's whole context, of 17 GB
                 commands[f"ik_llama.cpp, {name}"] = theirs
