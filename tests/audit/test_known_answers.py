@@ -54,10 +54,11 @@ def test_quantised_weights_give_the_recorded_digests(capsys):
 @pytest.mark.parametrize(
     ("processor", "features", "needs", "cases"),
     [
-        ("haswell", _HASWELL, "avx2", "Q8_0 Q4_1 Q5_0 IQ4_NL Q6_K NF4_bfloat16 int8"),
-        ("skylake-avx512", _HASWELL + _SKYLAKE, "avx512bw", "Q8_0 Q4_1 Q5_0"),
+        ("haswell", _HASWELL, "avx2", "Q8_0 Q4_1 Q5_0 IQ4_NL Q6_K NF4_bfloat16 IQ3_S int8"),
+        ("skylake-avx512", _HASWELL + _SKYLAKE, "avx512bw", "Q8_0 Q4_1 Q5_0 IQ3_S"),
+        ("alderlake", _HASWELL + ",+avxvnni", "avxvnni", "Q8_0 Q4_1 MXFP4"),
     ],
-    ids=["AVX2", "AVX-512 without VNNI"],
+    ids=["AVX2", "AVX-512 without VNNI", "AVX2 with VNNI"],
 )
 @pytest.mark.slow
 def test_so_do_the_other_ways_of_adding_byte_products(processor, features, needs, cases):
