@@ -130,7 +130,7 @@ class _Thought:
     def __init__(self, thinking: MarkedThinking, hides_special: bool) -> None:
         self.tokens = 0
         self._thinking, self._hides_special = thinking, hides_special
-        self._progress = _Progress(thinking)
+        self.progress = _Progress(thinking)
         self._calls = thinking.calls and CallsInThought(thinking.calls)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")  # as the engine's
         self._text = ""  # that has been given to `take`
@@ -143,7 +143,7 @@ class _Thought:
         self._call_starts: list[tuple[int, int]] = []  # each with the count of tokens before it
 
     def add(self, token: int) -> None:
-        thinking, progress, was = self._thinking, self._progress, self._progress.phase
+        thinking, progress, was = self._thinking, self.progress, self.progress.phase
         if was is _Phase.ANSWER or (was is _Phase.GAP and token not in thinking.line_ends):
             progress.advance(token)
             return
@@ -177,7 +177,7 @@ class _Thought:
             self.tokens = self._end = self._answer = 0
 
     def take(self, text: str, is_last: bool) -> tuple[str, str]:
-        if is_last and self._end is None and not self._progress.is_thinking:  # half an opener
+        if is_last and self._end is None and not self.progress.is_thinking:  # half an opener
             self.tokens = self._end = self._answer = 0
         self._text += text
         end = self._end
@@ -202,11 +202,11 @@ class _Thought:
 
     def _certain_end(self) -> int:
         """What follows may yet be a mark, or a call that ends the thought."""
-        if self._progress.phase is _Phase.START:
+        if self.progress.phase is _Phase.START:
             return 0
         if self._call_starts:
             return self._call_starts[0][0]
-        begun = max(len(self._progress.begun), len(self._calls.begun) if self._calls else 0)
+        begun = max(len(self.progress.begun), len(self._calls.begun) if self._calls else 0)
         return self._length - begun
 
 
@@ -215,14 +215,14 @@ class _Thoughts:
 
     def __init__(self, thinking: MarkedThinking, hides_special: bool) -> None:
         self.tokens = self._later_tokens = 0
-        self._first, self._progress = _Thought(thinking, hides_special), _Progress(thinking)
+        self._first = _Thought(thinking, hides_special)
         self._afresh = replace(thinking, is_open=False, is_over=False)
         self._later: _Progress | None = None  # within a later thought
         self._portions = Portions(thinking.tokenizer, hides_special)
         self._joint = ""  # between the first thought and the next
 
     def add(self, token: int) -> None:
-        is_answering = self._progress.phase in (_Phase.GAP, _Phase.ANSWER)
+        is_answering = self._first.progress.phase in (_Phase.GAP, _Phase.ANSWER)
         if is_answering and not self._later and token == self._afresh.opener.token:
             self._later, self._portions.lead = _Progress(self._afresh), "\n"
         if later := self._later:
@@ -233,7 +233,6 @@ class _Thoughts:
             if not later.is_thinking:
                 self._later, self._portions.lead = None, ""
         else:
-            self._progress.advance(token)
             self._first.add(token)
             self._portions.add(token, Kind.TEXT)
         self.tokens = self._first.tokens + self._later_tokens
