@@ -14,17 +14,21 @@ from samebits.families.gemma4.whole import Gemma4
 from samebits.util.validation import Json
 
 
-def _architecture(defaults: Json, tiler: type[Gemma4Tiler] | None = None) -> Architecture:
-    load = partial(Gemma4, tiler=tiler) if tiler else partial(Gemma4Text)
-    return Architecture(partial(load, defaults=defaults), tiler, text_defaults=defaults)
+def _text(defaults: Json) -> Architecture:
+    return Architecture(partial(Gemma4Text, defaults=defaults), text_defaults=defaults)
+
+
+def _with_images(defaults: Json, tiler: type[Gemma4Tiler]) -> Architecture:
+    load = partial(Gemma4, defaults=defaults, tiler=tiler)
+    return Architecture(load, tiler, text_defaults=defaults)
 
 
 FAMILY = Family(
     architectures={
-        "gemma4": _architecture(DEFAULTS, Gemma4Tiler),
-        "gemma4_text": _architecture(DEFAULTS),
-        "gemma4_unified": _architecture(UNIFIED_DEFAULTS, UnifiedTiler),
-        "gemma4_unified_text": _architecture(UNIFIED_DEFAULTS),
+        "gemma4": _with_images(DEFAULTS, Gemma4Tiler),
+        "gemma4_text": _text(DEFAULTS),
+        "gemma4_unified": _with_images(UNIFIED_DEFAULTS, UnifiedTiler),
+        "gemma4_unified_text": _text(UNIFIED_DEFAULTS),
     },
     gguf_layouts={"gemma4": Gemma4Layout},
     gguf_projectors=[TowerProjector, UnifiedProjector],
