@@ -9,7 +9,6 @@ so it is not charged for reading and resizing the picture. Neither is charged fo
 import argparse
 import functools
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -31,10 +30,7 @@ _SIZE, _PIECES = (1024, 256), 5  # four tiles and a thumbnail
 def converted(kind: str, *options: str) -> Path:
     file = cache_folder("benchmarks") / f"SmolVLM-{'-'.join([kind, *options])}.gguf"
     if not file.exists():
-        script, draft = llama_cpp.source() / "convert_hf_to_gguf.py", file.with_suffix(".part")
-        convert = [sys.executable, script, folder(SMOLVLM), "--outtype", kind, "--outfile", draft]
-        subprocess.run([*convert, *options], check=True)
-        draft.rename(file)
+        llama_cpp.convert(folder(SMOLVLM), file, kind, *options)
     return file
 
 

@@ -43,6 +43,17 @@ def program(name: str) -> Path:
     return build / "bin" / name
 
 
+def convert(
+    checkpoint: Path, file: Path, kind: str, *options: str, made_up_vocabulary: bool = False
+) -> None:
+    """With llama.cpp's own converter. `file` appears only once it is whole."""
+    wrapper = ["-m", "benchmarks.made_up_vocabulary"] if made_up_vocabulary else []
+    script, draft = source() / "convert_hf_to_gguf.py", file.with_suffix(".part")
+    command = [sys.executable, *wrapper, script, checkpoint, *options]
+    subprocess.run([*command, "--outtype", kind, "--outfile", draft], check=True)
+    draft.rename(file)
+
+
 def quantised(
     checkpoint: Path, name: str, kind: str, *options: str, made_up_vocabulary: bool = False
 ) -> Path:
@@ -51,11 +62,7 @@ def quantised(
     draft = path.with_suffix(".part")
     if not path.exists():
         if not original.exists():
-            wrapper = ["-m", "benchmarks.made_up_vocabulary"] if made_up_vocabulary else []
-            script = source() / "convert_hf_to_gguf.py"
-            convert = [sys.executable, *wrapper, script, checkpoint, *options]
-            subprocess.run([*convert, "--outtype", "bf16", "--outfile", draft], check=True)
-            draft.rename(original)
+            convert(checkpoint, original, "bf16", *options, made_up_vocabulary=made_up_vocabulary)
         subprocess.run([program("llama-quantize"), original, draft, kind], check=True)
         draft.rename(path)
     return path
